@@ -1,0 +1,39 @@
+"""Builds the extensions. All other metadata is in pyproject.toml."""
+
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+# Every C file compiles on every platform; those for another system compile to nothing.
+SOURCES = {
+    "obswire._core": ["ext/_core.pyx", *sorted(p.as_posix() for p in Path("ext/arena").glob("*.c"))],
+    "obswire._columns": ["ext/_columns.pyx"],
+}
+MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
+
+
+def extensions() -> list[Extension]:
+    """The extensions, with their Cython sources translated to C."""
+    headers = sorted(p.as_posix() for p in Path("ext").rglob("*.h"))
+    return cythonize(
+        [
+            Extension(
+                name,
+                sources,
+                include_dirs=["ext", numpy.get_include()],
+                define_macros=MACROS,
+                depends=headers,
+                py_limited_api=True,
+            )
+            for name, sources in SOURCES.items()
+            if Path(sources[0]).exists()
+        ],
+        build_dir="build/cython",
+        include_path=["ext"],
+    )
+
+
+if __name__ == "__main__":
+    setup(ext_modules=extensions(), options={"bdist_wheel": {"py_limited_api": "cp311"}})

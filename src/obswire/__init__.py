@@ -1,0 +1,1 @@
+"""Move observations from Ray actors to learners through shared memory."""

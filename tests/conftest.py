@@ -1,0 +1,33 @@
+"""Fixtures: one small Ray cluster that the tests share, kept off the network."""
+
+import os
+from pathlib import Path
+
+import pytest
+import ray
+from hypothesis import HealthCheck, settings
+from support import STORE_SIZE
+
+from obswire._offline import offline_environment
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline():
+    """Keep every Ray that the tests start on this machine, and let workers import the tests."""
+    with pytest.MonkeyPatch.context() as patch, offline_environment():
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+        ray.shutdown()
+
+
+@pytest.fixture
+def cluster():
+    """The shared one-node cluster: four CPUs and a 100 MiB store."""
+    if not ray.is_initialized():
+        ray.init("local", num_cpus=4, object_store_memory=STORE_SIZE, include_dashboard=False)

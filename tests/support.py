@@ -1,0 +1,32 @@
+"""Helpers that several test modules share."""
+
+import subprocess
+import sys
+import textwrap
+import time
+
+MiB = 2**20
+STORE_SIZE = 100 * MiB
+
+
+def eventually(condition, within=10.0):
+    """Wait until `condition()` is true, and return what it gave."""
+    deadline = time.monotonic() + within
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {within} s"
+        time.sleep(0.01)
+    return result
+
+
+def run_python(*args, timeout=240):
+    """Run a fresh Python that must succeed, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def run_program(source, *args, timeout=240):
+    """Run `source` in a fresh Python, for tests that need a Ray of their own."""
+    return run_python("-c", textwrap.dedent(source), *args, timeout=timeout)

@@ -1,0 +1,52 @@
+/* What Linux and macOS do alike. */
+#ifndef _WIN32
+#define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "os.h"
+
+uint64_t ow_os_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * OW_SECOND + (uint64_t)now.tv_nsec;
+}
+
+void ow_os_yield(void) { sched_yield(); }
+
+void ow_os_nap(uint64_t nanoseconds) {
+    struct timespec span = {(time_t)(nanoseconds / OW_SECOND), (long)(nanoseconds % OW_SECOND)};
+    nanosleep(&span, NULL);
+}
+
+/* Both systems wait on the word's address, so a gate needs no handle. */
+bool ow_os_gate_open(ow_os_gate *gate) { return gate->word != NULL; }
+void ow_os_gate_close(ow_os_gate *gate) { gate->word = NULL; }
+
+uint32_t ow_os_pid(void) { return (uint32_t)getpid(); }
+void ow_os_kill_self(void) { raise(SIGKILL); }
+
+typedef struct {
+    void (*work)(void *);
+    void *argument;
+} job;
+
+static void *run_job(void *argument) {
+    const job *it = argument;
+    it->work(it->argument);
+    return NULL;
+}
+
+void ow_os_run_twice(void (*work)(void *), void *argument) {
+    job it = {work, argument};
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, run_job, &it) == 0;
+    work(argument);
+    if (started) pthread_join(thread, NULL);
+}
+
+#endif

@@ -1,0 +1,108 @@
+/* Windows: named semaphores, since WaitOnAddress does not cross processes. */
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <limits.h>
+#include <windows.h>
+
+#include "atomics.h"
+#include "os.h"
+
+uint64_t ow_os_now(void) {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    uint64_t count = (uint64_t)ticks.QuadPart, per_second = (uint64_t)rate.QuadPart;
+    return count / per_second * OW_SECOND + count % per_second * OW_SECOND / per_second;
+}
+
+static DWORD milliseconds(uint64_t nanoseconds) {
+    return (DWORD)((nanoseconds + OW_MILLISECOND - 1) / OW_MILLISECOND);
+}
+
+void ow_os_yield(void) { SwitchToThread(); }
+void ow_os_nap(uint64_t nanoseconds) { Sleep(milliseconds(nanoseconds)); }
+
+bool ow_os_gate_open(ow_os_gate *gate) {
+    /* "Global" reaches a driver in another login session than the node's. */
+    char name[] = "Global\\obswire-0123456789abcdef";
+    for (int digit = 0; digit < 16; digit++)
+        name[sizeof name - 2 - digit] = "0123456789abcdef"[(gate->name >> (4 * digit)) & 15];
+    gate->handle = CreateSemaphoreA(NULL, 0, LONG_MAX, name);
+    return gate->handle != NULL;
+}
+
+void ow_os_gate_close(ow_os_gate *gate) {
+    if (gate->handle) CloseHandle(gate->handle);
+    gate->handle = NULL;
+}
+
+void ow_os_gate_wait(const ow_os_gate *gate, uint32_t seen, uint64_t nanoseconds) {
+    /* If the word has changed, the waker counted us: take our token rather than leave it. */
+    DWORD limit = ow_load32(gate->word) == seen ? milliseconds(nanoseconds) : 0;
+    WaitForSingleObject(gate->handle, limit);
+}
+
+void ow_os_gate_wake(const ow_os_gate *gate, uint32_t sleepers) {
+    ReleaseSemaphore(gate->handle, (LONG)sleepers, NULL);
+}
+
+uint32_t ow_os_pid(void) { return GetCurrentProcessId(); }
+
+static uint64_t start_time_of(HANDLE process) {
+    FILETIME created, exited, kernel, user;
+    if (!GetProcessTimes(process, &created, &exited, &kernel, &user)) return 0;
+    return (uint64_t)created.dwHighDateTime << 32 | created.dwLowDateTime;
+}
+
+uint64_t ow_os_start_time(void) { return start_time_of(GetCurrentProcess()); }
+
+bool ow_os_alive(uint32_t pid, uint64_t start_time) {
+    HANDLE process = OpenProcess(SYNCHRONIZE | PROCESS_QUERY_LIMITED_INFORMATION, FALSE, pid);
+    if (!process) return GetLastError() != ERROR_INVALID_PARAMETER; /* "no such process" */
+    uint64_t found = start_time_of(process);
+    bool exited = WaitForSingleObject(process, 0) == WAIT_OBJECT_0;
+    CloseHandle(process);
+    return !exited && (!start_time || !found || found == start_time);
+}
+
+void ow_os_kill_self(void) { TerminateProcess(GetCurrentProcess(), 9); }
+
+uint32_t ow_os_cpu_count(void) {
+    DWORD_PTR allowed, all;
+    uint32_t count = 0;
+    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all))
+        for (; allowed; allowed &= allowed - 1) count++;
+    return count;
+}
+
+uint64_t ow_os_cache_size(void) {
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION parts[512];
+    DWORD size = sizeof parts;
+    if (!GetLogicalProcessorInformation(parts, &size)) return 0;
+    for (DWORD i = 0; i < size / sizeof parts[0]; i++)
+        if (parts[i].Relationship == RelationCache && parts[i].Cache.Level == 3)
+            return parts[i].Cache.Size;
+    return 0;
+}
+
+typedef struct {
+    void (*work)(void *);
+    void *argument;
+} job;
+
+static DWORD WINAPI run_job(void *argument) {
+    const job *it = argument;
+    it->work(it->argument);
+    return 0;
+}
+
+void ow_os_run_twice(void (*work)(void *), void *argument) {
+    job it = {work, argument};
+    HANDLE thread = CreateThread(NULL, 0, run_job, &it, 0, NULL);
+    work(argument);
+    if (!thread) return;
+    WaitForSingleObject(thread, INFINITE);
+    CloseHandle(thread);
+}
+
+#endif

@@ -1,5 +1,6 @@
 """What this machine and this node's object store measure. `_sizing` draws the conclusions."""
 
+import contextlib
 import ctypes
 import mmap
 import re
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
+import ray
+
+from obswire import _ray
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,62 @@ class Machine:
         return min(space.free for space in (self.memory, self.cgroup, self.commit) if space)
 
 
+@dataclass(frozen=True)
+class Store:
+    """One node's object store.
+
+    Attributes:
+        size: Its capacity.
+        used: The bytes of all its objects, those in fallback memory too.
+        pinned: The part of `used` that Ray cannot spill or evict, since a process has a view.
+        pinned_objects: How many objects that is.
+        folder: Where its file is. Known only on Linux, to the user that runs the node.
+        resident: How much of that file has been written to, and so already has its memory.
+    """
+
+    size: int
+    used: int = 0
+    pinned: int = 0
+    pinned_objects: int = 0
+    folder: str | None = None
+    resident: int = 0
+
+
+@dataclass(frozen=True)
+class Arena:
+    """The memory of one channel on one node.
+
+    Attributes:
+        name: The channel's name.
+        capacity: Its size.
+        transit: Further bytes set aside for its messages to or from other nodes.
+        offset: Where in the store it begins, if that is known.
+        keeper: The pid of its keeper; None once only kept views hold it.
+        holders: The pids of all processes that map it.
+    """
+
+    name: str
+    capacity: int
+    transit: int = 0
+    offset: int | None = None
+    keeper: int | None = None
+    holders: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Node:
+    """All that decides whether a node has room for an arena.
+
+    Attributes:
+        fell_back: The least capacity that went to fallback memory with the store pinned as now.
+    """
+
+    machine: Machine
+    store: Store
+    arenas: tuple[Arena, ...] = ()
+    fell_back: int | None = None
+
+
 def measure_machine() -> Machine:
     """This machine, now. Needs no Ray."""
     memory = psutil.virtual_memory()
@@ -63,6 +123,43 @@ def measure_machine() -> Machine:
 def available_memory() -> int:
     """The bytes that this process may still take, within its cgroups and the commit limit."""
     return measure_machine().available
+
+
+def measure_store(node_id: str) -> Store:
+    """The store of the node that this process is on, now."""
+    count = _ray.store_counters()
+    # The store's own figure comes first: it shrinks itself to fit /dev/shm, and tells nobody.
+    size = count.get("capacity") or next(
+        int(node["Resources"]["object_store_memory"])
+        for node in ray.nodes()
+        if node["NodeID"] == node_id
+    )
+    in_use = count.get("bytes in use", 0)
+    folder, resident = _store_file(node_id) if sys.platform == "linux" else (None, 0)
+    return Store(
+        size=size,
+        used=in_use + count.get("bytes evictable", 0),
+        pinned=in_use - count.get("bytes spillable", 0),
+        pinned_objects=count.get("objects in use", 0) - count.get("objects spillable", 0),
+        folder=folder,
+        resident=resident,
+    )
+
+
+def _store_file(node_id: str) -> tuple[str | None, int]:
+    """The folder and the written bytes of the unlinked file that the raylet keeps the store in."""
+    files = []
+    for pid in psutil.pids():
+        process = Path("/proc", str(pid))
+        if _read(process / "comm") == "raylet" and node_id in _read(process / "cmdline"):
+            with contextlib.suppress(OSError):
+                files += sorted((process / "fd").iterdir(), key=lambda fd: int(fd.name))
+    for fd in files:  # fallback files are named alike, but were opened later
+        with contextlib.suppress(OSError):
+            target = fd.readlink()
+            if re.fullmatch(r"plasma\w{6} \(deleted\)", target.name):
+                return str(target.parent), fd.stat().st_blocks * 512
+    return None, 0
 
 
 def _shm() -> Space:

@@ -1,6 +1,8 @@
 """What obswire asks of Ray. Every use of Ray's private API is here, with its reason."""
 
 import functools
+import logging
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +13,7 @@ import ray
 import ray._private.ray_constants
 import ray._private.state
 import ray._private.worker
+import ray._raylet
 
 
 def ensure_started() -> None:
@@ -89,3 +92,34 @@ def allow_remote_nodes(allow: bool) -> bool:
     before = bool(ray._private.ray_constants.ENABLE_RAY_CLUSTER)
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = allow
     return before
+
+
+class _UsageReader(logging.LoggerAdapter[logging.Logger]):
+    """Stands in for a logger of Ray's: keeps the store's report and passes on all else."""
+
+    turn = threading.Lock()
+    report = ""
+
+    def warning(self, msg: object, *args: Any, **kwargs: Any) -> None:
+        if str(msg).startswith("Plasma Store Usage"):
+            self.report = str(msg)
+        else:
+            super().warning(msg, *args, **kwargs)
+
+
+def store_counters() -> dict[str, int]:
+    """This node's store in its own words, such as "bytes in use"; empty if Ray will not say.
+
+    Private, and only ever logged. But nothing else tells pinned objects from those that Ray can
+    spill, without a lag and without grpcio.
+    """
+    log_usage = getattr(ray._private.worker.global_worker.core_worker, "log_plasma_usage", None)
+    if log_usage is None:
+        return {}
+    with _UsageReader.turn:
+        reader = ray._raylet.logger = _UsageReader(ray._raylet.logger)
+        try:
+            log_usage()
+        finally:
+            ray._raylet.logger = reader.logger
+    return {key: int(n) for key, n in re.findall(r"(\w[\w ]*): (\d+)$", reader.report, re.M)}

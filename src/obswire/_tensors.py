@@ -1,29 +1,33 @@
-"""Torch tensors over numpy's memory. Importing this module does not import torch."""
+"""Values as torch tensors. Importing this module does not import torch."""
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    import torch
+from obswire._arrays import array_as_tensor, as_tensor, is_array
+from obswire._sequences import Sequences
+from obswire._tree import children, map_children
 
-
-class _Writable:
-    """Offers an array's memory without its read-only flag, and keeps the array alive."""
-
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._array = array
-        interface = array.__array_interface__
-        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
+__all__ = ["array_as_tensor", "to_tensors"]
 
 
-def array_as_tensor(array: NDArray[Any]) -> "torch.Tensor":
-    """A tensor over the array's memory, which keeps the array alive. No copy and no warning.
+def to_tensors(value: Any, device: Any = None) -> Any:
+    """`value` with its arrays and numpy scalars as tensors, on `device` if one is given.
 
-    Torch has no read-only tensors, so nothing stops a write through the result. Raises what
-    `torch.from_numpy` does for a dtype, byte order or stride that torch lacks.
+    On the CPU each tensor shares its array's memory and keeps that array alive. Python scalars,
+    and leaves that torch cannot hold, stay as they are. `Sequences.seq_lens` stays on the CPU,
+    where torch's recurrent layers want it.
     """
-    import torch
-
-    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+    convert = partial(to_tensors, device=device)
+    if isinstance(value, Sequences):
+        return type(value)(convert(value.steps), convert(value.state), as_tensor(value.seq_lens))
+    if children(value) is not None:
+        return map_children(convert, value)
+    if not (is_array(value) or isinstance(value, np.generic)):
+        return value
+    try:
+        tensor = as_tensor(value)
+    except TypeError:
+        return value
+    return tensor if device is None else tensor.to(device)

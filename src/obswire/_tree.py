@@ -1,5 +1,6 @@
-"""Nested values: mappings, lists and tuples are containers, and everything else is a leaf."""
+"""Nested values: mappings, lists, tuples and dataclasses are containers; all else is a leaf."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,27 +24,39 @@ def children(node: object) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(node)
     if isinstance(node, Mapping):
         return node.items()
+    if dataclasses.is_dataclass(kind := type(node)):
+        names = [field.name for field in dataclasses.fields(kind) if hasattr(node, field.name)]
+        names += [name for name in getattr(node, "__dict__", ()) if name not in names]
+        return [(Attribute(name), getattr(node, name)) for name in names]
     return None
 
 
-def rebuild(kind: type, keys: Iterable[Any], values: list[Any], like: object = None) -> Any:
-    """A container of type `kind`; `like` lends a `defaultdict` its factory.
+def default_factory(node: object) -> Any:
+    """What `rebuild` needs to know about `node` beside its type."""
+    return node.default_factory if isinstance(node, defaultdict) else None
+
+
+def rebuild(kind: type, parts: dict[Any, Any], factory: Any = None) -> Any:
+    """A container of type `kind` whose `children` are `parts`; `factory` is for a `defaultdict`.
 
     A subclass that cannot be made from its contents alone gives way to its built-in base.
     """
-    contents: Any
-    if issubclass(kind, Mapping):
-        contents = dict(zip(keys, values, strict=True))
-    else:
-        contents = values if issubclass(kind, list) else tuple(values)
-    if kind is type(contents):
-        return contents
-    if isinstance(like, defaultdict):
-        return defaultdict(like.default_factory, contents)
-    with suppress(TypeError, ValueError):
-        made = getattr(kind, "_make", kind)(contents)
-        if len(made) == len(contents):
-            return made
+    if not issubclass(kind, Mapping | list | tuple):
+        record: Any = object.__new__(kind)  # As in unpickling, `__init__` does not run again.
+        for name, part in parts.items():
+            object.__setattr__(record, str(name), part)
+        return record
+    if issubclass(kind, defaultdict):
+        return defaultdict(factory, parts)
+    contents: Any = parts
+    if not issubclass(kind, Mapping):
+        contents = (list if issubclass(kind, list) else tuple)(parts.values())
+    if kind is not type(contents):
+        with suppress(Exception):
+            make: Any = getattr(kind, "_make", kind)
+            made = make(contents)
+            if dict(children(made) or ()).keys() == parts.keys():
+                return made
     return contents
 
 
@@ -57,10 +70,14 @@ def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
             yield from leaves(child, (*path, key))
 
 
+def map_children(change: Callable[[Any], Any], node: Any) -> Any:
+    """A new container of the same type and key order, around `change(child)` for each child."""
+    parts = {key: change(child) for key, child in children(node) or ()}
+    return rebuild(type(node), parts, default_factory(node))
+
+
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """New containers of the same types and key order, around `change(leaf)` for each leaf."""
-    pairs = children(value)
-    if pairs is None:
+    """The same nesting in new containers, around `change(leaf)` for each leaf."""
+    if children(value) is None:
         return change(value)
-    changed = {key: map_leaves(change, child) for key, child in pairs}
-    return rebuild(type(value), changed, list(changed.values()), value)
+    return map_children(lambda child: map_leaves(change, child), value)

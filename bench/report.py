@@ -1,0 +1,156 @@
+"""Turn the results of a benchmark run into the tables and the chart of docs/benchmarks.md."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import chart
+from results import OBSWIRE, YARDSTICK, Results, is_rival
+from targets import targets
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
+CHART = PAGE.with_suffix(".svg")
+BEGIN, END = "<!-- results: written by bench/report.py -->", "<!-- end of results -->"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A row for each peer, and a column for each case named `prefix/...` or for each figure."""
+
+    title: str
+    prefix: str
+    unit: str = "µs a message"
+    figures: tuple[str, ...] = ("seconds",)
+    scale: float = 1e6
+
+    def columns(self, results):
+        """The figures by column and peer."""
+        return {
+            figure if len(self.figures) > 1 else case.partition("/")[2]: {
+                peer: value * self.scale for peer, value in results.figures(case, figure).items()
+            }
+            for case in results.cases(self.prefix)
+            for figure in self.figures
+        }
+
+
+TABLES = (
+    Table("One byte read", "one_byte"),
+    Table("Every byte read", "every_byte"),
+    Table("CPU time, one byte read", "one_byte", figures=("cpu_seconds",)),
+    Table("CPU time, every byte read", "every_byte", figures=("cpu_seconds",)),
+    Table("Round trip of a step", "round_trip", "µs", ("p50", "p99")),
+    Table("Number of senders", "senders", "µs a step"),
+    Table("Peak memory", "memory", "MiB", ("peak_bytes",), 2**-20),
+    Table("Sending with `reserve()`", "reserve"),
+    Table("From another node", "remote"),
+    Table("Encoding and decoding", "codec"),
+    Table("Number of leaves", "leaves"),
+    Table("Weights to eight actors", "latest", "µs an update"),
+    Table("`Queue`", "queue", "µs an item"),
+    Table("`ReplayBuffer`", "replay", "µs a call"),
+)
+
+
+def number(value):
+    """Three significant digits, with no exponent."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:#.3g}"
+
+
+def markdown(header, rows, text_columns=1):
+    rule = ["---"] * text_columns + ["---:"] * (len(header) - text_columns)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def describe_machine(results):
+    machine, cpu = results.machine, results.machine["cpu"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
+    return (
+        f"Measured on {results.date}: {cpu.get('brand_raw', machine['machine'])}, "
+        f"{cpu['count']} CPUs, {machine['memory'] / 2**30:.0f} GiB, {machine['system']}.\n"
+        f"Python {machine['python_version']}, {versions}."
+    )
+
+
+def describe_targets(results):
+    def outcome(target):
+        if target.ratio is None:
+            return "", "not run"
+        return f"{number(target.ratio)}x", "met" if target.ratio >= target.goal else "**missed**"
+
+    rows = [(t.what, t.against, f"{t.goal:g}x", *outcome(t)) for t in targets(results)]
+    return markdown(("obswire's speed on", "against", "target", "measured", "result"), rows, 2)
+
+
+def describe_losses(results):
+    rows = []
+    for table in TABLES:
+        for column, figures in table.columns(results).items():
+            ours = figures.get(OBSWIRE, 0)
+            ahead = sorted((v, peer) for peer, v in figures.items() if is_rival(peer) and v < ours)
+            if ahead:
+                peers = "; ".join(f"{peer} {number(value)}" for value, peer in ahead)
+                rows.append((table.title, column, table.unit, peers, number(ours)))
+    header = ("table", "column", "unit", "peers ahead", OBSWIRE)
+    return markdown(header, rows, 4) if rows else "No peer was ahead in this run."
+
+
+def describe_table(table, columns):
+    def cell(figures, peer):
+        if peer not in figures:
+            return ""
+        best = all(figures[peer] <= value for other, value in figures.items() if other != YARDSTICK)
+        return (
+            f"**{number(figures[peer])}**" if best and peer != YARDSTICK else number(figures[peer])
+        )
+
+    peers = dict.fromkeys(peer for figures in columns.values() for peer in figures)
+    ordered = sorted(peers, key=lambda peer: not peer.startswith(OBSWIRE))
+    rows = [(peer, *(cell(figures, peer) for figures in columns.values())) for peer in ordered]
+    return markdown((table.unit, *columns), rows)
+
+
+def report(results):
+    """All that goes between the markers, as Markdown."""
+    parts = [
+        describe_machine(results),
+        f"![Messages a second for obswire and its peers]({CHART.name})",
+        "### Targets",
+        describe_targets(results),
+        "### Where obswire loses",
+        describe_losses(results),
+    ]
+    for table in TABLES:
+        if columns := table.columns(results):
+            parts += [f"### {table.title}", describe_table(table, columns)]
+    return "\n\n".join(parts)
+
+
+def write(results):
+    """Replace the results in the page, and the chart."""
+    page = PAGE.read_text(encoding="utf-8")
+    before, after = page[: page.index(BEGIN)], page[page.index(END) :]
+    chart.draw(results, CHART)
+    PAGE.write_text(f"{before}{BEGIN}\n\n{report(results)}\n\n{after}", encoding="utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", help="the file that `pytest bench --benchmark-json` wrote")
+    parser.add_argument("--write", action="store_true", help="update the docs instead of printing")
+    args = parser.parse_args()
+    try:
+        results = Results(args.json)
+    except (OSError, ValueError, KeyError) as error:
+        parser.error(f"{args.json} is not the result of `pytest bench --benchmark-json`: {error!r}")
+    if not args.write:
+        print(report(results))
+    elif results.machine["quick"]:
+        parser.error("these times are from a --quick run and mean nothing; run without --quick")
+    else:
+        write(results)
+
+
+if __name__ == "__main__":
+    main()

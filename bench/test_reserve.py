@@ -1,0 +1,31 @@
+"""What `reserve()` itself costs, by the size of the message: the sender writes one byte."""
+
+import functools
+
+import pytest
+from messages import blob, one_byte
+from peers.base import Pushing
+from peers.via_obswire import ChannelPipe
+
+SIZES = {"1kB": 10**3, "100kB": 10**5, "1MB": 10**6, "10MB": 10**7, "50MB": 5 * 10**7}
+DEPTH = 2  # what the largest size leaves room for, so that nothing but the size differs
+MARK = 42
+
+
+class ReservingPipe(ChannelPipe):
+    def sender(self):
+        def send(like):
+            with self.channel.reserve(like) as slot:
+                slot["obs"][0] = MARK
+
+        return send
+
+
+@pytest.mark.parametrize("size", SIZES, ids="obswire-{}".format)
+def test_reserve(harness, actors, size):
+    peer, read = Pushing("obswire", pipe=ReservingPipe), one_byte()
+    with peer.stream(actors, functools.partial(blob, SIZES[size]), DEPTH) as run:
+        seen = []
+        run(1, lambda value: seen.append((read(value), value["obs"].nbytes)))
+        assert seen == [(MARK, SIZES[size])]
+        harness.time(f"reserve/{size}", peer.name, lambda n: run(n, read))

@@ -24,6 +24,7 @@ from obswire._units import exact_size
 _PATIENCE = 3.0
 _SETTLING = 1.0
 _POLL = 0.05
+_REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
 
 
 def safe_store_size() -> int:
@@ -50,12 +51,18 @@ def safe_capacity() -> int:
     deadline = time.monotonic() + _SETTLING
     while any(a.keeper is None for a in _ledger().arenas()) and time.monotonic() < deadline:
         time.sleep(_POLL)
-    return _sizing.safe_capacity(measure_node())
+    node = measure_node()
+    if node.store.pinned_objects > len(node.arenas):
+        time.sleep(_REPORTING)
+        node = measure_node()
+    return _sizing.safe_capacity(node)
 
 
 def measure_node() -> Node:
     """The node that this process is on, now."""
     ledger = _ledger()
+    if ledger.has_fallbacks():  # a figure that is low for a moment would make the notes lapse
+        time.sleep(_REPORTING)
     store = measure_store(str(_ray.node_id()))
     return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned))
 
@@ -78,6 +85,8 @@ def allocate(
         ref, view = _put_zeros(capacity)
         if _in_fallback(view, node.store.size):
             del ref, view  # or the traceback would keep them
+            time.sleep(_REPORTING)
+            node = measure_node()
             if node.store.pinned_objects > len(node.arenas):
                 # Trying again would end the same way, and on Windows that wears the raylet down.
                 ledger.note_fallback(capacity, node.store.pinned)

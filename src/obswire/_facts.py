@@ -58,7 +58,8 @@ class Store:
         size: Its capacity.
         used: The bytes of all its objects, those in fallback memory too.
         pinned: The part of `used` that Ray cannot spill or evict, since a process has a view.
-        pinned_objects: How many objects that is.
+            A new object counts too, until Ray has reported its ref.
+        pinned_objects: How many objects that is, at most.
         folder: Where its file is. Known only on Linux, to the user that runs the node.
         resident: How much of that file has been written to, and so already has its memory.
     """
@@ -97,7 +98,7 @@ class Node:
     """All that decides whether a node has room for an arena.
 
     Attributes:
-        fell_back: The least capacity that went to fallback memory with the store pinned as now.
+        fell_back: The least capacity that went to fallback memory with no more pinned than now.
     """
 
     machine: Machine
@@ -128,19 +129,23 @@ def available_memory() -> int:
 def measure_store(node_id: str) -> Store:
     """The store of the node that this process is on, now."""
     count = _ray.store_counters()
-    # The store's own figure comes first: it shrinks itself to fit /dev/shm, and tells nobody.
-    size = count.get("capacity") or next(
+    declared = next(
         int(node["Resources"]["object_store_memory"])
         for node in ray.nodes()
         if node["NodeID"] == node_id
     )
-    in_use = count.get("bytes in use", 0)
+    in_use, spillable = count.get("bytes in use", 0), count.get("bytes spillable", 0)
+    # The store calls "spillable" whatever has one holder, and takes that to be the raylet. But an
+    # object that has lost its last ref is held by a view instead, as a learner's kept frames are.
+    referenced = declared - _ray.unreferenced_store_bytes(node_id)
+    kept = min(spillable, max(0, in_use - referenced))
+    spillable_objects = 0 if kept else count.get("objects spillable", 0)
     folder, resident = _store_file(node_id) if sys.platform == "linux" else (None, 0)
     return Store(
-        size=size,
+        size=count.get("capacity", declared),  # it shrinks to fit /dev/shm, and tells nobody
         used=in_use + count.get("bytes evictable", 0),
-        pinned=in_use - count.get("bytes spillable", 0),
-        pinned_objects=count.get("objects in use", 0) - count.get("objects spillable", 0),
+        pinned=in_use - spillable + kept,
+        pinned_objects=count.get("objects in use", 0) - spillable_objects,
         folder=folder,
         resident=resident,
     )

@@ -82,12 +82,16 @@ class Ledger:
         """Remember that `capacity` went to fallback memory while `pinned` bytes were pinned."""
         (self._folder / f"{capacity}-{pinned}.fallback").touch()
 
+    def has_fallbacks(self) -> bool:
+        """Whether any such note stands."""
+        return any(self._folder.glob("*.fallback"))
+
     def fell_back(self, pinned: int) -> int | None:
-        """The least capacity noted with just this much pinned. Other notes are out of date."""
+        """The least capacity noted. A note lapses for good once less is pinned than was then."""
         capacities = []
         for note in self._folder.glob("*.fallback"):
             capacity, pinned_then = map(int, note.stem.split("-"))
-            if pinned_then == pinned:
+            if pinned_then <= pinned:
                 capacities.append(capacity)
             else:
                 remove(note)

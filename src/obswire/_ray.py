@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 import ray._private.ray_constants
+import ray._private.services
 import ray._private.state
 import ray._private.worker
 import ray._raylet
@@ -68,6 +69,14 @@ def session_dir() -> Path:
     return Path(ray._private.worker._global_node.get_session_dir_path())
 
 
+def running_clusters() -> list[str]:
+    """The addresses of the clusters that have a node on this machine.
+
+    Private: `ray.init("auto")` also believes the file that a cluster long dead left behind.
+    """
+    return sorted(ray._private.services.find_gcs_addresses())
+
+
 def before_disconnect(callback: Callable[[], None]) -> None:
     """Run `callback` whenever this process is about to leave its cluster.
 
@@ -94,6 +103,15 @@ def allow_remote_nodes(allow: bool) -> bool:
     return before
 
 
+def unreferenced_store_bytes(node: str) -> int:
+    """A node's store less the objects made there that still have a ref, as of 0.1 s ago.
+
+    Private: the public `ray.available_resources` adds all the nodes together.
+    """
+    resources = ray._private.state.available_resources_per_node().get(node, {})
+    return int(resources.get("object_store_memory", 0))
+
+
 class _UsageReader(logging.LoggerAdapter[logging.Logger]):
     """Stands in for a logger of Ray's: keeps the store's report and passes on all else."""
 
@@ -110,11 +128,11 @@ class _UsageReader(logging.LoggerAdapter[logging.Logger]):
 def store_counters() -> dict[str, int]:
     """This node's store in its own words, such as "bytes in use"; empty if Ray will not say.
 
-    Private, and only ever logged. But nothing else tells pinned objects from those that Ray can
-    spill, without a lag and without grpcio.
+    Private, and only ever logged. But nothing else counts the objects that views pin, without
+    grpcio. A filter on the logger would not do: it sees nothing once warnings are turned off.
     """
     log_usage = getattr(ray._private.worker.global_worker.core_worker, "log_plasma_usage", None)
-    if log_usage is None:
+    if log_usage is None or not hasattr(ray._raylet, "logger"):
         return {}
     with _UsageReader.turn:
         reader = ray._raylet.logger = _UsageReader(ray._raylet.logger)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from obswire._errors import CapacityError
-from obswire._facts import Arena, Machine, Node
+from obswire._facts import Machine, Node, Space
 from obswire._units import exact_size, format_size
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
@@ -12,12 +12,14 @@ KiB, MiB, GiB = 2**10, 2**20, 2**30
 MIN_CAPACITY = 64 * KiB
 MAX_DEFAULT_CAPACITY = 256 * MiB
 CHANNELS_PERCENT = 60  # of the store, for all the channels on a node
+CROWDED_PERCENT = 80  # of the store: Ray starts to spill here, and cannot spill what is pinned
 ARENA_OVERHEAD = 4 * KiB  # at most, for Ray's headers around an arena
 PROCESS_MEMORY = 128 * MiB  # about what one more Ray process, such as a keeper, takes
 
 # Ray refuses to start with a store outside these bounds.
 MIN_STORE = 75 * MiB
 MAX_STORE_ON_MACOS = 2 * GiB
+LEAST_MEMORY = MIN_STORE + PROCESS_MEMORY
 STORE_PERCENT = 30  # of the available memory, as is Ray's default
 SHM_PERCENT = 90  # of the free /dev/shm: a store that asks for more shrinks itself to this
 
@@ -32,6 +34,7 @@ COMMIT_FIX = (
 )
 MEMORY_FIX = "close other programs, or add memory"
 STORE_FIX = "start Ray with a larger `object_store_memory` (see `obswire.safe_store_size()`)"
+PINNED_FIX = f"copy or drop arrays kept from `ray.get`, or {STORE_FIX}"
 
 
 class Limit(NamedTuple):
@@ -56,6 +59,21 @@ def memory_limit(machine: Machine) -> Limit:
     )
 
 
+def shm_limit(shm: Space) -> Limit:
+    """The limit on the growth of a store that is in /dev/shm."""
+    return Limit(shm.free, f"{format_size(shm.free)} of /dev/shm is free", SHM_FIX)
+
+
+def store_in_memory(machine: Machine) -> int:
+    """The part of the machine's available memory that a store should take."""
+    return machine.available * STORE_PERCENT // 100
+
+
+def store_in_shm(shm: Space) -> int:
+    """The largest store that /dev/shm holds."""
+    return shm.free * SHM_PERCENT // 100
+
+
 def store_size(machine: Machine) -> int:
     """A size for the object store that Ray accepts and this machine can back.
 
@@ -63,15 +81,15 @@ def store_size(machine: Machine) -> int:
     keeps the store in its temp folder.
     """
     memory = memory_limit(machine)
-    if memory.nbytes < MIN_STORE + PROCESS_MEMORY:
+    if memory.nbytes < LEAST_MEMORY:
         raise CapacityError(
             f"Ray's smallest object store and one process need "
-            f"{exact_size(MIN_STORE + PROCESS_MEMORY)}, but only {exact_size(memory.nbytes)} "
+            f"{exact_size(LEAST_MEMORY)}, but only {exact_size(memory.nbytes)} "
             f"are available: {memory.cause}. To fix this, {memory.remedy}."
         )
-    size = memory.nbytes * STORE_PERCENT // 100
+    size = store_in_memory(machine)
     if machine.shm:
-        size = min(size, machine.shm.free * SHM_PERCENT // 100)
+        size = min(size, store_in_shm(machine.shm))
     if machine.platform == "darwin":
         size = min(size, MAX_STORE_ON_MACOS)
     return max(MIN_STORE, _round_down(size, machine))
@@ -89,7 +107,7 @@ def channels_share(store: int) -> int:
 
 def taken(node: Node) -> int:
     """The part of that share that the node's arenas have."""
-    return sum(_footprint(arena) + arena.transit for arena in node.arenas)
+    return sum(arena.capacity + ARENA_OVERHEAD + arena.transit for arena in node.arenas)
 
 
 def admit(node: Node, capacity: int, transit: int = 0) -> None:
@@ -97,13 +115,17 @@ def admit(node: Node, capacity: int, transit: int = 0) -> None:
 
     A `capacity` of 0 asks for transit bytes alone, for an arena that the node already has.
     """
-    asked = capacity + transit
+    limit = tightest_limit(node, capacity, transit)
+    if capacity + transit > limit.nbytes:
+        raise _refusal(capacity, transit, limit)
+
+
+def tightest_limit(node: Node, capacity: int, transit: int = 0) -> Limit:
+    """The bound that such a request's bytes, transit included, must keep to."""
     limits = list(_total_limits(node, ARENA_OVERHEAD if capacity else 0))
     if capacity:
         limits += [x._replace(nbytes=x.nbytes + transit) for x in _piece_limits(node)]
-    limit = min(limits)
-    if asked > limit.nbytes:
-        raise _refusal(capacity, transit, limit)
+    return min(limits)
 
 
 def fallback_refusal(node: Node, capacity: int, transit: int) -> CapacityError:
@@ -160,17 +182,15 @@ def channels_that_fit(node: Node, capacity: int) -> int:
 def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator[Limit]:
     """The bounds on a request's bytes in all."""
     machine, store = node.machine, node.store
-    yield Limit(
-        channels_share(store.size) - taken(node) - overhead,
-        f"channels may take {CHANNELS_PERCENT}% of the object store's {exact_size(store.size)}"
-        + (f", and {len(node.arenas)} already take {exact_size(taken(node))}" * bool(node.arenas)),
-        _share_remedy(node),
-    )
+    cause = f"channels may take {CHANNELS_PERCENT}% of the object store's {exact_size(store.size)}"
+    if node.arenas:
+        cause += f", and already take {exact_size(taken(node))}"
+    yield Limit(channels_share(store.size) - taken(node) - overhead, cause, _share_remedy(node))
     yield Limit(
         store.size - store.pinned - sum(arena.transit for arena in node.arenas) - overhead,
         f"views pin {exact_size(store.pinned)} of the object store's {exact_size(store.size)}, "
         "so Ray cannot spill them to make room",
-        f"copy or drop arrays kept from `ray.get`, or {STORE_FIX}",
+        PINNED_FIX,
     )
 
     def spendable(free: int) -> int:
@@ -186,8 +206,7 @@ def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator
         memory = memory_limit(machine)
         yield memory._replace(nbytes=backed + spendable(memory.nbytes))
         if machine.shm and store.folder == "/dev/shm":
-            cause = f"/dev/shm, which holds the store, has {format_size(machine.shm.free)} free"
-            yield Limit(backed + machine.shm.free - overhead, cause, SHM_FIX)
+            yield shm_limit(machine.shm)._replace(nbytes=backed + machine.shm.free - overhead)
 
 
 def _share_remedy(node: Node) -> str:
@@ -230,10 +249,6 @@ def _likely_piece(node: Node) -> int:
     gaps = _gaps(node)
     piece = max((max(gaps) - pinned) // (cuts + 1), (sum(gaps) - pinned) // (cuts + len(gaps)))
     return piece - ARENA_OVERHEAD
-
-
-def _footprint(arena: Arena) -> int:
-    return arena.capacity + ARENA_OVERHEAD
 
 
 def _round_down(size: int, machine: Machine) -> int:

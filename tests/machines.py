@@ -1,0 +1,13 @@
+"""One roomy machine for each platform, for tables to vary."""
+
+from obswire._facts import Machine, Space
+from obswire._sizing import GiB, KiB
+
+
+def free(nbytes):
+    return Space(total=16 * GiB, free=nbytes)
+
+
+LINUX = Machine("linux", free(10 * GiB), shm=free(8 * GiB))
+WINDOWS = Machine("win32", free(10 * GiB), commit=free(14 * GiB), granularity=64 * KiB)
+MACOS = Machine("darwin", free(10 * GiB), granularity=16 * KiB)

@@ -126,6 +126,18 @@ def test_a_fallback_mapping_as_large_as_the_store_is_recognised():
     assert _admission._in_fallback(outside, STORE_SIZE)
 
 
+def test_the_channel_too_many_is_refused_and_fits_once_another_is_destroyed():
+    with ow.Channel("35MiB") as first:
+        with pytest.raises(
+            CapacityError, match=r"36,700,160 bytes.* 26,\d{3},\d{3} bytes.*destroy"
+        ):
+            ow.Channel("35MiB")
+        first.send("unharmed")
+        assert first.receive().copy() == "unharmed"
+    with ow.Channel("35MiB"):
+        assert ow.safe_capacity() < 25 * MiB
+
+
 JOB = """
 import os, sys, ray
 from obswire import _admission

@@ -11,11 +11,11 @@ import ray
 import ray.dag
 import ray.util.queue
 from messages import payload_size
+from ray.experimental.channel import ChannelContext
 
 from peers.base import Peer, Pipe, Pushing
 
 _INLINE_LIMIT = 100 * 1024  # Ray puts larger arguments and results in its store
-_PATIENCE = 60  # seconds: the first execution of a graph waits for imports in every actor
 
 
 def _pipeline(calls, depth, finish):
@@ -96,6 +96,11 @@ class PutGet(Peer):
             yield run
 
 
+def _do_without_torch(_actor):
+    """Spare a graph the time and memory of importing torch, which it does wherever it can."""
+    ChannelContext.get_current()._torch_available = False
+
+
 class CompiledGraph(Peer):
     """One graph over all senders, with `depth` executions in flight."""
 
@@ -103,10 +108,8 @@ class CompiledGraph(Peer):
     def stream(self, actors, make, depth, senders=1, request=b""):
         if sys.platform == "win32":
             pytest.skip("Compiled Graph does not run on Windows")
-        # A read that is retried keeps its earlier views alive, and then the graph hangs on them.
-        context = ray.dag.DAGContext.get_current()
-        context.read_iteration_timeout = context.get_timeout = _PATIENCE
         with actors.open(senders, make) as opened:
+            ray.get([actor.__ray_call__.remote(_do_without_torch) for actor in opened])
             with ray.dag.InputNode() as given:
                 outputs = ray.dag.MultiOutputNode([actor.message.bind(given) for actor in opened])
             graph = outputs.experimental_compile(

@@ -8,7 +8,10 @@ from setuptools import Extension, setup
 
 # Every C file compiles on every platform; those for another system compile to nothing.
 SOURCES = {
-    "obswire._core": ["ext/_core.pyx", *sorted(p.as_posix() for p in Path("ext/arena").glob("*.c"))],
+    "obswire._core": [
+        "ext/_core.pyx",
+        *sorted(p.as_posix() for p in Path("ext/arena").glob("*.c")),
+    ],
     "obswire._columns": ["ext/_columns.pyx"],
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
@@ -28,7 +31,6 @@ def extensions() -> list[Extension]:
                 py_limited_api=True,
             )
             for name, sources in SOURCES.items()
-            if Path(sources[0]).exists()
         ],
         build_dir="build/cython",
         include_path=["ext"],

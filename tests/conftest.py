@@ -8,10 +8,15 @@ import ray
 from hypothesis import HealthCheck, settings
 from support import STORE_SIZE
 
+import obswire as ow
 from obswire._offline import offline_environment
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -31,3 +36,10 @@ def cluster():
     """The shared one-node cluster: four CPUs and a 100 MiB store."""
     if not ray.is_initialized():
         ray.init("local", num_cpus=4, object_store_memory=STORE_SIZE, include_dashboard=False)
+
+
+@pytest.fixture
+def channel(cluster):
+    """An open channel of the default capacity."""
+    with ow.Channel() as opened:
+        yield opened

@@ -61,6 +61,8 @@ typedef struct {
     uint32_t block; /* OW_NONE when nothing is owned */
     bool lendable;  /* it may be kept for any time */
     bool crowded;   /* it may not, because several others are being kept */
+    bool relayed;   /* set by the caller: the message was first sent on another node */
+    bool pickled;   /* set by the caller, and only counted */
     uint64_t offset, size, order, token;
     uint64_t backlog; /* bytes that were queued at the time */
 } ow_claim;
@@ -82,9 +84,9 @@ OW_API void ow_raise_flags(ow_arena *arena, uint32_t flags);
 /* ---- send.c ---- */
 
 /* Get `claim->size` bytes, at most `max_message`. After OW_WAIT the claim is a place in line. */
-OW_API ow_status ow_acquire(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wait);
+OW_API ow_status ow_acquire(ow_arena *arena, ow_claim *claim, ow_wait *wait);
 /* Queue the block, and set `claim->order`, unless the caller has. */
-OW_API ow_status ow_commit(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wait);
+OW_API ow_status ow_commit(ow_arena *arena, ow_claim *claim, ow_wait *wait);
 /* Keep a lendable block that was acquired, instead of sending it. */
 OW_API ow_status ow_keep(ow_arena *arena, ow_claim *claim, ow_wait *wait);
 
@@ -136,7 +138,7 @@ typedef struct {
 } ow_peer_census;
 
 typedef struct {
-    uint64_t sent, received, dropped, copied, lost, blocked_time;
+    uint64_t sent, received, dropped, copied, lost, pickled, blocked_time;
     uint64_t count[OW_STATES], bytes[OW_STATES];
 } ow_census;
 

@@ -31,7 +31,8 @@ ow_status ow_count(ow_arena *arena, bool force, ow_census *census, ow_peer_censu
     if (!locked && !force) return OW_BUSY;
     *census = (ow_census){.sent = header->sent, .received = header->received,
                           .dropped = header->dropped, .copied = header->copied,
-                          .lost = header->lost, .blocked_time = header->blocked_time};
+                          .lost = header->lost, .pickled = header->pickled,
+                          .blocked_time = header->blocked_time};
     for (uint32_t row = 0; row < arena->peer_count; row++) {
         const ow_peer *peer = &arena->peers[row];
         peers[row] = (ow_peer_census){.pid = ow_load32(&peer->pid), .sent = peer->sent,

@@ -100,7 +100,7 @@ typedef struct {
 
     /* Mostly senders touch these. */
     OW_OWN_LINE uint32_t spare, descriptors_touched;
-    uint64_t tickets, front_since, blocked_time, lost;
+    uint64_t tickets, front_since, blocked_time, lost, pickled;
     uint64_t filled_bins[OW_ZONES];
     uint32_t bins[OW_ZONES][64];
 

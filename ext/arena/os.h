@@ -39,6 +39,8 @@ OW_API uint64_t ow_os_start_time(void);
 /* False only when the process can never run again. A start time of 0 matches any. */
 OW_API bool ow_os_alive(uint32_t pid, uint64_t start_time);
 OW_API void ow_os_kill_self(void);
+/* Have each forked child call this before it does anything else. */
+OW_API void ow_os_on_fork(void (*in_child)(void));
 
 /* The CPUs that this process may run on, and the bytes in the largest cache; 0 if unknown. */
 OW_API uint32_t ow_os_cpu_count(void);

@@ -29,6 +29,7 @@ void ow_os_gate_close(ow_os_gate *gate) { gate->word = NULL; }
 
 uint32_t ow_os_pid(void) { return (uint32_t)getpid(); }
 void ow_os_kill_self(void) { raise(SIGKILL); }
+void ow_os_on_fork(void (*in_child)(void)) { pthread_atfork(NULL, NULL, in_child); }
 
 typedef struct {
     void (*work)(void *);

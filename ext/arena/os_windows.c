@@ -66,6 +66,7 @@ bool ow_os_alive(uint32_t pid, uint64_t start_time) {
 }
 
 void ow_os_kill_self(void) { TerminateProcess(GetCurrentProcess(), 9); }
+void ow_os_on_fork(void (*in_child)(void)) { (void)in_child; }
 
 uint32_t ow_os_cpu_count(void) {
     DWORD_PTR allowed, all;

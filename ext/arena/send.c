@@ -4,10 +4,10 @@
 /* A reader that began longer ago than this is taken to have stopped. */
 #define READER_GRACE (2 * OW_SECOND)
 
-static ow_status refusal(const ow_arena *arena, bool relayed) {
+static ow_status refusal(const ow_arena *arena, const ow_claim *claim) {
     uint32_t flags = ow_flags(arena);
     if (flags & OW_DESTROYED) return OW_BROKEN;
-    return flags & (relayed ? OW_SEALED : OW_SHUT) ? OW_CLOSED : OW_OK;
+    return flags & (claim->relayed ? OW_SEALED : OW_SHUT) ? OW_CLOSED : OW_OK;
 }
 
 static bool within_counts(const ow_arena *arena, uint32_t queued) {
@@ -106,9 +106,9 @@ static void allocate(ow_arena *arena, ow_claim *claim, uint32_t before) {
                       header->count[OW_HELD] + header->count[OW_WRITING] <= arena->block_limit / 2;
 }
 
-ow_status ow_acquire(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wait) {
+ow_status ow_acquire(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
     ow_header *header = arena->header;
-    ow_status status = refusal(arena, relayed);
+    ow_status status = refusal(arena, claim);
     if (status != OW_OK) return status;
     if (!ow_lock(arena, wait)) return OW_BUSY;
     OW_STEP("send: locked");
@@ -125,15 +125,19 @@ ow_status ow_acquire(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wa
     bool news = header->line.head != claim->block && (header->line.head != front || (freed && !before));
     ow_unlock(arena);
     if (news) ow_ring_front(arena);
-    if (before) OW_STEP("send: writing");
-    return before ? OW_OK : refusal(arena, relayed) == OW_OK ? OW_WAIT : refusal(arena, relayed);
+    if (before) {
+        OW_STEP("send: writing");
+        return OW_OK;
+    }
+    status = refusal(arena, claim); /* again, since a close may have rung before we listened */
+    return status == OW_OK ? OW_WAIT : status;
 }
 
-ow_status ow_commit(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wait) {
+ow_status ow_commit(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
     ow_header *header = arena->header;
     OW_STEP("send: written");
     if (!ow_lock(arena, wait)) return ow_flags(arena) & OW_DESTROYED ? OW_BROKEN : OW_BUSY;
-    ow_status status = refusal(arena, relayed); /* under the lock, so no receiver has seen the end */
+    ow_status status = refusal(arena, claim); /* under the lock, so no receiver has seen the end */
     if (status == OW_OK) {
         ow_block *block = &arena->blocks[claim->block];
         if (claim->order <= header->sent) claim->order = header->sent + 1;
@@ -142,6 +146,7 @@ ow_status ow_commit(ow_arena *arena, ow_claim *claim, bool relayed, ow_wait *wai
         OW_STEP("send: committed");
         ow_append(arena, &header->queue, claim->block);
         header->sent = claim->order;
+        if (claim->pickled) header->pickled++;
         arena->peers[arena->me].sent++;
         claim->block = OW_NONE;
     }

@@ -59,6 +59,13 @@ def actor_node(actor_id: str) -> tuple[str, str]:
     return (info["State"], info["Address"]["NodeID"]) if info else ("PENDING_CREATION", "")
 
 
+def is_actor(value: object) -> bool:
+    """Whether `value` is an actor handle, of a cluster or of Ray Client."""
+    client = sys.modules.get("ray.util.client.common")
+    on_client = () if client is None else (client.ClientActorHandle,)
+    return isinstance(value, (ray.actor.ActorHandle, *on_client))
+
+
 def actor_id(actor: Any) -> str:
     """The id behind an actor handle. Private: handles do not show it otherwise."""
     return str(actor._actor_id.hex())

@@ -1,0 +1,69 @@
+# The parts of the Python and numpy C APIs in use, all within the stable ABI.
+
+from cpython.object cimport PyObject, PyTypeObject
+
+cdef extern from "Python.h":
+    enum: PyBUF_SIMPLE
+    PyTypeObject* Py_TYPE(object)
+    void Py_INCREF(object)
+    void Py_DecRef(PyObject*)
+    int PyErr_CheckSignals() except -1
+    void PyErr_Clear()
+    void* PyMem_Malloc(size_t)
+    void* PyMem_Realloc(void*, size_t)
+    void PyMem_Free(void*)
+    int PyObject_GetBuffer(object, Py_buffer*, int flags) except -1
+    void PyBuffer_Release(Py_buffer*)
+    int PyBuffer_FillInfo(Py_buffer*, object, void*, Py_ssize_t, int readonly, int flags) except -1
+
+    bint PyDict_Next(object, Py_ssize_t*, PyObject** key, PyObject** value)
+    Py_ssize_t PyDict_Size(object)
+    int PyDict_SetItem(object, object, object) except -1
+    PyObject* PyList_GetItem(object, Py_ssize_t) except NULL
+    PyObject* PyTuple_GetItem(object, Py_ssize_t) except NULL
+    double PyFloat_AsDouble(object)
+    long long PyLong_AsLongLongAndOverflow(object, int* overflow)
+    const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*)
+    object PyUnicode_DecodeUTF8(const char*, Py_ssize_t, const char* errors)
+    char* PyBytes_AsString(object)
+    object PyBytes_FromStringAndSize(const char*, Py_ssize_t)
+
+cdef extern from "numpy/arrayobject.h":
+    """
+    #define is_exactly(value, Type) (Py_TYPE(value) == &Type)
+    #define is_numpy_scalar(value) PyArray_IsScalar(value, Generic)
+    #define dtype_size(dtype) PyDataType_ELSIZE((PyArray_Descr *)(dtype))
+    #define dtype_number(dtype) (((PyArray_Descr *)(dtype))->type_num)
+    #define dtype_is_native(dtype) PyDataType_ISNOTSWAPPED((PyArray_Descr *)(dtype))
+    #define dtype_scalar_type(dtype) (((PyArray_Descr *)(dtype))->typeobj)
+    #define dtype_of_scalar(value) ((PyObject *)PyArray_DescrFromScalar(value))
+    """
+    ctypedef Py_ssize_t npy_intp
+    ctypedef struct PyArrayObject
+    ctypedef struct PyArray_Descr
+    enum: NPY_ARRAY_WRITEABLE, NPY_NTYPES_LEGACY
+    PyTypeObject PyArray_Type, PyDict_Type, PyList_Type, PyTuple_Type, PyFloat_Type, PyLong_Type
+    PyTypeObject PyBool_Type, PyUnicode_Type, PyBytes_Type, PyComplex_Type
+
+    int import_array "_import_array"() except -1
+    bint is_exactly(object, PyTypeObject)
+    bint is_numpy_scalar(object)
+    Py_ssize_t dtype_size(object)
+    int dtype_number(object)
+    bint dtype_is_native(object)
+    PyTypeObject* dtype_scalar_type(object)
+
+    char* PyArray_BYTES(PyArrayObject*)
+    int PyArray_NDIM(PyArrayObject*)
+    npy_intp* PyArray_DIMS(PyArrayObject*)
+    npy_intp PyArray_NBYTES(PyArrayObject*)
+    PyArray_Descr* PyArray_DESCR(PyArrayObject*)
+    bint PyArray_IS_C_CONTIGUOUS(PyArrayObject*)
+    int PyArray_CopyInto(PyArrayObject* target, PyArrayObject* source) except -1
+    object dtype_of_scalar(object)
+    void PyArray_ScalarAsCtype(object, void*)
+    object PyArray_Scalar(void*, PyArray_Descr*, PyObject* base)
+    # These two steal a reference: to the dtype, and to the base.
+    object PyArray_NewFromDescr(PyTypeObject*, PyArray_Descr*, int ndim, npy_intp* shape,
+                                npy_intp* strides, void* data, int flags, PyObject*)
+    int PyArray_SetBaseObject(PyArrayObject*, object base) except -1

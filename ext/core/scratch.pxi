@@ -1,0 +1,75 @@
+# The packer's working memory, which is reused from one message to the next.
+
+cdef struct Scratch:
+    char* data
+    size_t size, capacity
+
+
+cdef int grow(Scratch* scratch, size_t needed) except -1:
+    cdef size_t capacity = max(2 * needed, <size_t>256)
+    cdef void* data = PyMem_Realloc(scratch.data, capacity)
+    if data == NULL:
+        raise MemoryError
+    scratch.data, scratch.capacity = <char*>data, capacity
+    return 0
+
+
+cdef inline char* extend(Scratch* scratch, size_t size) except NULL:
+    """Add `size` bytes at the end, at least one, and return where they are."""
+    if scratch.size + size > scratch.capacity:
+        grow(scratch, scratch.size + size)
+    scratch.size += size
+    return scratch.data + scratch.size - size
+
+
+cdef inline int put_u8(Scratch* scratch, uint8_t number) except -1:
+    extend(scratch, 1)[0] = <char>number
+    return 0
+
+
+cdef inline int put_u32(Scratch* scratch, uint32_t number) except -1:
+    memcpy(extend(scratch, 4), &number, 4)
+    return 0
+
+
+cdef inline int put_text(Scratch* scratch, const char* text, uint8_t size) except -1:
+    cdef char* target = extend(scratch, 1 + <size_t>size)
+    target[0] = <char>size
+    memcpy(target + 1, text, size)
+    return 0
+
+
+# The objects met so far, by address: a hash table that is never more than half full.
+cdef struct Sighting:
+    void* address
+    uint32_t number
+    bint unfinished  # a tuple whose items are still being packed
+
+cdef struct Memo:
+    Sighting* slots
+    size_t count, capacity
+
+
+cdef inline Sighting* find(Memo* memo, void* address) noexcept:
+    """The slot that has `address`, or else the empty one where it belongs."""
+    cdef size_t at = <size_t>((<uint64_t><size_t>address * 0x9E3779B97F4A7C15ULL) >> 32)
+    cdef Sighting* slot = &memo.slots[at & (memo.capacity - 1)]
+    while slot.address != NULL and slot.address != address:
+        at += 1
+        slot = &memo.slots[at & (memo.capacity - 1)]
+    return slot
+
+
+cdef int grow_memo(Memo* memo) except -1:
+    cdef Memo old = memo[0]
+    cdef size_t at, capacity = max(4 * old.capacity, <size_t>16)
+    cdef Sighting* slots = <Sighting*>PyMem_Malloc(capacity * sizeof(Sighting))
+    if slots == NULL:
+        raise MemoryError
+    memset(slots, 0, capacity * sizeof(Sighting))
+    memo.slots, memo.capacity = slots, capacity
+    for at in range(old.capacity):
+        if old.slots[at].address != NULL:
+            find(memo, old.slots[at].address)[0] = old.slots[at]
+    PyMem_Free(old.slots)
+    return 0

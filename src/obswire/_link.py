@@ -1,0 +1,233 @@
+"""What `Channel` and `Latest` share: creating a keeper, and reaching its arena from anywhere."""
+
+import contextlib
+import os
+import pickle
+import secrets
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import ray
+
+from obswire import _attachments, _core, _keeper, _placement, _ray, _sizing, _stats
+from obswire._attachments import RAY_SHUT_DOWN, Attachment
+from obswire._calls import KEEPER_GONE, RemoteKeeper, answer
+from obswire._errors import Broken, TooLarge
+from obswire._home import Home
+from obswire._keeper import Settings, Ticket
+from obswire._port import Port
+from obswire._remote import RemotePort
+from obswire._steps import Deadline, Expired, Steps, run
+from obswire._units import exact_size, format_size, parse_size
+
+NOWHERE = _core.Arena()
+
+# Even a timeout of 0 allows this long for a process's first use, which may start an actor.
+_JOIN_GRACE = 60.0
+_DESTROY_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that a handle takes to another process."""
+
+    settings: Settings
+    node: str
+    capacity: int
+    max_message_size: int
+    keeper: Any  # None once the channel is known to be gone
+    fate: str = ""  # and why
+
+
+class Link:
+    """One handle's connection."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._session = _attachments.current()
+        self._is_unmappable = False
+
+    @classmethod
+    def create(cls, kind: str, capacity: Any, on_full: str, maxsize: int, near: Any) -> Self:
+        size = None if capacity is None else parse_size(capacity, "capacity")
+        if size is not None and size < _sizing.MIN_CAPACITY:
+            raise ValueError(
+                f"capacity={capacity!r} is under the least, {exact_size(_sizing.MIN_CAPACITY)}. "
+                "It counts bytes, not messages."
+            )
+        _ray.ensure_started()
+        settings = Settings(f"{kind}-{secrets.token_hex(6)}", size, on_full, maxsize)
+        node = _placement.node_near(near)
+        keeper = _keeper.start(Home, node, name=settings.name, namespace=_stats.NAMESPACE)
+        try:
+            node, size, largest = run(answer(keeper.open.remote(settings)))
+        except BaseException:
+            ray.kill(keeper)
+            raise
+        return cls(Address(settings, node, size, largest, keeper))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._notice_shutdown()
+        return Link, (self.address,)
+
+    def _notice_shutdown(self) -> None:
+        if self._session is not _attachments.current() and not self.address.fate:
+            self._former = self.address  # a forked child must not tell Ray that a handle has gone
+            self.address = replace(self.address, keeper=None, fate=RAY_SHUT_DOWN)
+
+    @property
+    def keeper(self) -> Any:
+        self._notice_shutdown()
+        if self.address.keeper is None:
+            raise Broken(self.address.fate)
+        return self.address.keeper
+
+    def ask(self, method: str, *args: Any) -> Steps[Any]:
+        return answer(getattr(self.keeper, method).remote(*args))
+
+    def check_size(self, size: int) -> None:
+        if size > self.address.max_message_size:
+            raise TooLarge(
+                f"This message takes {exact_size(size)}, and with a capacity of "
+                f"{exact_size(self.address.capacity)} the largest is "
+                f"{exact_size(self.address.max_message_size)}. Nothing was sent. Send it in parts, "
+                f"or use a `capacity` of at least {exact_size(4 * size)}."
+            )
+
+    def port(self, deadline: Deadline, *, writing: bool) -> Steps[Port | RemotePort]:
+        """The way to write or to read. Away from home, only one of the two is in shared memory."""
+        keeper, name = self.keeper, self.address.settings.name
+        attachment = self._session.attachments.get(name)
+        node = self._session.node
+        has_arena = node == self.address.node or writing != self.address.settings.is_latest
+        is_local = node is not None and has_arena and not self._is_unmappable
+        if is_local and attachment is None:
+            attachment = yield from self._attach(deadline)
+        if not is_local or attachment is None:
+            return RemotePort(keeper, self._session.unclaimed.setdefault(name, deque()))
+        return Port(
+            attachment.arena, RemoteKeeper(attachment.outpost or keeper), attachment.crowded
+        )
+
+    def _attach(self, deadline: Deadline) -> Steps[Attachment | None]:
+        name, keeper = self.address.settings.name, self.keeper
+        asked = keeper.ticket_for.remote(self._session.node)
+        ticket: Ticket = yield from answer(asked, deadline.left(_JOIN_GRACE))
+        local_keeper = ticket.outpost or keeper
+        if not _core.is_alive(*ticket.keeper_process):
+            # If it answers, we are in another container, and it would take us for dead too.
+            yield from answer(local_keeper.ticket.remote(), deadline.left(_JOIN_GRACE))
+            self._is_unmappable = True
+            return None
+        memory = yield from answer(ticket.memory, deadline.left(_JOIN_GRACE))
+        arena = self._session.join(name, memory)
+        if not (
+            yield from answer(local_keeper.sees.remote(os.getpid()), deadline.left(_JOIN_GRACE))
+        ):
+            raise Broken(
+                f"Ray {ray.__version__} gave this process a copy of the channel's memory, where "
+                "obswire needs it shared. Use a Ray version that obswire was tested with."
+            )
+        return self._session.adopt(name, Attachment(arena, ticket.keeper_process, ticket.outpost))
+
+    def attachment(self) -> Attachment | None:
+        """This process's place in the arena of its node, if it has one."""
+        return self._session.attachments.get(self.address.settings.name)
+
+    def through_port(
+        self, deadline: Deadline, work: Callable[[Port | RemotePort], Steps[Any]], *, writing: bool
+    ) -> Steps[Any]:
+        """Do `work`, and do it again if it was only this node's outpost that died."""
+        while True:
+            port = yield from self.port(deadline, writing=writing)
+            is_outpost = isinstance(port, Port) and self._session.node != self.address.node
+            attachment = self.attachment()
+            try:
+                return (yield from work(port))
+            except Broken as error:
+                if not is_outpost or str(error) != KEEPER_GONE:
+                    raise
+                if attachment is not None:
+                    self._session.drop(self.address.settings.name, attachment, KEEPER_GONE)
+
+    def raise_if_failed(self, port: Port | RemotePort) -> Steps[None]:
+        """For a receiver at the end of the channel: was it a failed task that ended it?"""
+        if isinstance(port, Port) and not port.arena.flags & _core.FAILED:
+            return
+        if failure := (yield from self.ask("failure")):
+            text, pickled = pickle.loads(failure)
+            cause = None
+            with contextlib.suppress(Exception):
+                cause = pickle.loads(pickled)
+            raise Broken(
+                f"The channel was closed because a task given to `close_after` failed. All that "
+                f"was sent before has been received. The task's error:\n{text}"
+            ) from cause
+
+    def destroy(self) -> None:
+        self._notice_shutdown()
+        address = self.address
+        if address.keeper is None:
+            return
+        self.address = replace(address, keeper=None, fate=_core.DESTROYED_FATE)
+        if (attachment := self.attachment()) is not None:
+            attachment.arena.raise_flags(_core.DESTROYED)
+            self._session.drop(address.settings.name, attachment, _core.DESTROYED_FATE)
+        self._session.unclaimed.pop(address.settings.name, None)
+        if ray.is_initialized():  # a Ray Client driver may have disconnected
+            try:
+                with contextlib.suppress(Broken, Expired):
+                    run(answer(address.keeper.destroy.remote(), _DESTROY_PATIENCE))
+            finally:
+                ray.kill(address.keeper)
+
+
+class Handle:
+    """A picklable handle, whose creator's `with` block destroys what it stands for."""
+
+    _link: Link
+    _is_creator = False
+    # The arenas that the extension tries first, without any Python.
+    _outbox = _inbox = NOWHERE
+
+    def __getstate__(self) -> Link:
+        return self._link
+
+    def __setstate__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that it takes from the object store of each node that uses it."""
+        return self._link.address.capacity
+
+    @property
+    def max_message_size(self) -> int:
+        """The most bytes that one message may take, with its metadata."""
+        return self._link.address.max_message_size
+
+    def close(self) -> None:
+        """Refuse any more messages, on all nodes. What was sent can still be received."""
+        with contextlib.suppress(Broken):
+            run(self._link.ask("close"))
+
+    def destroy(self) -> None:
+        """End it now, for everyone, with `Broken`. Its memory goes when the last view does."""
+        self._link.destroy()
+
+    def __repr__(self) -> str:
+        address, attachment = self._link.address, self._link.attachment()
+        state = ", gone" if address.fate else ""
+        if attachment is not None:
+            with contextlib.suppress(Broken):
+                state = ", closed" if attachment.arena.flags & _core.SHUT else state
+        return f"<{address.settings.name}: {format_size(address.capacity)}{state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_creator:
+            self.destroy()

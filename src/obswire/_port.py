@@ -1,0 +1,160 @@
+"""Sending to and receiving from an arena that this process has joined, however long it takes."""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from obswire import _core
+from obswire._steps import SLICE, Copy, Deadline, Expired, Nap, Steps
+
+T = TypeVar("T")
+
+# Even a timeout of 0 waits this long for the lock, whose holder may only have lost its CPU.
+_LOCK_GRACE = 0.25
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A whole message in private memory, as it travels through Ray."""
+
+    data: NDArray[np.uint8]
+    handles: list[Any] | None = None
+    pickled: bool = False
+    order: int = 0
+
+    @classmethod
+    def of(cls, message: "Message") -> "Packed":
+        if isinstance(message, Packed):
+            return message
+        lease = _core.private_lease(message.size)
+        message.write(lease)
+        return cls(np.frombuffer(lease, np.uint8), message.handles, message.pickled)
+
+    @property
+    def size(self) -> int:
+        return self.data.nbytes
+
+    def write(self, lease: _core.Lease) -> None:
+        lease.fill(self.data)
+
+
+Message = _core.Packet | Packed
+
+
+@dataclass(frozen=True)
+class Received:
+    """A message's memory, which is now this process's, and the Ray handles in it."""
+
+    lease: _core.Lease
+    handles: list[Any] | None
+    order: int
+
+    def packed(self) -> Packed:
+        return Packed(np.frombuffer(self.lease, np.uint8), self.handles, order=self.order)
+
+
+class Keeper(Protocol):
+    """What a port needs from the actor that keeps its arena."""
+
+    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]: ...
+
+    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]: ...
+
+    def dozer(self, wait: _core.Wait) -> Callable[[], ray.ObjectRef] | None: ...
+
+
+@dataclass(frozen=True)
+class Port:
+    """Every method raises `Expired` at its deadline, and then has changed nothing."""
+
+    arena: _core.Arena
+    keeper: Keeper
+    # Called before a copy is handed out because too much is kept. If it raises, nothing is taken.
+    on_crowded: Callable[[], None] = lambda: None
+
+    def persist(self, attempt: Callable[[], T | _core.Wait], deadline: Deadline) -> Steps[T]:
+        """Repeat an attempt on the arena until it has an answer."""
+        while isinstance(outcome := attempt(), _core.Wait):
+            left = deadline.left(_LOCK_GRACE if outcome.for_lock else 0)
+            if left <= 0:
+                raise Expired
+            yield Nap(outcome, min(left, SLICE), deadline.elapsed(), self.keeper.dozer(outcome))
+        return outcome
+
+    def send(
+        self, message: Message, deadline: Deadline, *, relayed: bool = False, order: int = 0
+    ) -> Steps[int]:
+        """Queue a message, and return its place in the order of all."""
+        lease = yield from self.acquire(message, deadline, relayed)
+        try:
+            yield Copy(lambda: message.write(lease), message.size)
+            return (yield from self.commit(lease, deadline, order))
+        finally:
+            lease.free()
+
+    def acquire(
+        self, message: Message, deadline: Deadline, relayed: bool = False
+    ) -> Steps[_core.Lease]:
+        """Room for a message. The caller must commit it or free it."""
+        token = secrets.randbits(63) + 1 if message.handles else 0
+        lease = _core.Lease(self.arena)
+        try:
+            yield from self.persist(
+                lambda: lease.acquire(message.size, token, message.pickled, relayed), deadline
+            )
+            if message.handles:  # only now, since the keeper drops tokens that no block has
+                yield from self.keeper.pin(token, message.handles, deadline)
+        except BaseException:
+            lease.free()
+            raise
+        return lease
+
+    def commit(self, lease: _core.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
+        # The message is written, so the lock gets its grace afresh.
+        rest = Deadline(max(deadline.left(), 0))
+        yield from self.persist(lambda: lease.commit(order), rest)
+        return lease.order
+
+    def receive(self, deadline: Deadline, *, to_copy: bool = False) -> Steps[Received]:
+        """The oldest message: lent if that cannot block senders, and otherwise a copy."""
+        lease = _core.Lease(self.arena)
+        try:
+            yield from self.persist(lambda: lease.take(to_copy), deadline)
+            handles = (
+                (yield from self.keeper.pinned(lease.token, deadline)) if lease.token else None
+            )
+            if lease.lendable:
+                return Received(lease, handles, lease.order)
+            if lease.crowded:
+                self.on_crowded()
+            copy = _core.private_lease(lease.size)
+            yield Copy(lambda: copy.fill(lease), lease.size)
+        except BaseException:
+            put_back(lease)
+            raise
+        lease.free()
+        return Received(copy, handles, lease.order)
+
+    def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
+        """A copy of the newest message, which stays where it is."""
+        while True:
+            copy = yield from self.persist(lambda: self.arena.copy_newest(newer_than), deadline)
+            if copy is False:
+                continue
+            handles = (yield from self.keeper.pinned(copy.token, deadline)) if copy.token else None
+            if handles or not copy.token:  # or else it was replaced, and its handles let go
+                return Received(copy, handles, copy.order)
+
+
+def put_back(lease: _core.Lease) -> None:
+    """Return a lease's message to the queue, if it has one and the channel is still there."""
+    with contextlib.suppress(Exception):
+        while isinstance(wait := lease.put_back(), _core.Wait):
+            wait.sleep(SLICE)
+    lease.free()

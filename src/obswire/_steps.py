@@ -1,0 +1,160 @@
+"""Work that may have to wait, written once for both blocking and async callers.
+
+Such work is a generator. It yields each thing that it must wait for, and is sent the result, or
+has the exception thrown in. `run` and `run_async` do the waiting.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from obswire import _core, _ray
+
+T = TypeVar("T")
+
+SLICE = 0.25  # the longest sleep: a process may die between queueing a message and saying so
+_GIVE_UP_CPU_AFTER = 0.05
+
+
+class Expired(Exception):
+    """A deadline passed. Callers turn this into `Full` or `Empty`."""
+
+
+class Deadline:
+    """When a user's timeout runs out."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = _core.seconds_of(timeout)
+        self._start = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def left(self, grace: float = 0.0) -> float:
+        """Seconds to go, if the timeout were at least `grace`."""
+        return max(self.timeout, grace) - self.elapsed()
+
+
+@dataclass(slots=True)
+class Nap:
+    """Sleep on an arena."""
+
+    wait: _core.Wait
+    seconds: float
+    waited: float = 0.0
+    # Starts a Ray call that ends when the sleep would, for a task that should give up its CPU.
+    in_ray: Callable[[], ray.ObjectRef] | None = None
+
+    def block(self) -> None:
+        is_long = self.waited >= _GIVE_UP_CPU_AFTER and not self.wait.bell[2]
+        if self.in_ray is None or self.wait.for_lock or not _ray.holds_task_cpu():
+            self.wait.sleep(self.seconds)
+        elif not is_long:
+            self.wait.sleep(min(self.seconds, _GIVE_UP_CPU_AFTER))
+        else:
+            try:
+                ray.get(self.in_ray(), timeout=self.seconds + 0.01)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except ray.exceptions.RayError:  # the next attempt will soon find out why
+                self.wait.sleep(self.seconds)
+
+    async def wait_async(self) -> None:
+        # Coroutines that wait for the same thing share one sleeping thread.
+        loop = asyncio.get_running_loop()
+        key = loop, self.wait.key
+        if (nap := _naps.get(key)) is None or nap.done():
+            nap = _naps[key] = loop.run_in_executor(_threads, self.wait.sleep, SLICE)
+            nap.add_done_callback(lambda _: _naps.get(key) is nap and _naps.pop(key))
+        await asyncio.wait([nap], timeout=self.seconds)
+
+
+@dataclass(slots=True)
+class Call:
+    """Get a Ray object. Raises `Expired` after `seconds`."""
+
+    ref: ray.ObjectRef
+    seconds: float = math.inf
+
+    def block(self) -> Any:
+        try:
+            return ray.get(self.ref, timeout=self._timeout())
+        except ray.exceptions.GetTimeoutError:
+            raise Expired from None
+
+    async def wait_async(self) -> Any:
+        answer = asyncio.wrap_future(self.ref.future())
+        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())
+        await asyncio.wait([answer], timeout=self._timeout())
+        if not answer.done():
+            raise Expired
+        return answer.result()
+
+    def _timeout(self) -> float | None:
+        return None if self.seconds > 1e9 else max(self.seconds, 0.001)
+
+
+@dataclass(slots=True)
+class Copy:
+    """Copy `nbytes` by calling `work`, away from the event loop if that takes a while."""
+
+    work: Callable[[], object]
+    nbytes: int
+
+    def block(self) -> Any:
+        return self.work()
+
+    async def wait_async(self) -> Any:
+        if self.nbytes < 2**20:
+            return self.work()
+        done = asyncio.get_running_loop().run_in_executor(_threads, self.work)
+        cancelled = None
+        while not done.done():  # its memory must not be given back while the thread is in it
+            try:
+                await asyncio.wait([done])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        result = done.result()
+        if cancelled:
+            raise cancelled
+        return result
+
+
+Steps = Generator[Nap | Call | Copy, Any, T]
+
+_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="obswire")
+_naps: dict[object, "asyncio.Future[None]"] = {}
+
+
+def run(steps: Steps[T]) -> T:
+    try:
+        step = next(steps)
+        while True:
+            try:
+                result = step.block()
+            except BaseException as error:
+                step = steps.throw(error)
+            else:
+                step = steps.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+async def run_async(steps: Steps[T]) -> T:
+    try:
+        step = next(steps)
+        while True:
+            try:
+                result = await step.wait_async()
+            except BaseException as error:
+                step = steps.throw(error)
+            else:
+                step = steps.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]

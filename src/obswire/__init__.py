@@ -17,6 +17,7 @@ from obswire._errors import (
     TooLarge,
 )
 from obswire._latest import Latest
+from obswire._replay import ReplayBuffer
 from obswire._sequences import Sequences
 from obswire._slot import Slot
 from obswire._stats import ProcessStats, Stats
@@ -33,6 +34,7 @@ __all__ = [
     "ObswireError",
     "ProcessStats",
     "Released",
+    "ReplayBuffer",
     "RetentionWarning",
     "Sequences",
     "ShapeError",

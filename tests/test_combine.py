@@ -304,14 +304,13 @@ def test_other_threads_run_during_a_large_copy():
         thread.join()
 
 
-@pytest.mark.parametrize("use_out", [False, True])
-def test_stacking_from_a_channel_takes_what_it_needs_and_holds_nothing(channel, use_out):
-    for index in range(5):
-        channel.send(step(index))
-    stacked = ow.stack(islice(channel, 4), out=room(4) if use_out else None)
-    assert_same(stacked, steps(4))
-    assert channel.stats().held_bytes == 0
-    assert channel.receive(timeout=0)["reward"] == 2
+def test_stacking_from_a_channel_takes_what_it_needs_and_holds_nothing(channel):
+    for out in None, room(4):
+        for index in range(5):
+            channel.send(step(index))
+        assert_same(ow.stack(islice(channel, 4), out=out), steps(4))
+        assert channel.stats().held_bytes == 0
+        assert channel.receive(timeout=0)["reward"] == 2
 
 
 def test_concat_drains_a_closed_channel(channel):

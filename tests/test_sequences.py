@@ -160,16 +160,14 @@ def test_sequences_arrive_as_views(channel):
     assert np.shares_memory(batch.value.state["h"], message)
 
 
-def test_a_mismatch_made_after_building_is_refused_on_the_sender(channel):
+def test_a_mismatch_made_after_building_is_refused_before_it_travels():
     changed = sequences([8] * 4)
     changed.state["h"] = np.zeros((32, HIDDEN))
     with pytest.raises(ow.ShapeError, match=r"state\['h'\] has 32 rows"):
-        channel.send(changed)
-    assert channel.stats().sent == 0
+        pickle.dumps(changed)
 
 
-@pytest.mark.parametrize("convert_first", [True, False])
-def test_an_lstm_gives_the_same_output_on_a_received_batch(channel, convert_first):
+def test_an_lstm_gives_the_same_output_on_a_received_batch(channel):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     lstm = torch.nn.LSTM(FEATURES, HIDDEN, batch_first=True).requires_grad_(False)
@@ -184,8 +182,9 @@ def test_an_lstm_gives_the_same_output_on_a_received_batch(channel, convert_firs
 
     with warnings.catch_warnings(action="error"), channel.receive() as batch:
         tensors = batch.to_torch()
-        steps, mask = (tensors if convert_first else batch.value).padded()
+        steps, mask = tensors.padded()
         state = (tensors.state["h"][None], tensors.state["c"][None])
-        output, _ = lstm(torch.as_tensor(steps["obs"]), state)
+        assert_array_equal(batch.value.padded()[0]["obs"], steps["obs"].numpy(), strict=True)
+        output, _ = lstm(steps["obs"], state)
 
-    torch.testing.assert_close(output[torch.as_tensor(mask)], torch.cat(expected))
+    torch.testing.assert_close(output[mask], torch.cat(expected))

@@ -178,12 +178,12 @@ def test_duckdb_queries_a_batch_by_its_name(channel):
         assert batch.zero_copy
 
 
-@pytest.mark.parametrize("make", [pa.table, pa.record_batch])
-def test_arrow_data_crosses_the_channel_as_views(channel, make):
-    sent = make({"reward": np.arange(4096.0), "task": ["lift"] * 4096})
-    channel.send(sent)
-    batch = channel.receive()
-    assert type(batch.value) is type(sent)
-    assert batch.value == sent
-    reward = batch.to_arrow()["reward"].chunk(0).to_numpy()
-    assert np.shares_memory(reward, np.frombuffer(batch.buffer, np.uint8))
+def test_arrow_data_crosses_the_channel_as_views(channel):
+    columns = {"reward": np.arange(4096.0), "task": ["lift"] * 4096}
+    for sent in pa.table(columns), pa.record_batch(columns):
+        channel.send(sent)
+        batch = channel.receive()
+        assert type(batch.value) is type(sent)
+        assert batch.value == sent
+        reward = batch.to_arrow()["reward"].chunk(0).to_numpy()
+        assert np.shares_memory(reward, np.frombuffer(batch.buffer, np.uint8))

@@ -17,6 +17,7 @@ def offline_environment() -> Iterator[None]:
     Even with usage statistics off, a starting node asks the cloud metadata addresses which
     provider it runs on, unless it finds a cluster config in the home folder.
     """
+    _ray.shut_down_without_console()
     with tempfile.TemporaryDirectory(prefix="obswire-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         settings = {

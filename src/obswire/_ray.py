@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -108,6 +109,14 @@ def allow_remote_nodes(allow: bool) -> bool:
     before = bool(ray._private.ray_constants.ENABLE_RAY_CLUSTER)
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = allow
     return before
+
+
+def shut_down_without_console() -> None:
+    """Have `ray.shutdown` end Ray's processes outright. This changes nothing but on Windows.
+
+    Private: there Ray sends them Ctrl+Break, and raises where that cannot be done, as under Wine.
+    """
+    ray._private.services.ConsolePopen.terminate = subprocess.Popen.terminate
 
 
 def unreferenced_store_bytes(node: str) -> int:

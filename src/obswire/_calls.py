@@ -42,12 +42,10 @@ class RemoteKeeper:
     actor: Any
 
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
-        yield from answer(self.actor.pin.remote(token, handles), _patience(deadline))
+        return answer(self.actor.pin.remote(token, handles), _patience(deadline))
 
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
-        handles: list[Any] | None
-        handles = yield from answer(self.actor.pinned.remote(token), _patience(deadline))
-        return handles
+        return answer(self.actor.pinned.remote(token), _patience(deadline))
 
     def dozer(self, wait: _core.Wait) -> Callable[[], ray.ObjectRef]:
         return lambda: self.actor.doze.remote(wait.bell)

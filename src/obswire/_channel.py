@@ -11,7 +11,8 @@ import ray
 from obswire import _core, _reservation
 from obswire._batch import Batch
 from obswire._errors import Broken, Closed, Empty, Full
-from obswire._link import Handle, Link
+from obswire._handle import Handle
+from obswire._link import Link
 from obswire._port import Message, Port
 from obswire._remote import RemotePort
 from obswire._reservation import Reservation
@@ -51,7 +52,8 @@ class Channel(Handle):
     ) -> None:
         if on_full not in ("block", "drop_oldest"):
             raise ValueError(f'on_full={on_full!r} must be "block" or "drop_oldest".')
-        self._link = Link.create("channel", capacity, on_full, _checked_maxsize(maxsize), near)
+        limit = _checked_maxsize(maxsize)
+        self._link = Link.create("channel", capacity, near, on_full=on_full, maxsize=limit)
         self._is_creator = True
 
     # ---- Sending ----

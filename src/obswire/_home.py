@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -24,7 +25,7 @@ class Home(Keeper):
         """Make the arena, and return its node, its capacity and its largest message."""
         await self._open(settings)
         capacity, largest = self._arena.capacity, self._arena.max_message_size
-        self._settings = Settings(settings.name, capacity, settings.on_full, settings.maxsize)
+        self._settings = replace(settings, capacity=capacity)
         self._branches: list[Branch] = []  # the lost ones too, for their figures
         self._relays: dict[str, asyncio.Task[None]] = {}  # the last of each node
         self._node_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -96,9 +97,22 @@ class Home(Keeper):
             return (await run_async(self._port.newest(newer_than, Deadline(seconds)))).packed()
         return None
 
-    async def count(self) -> int:
-        """How many messages have reached this node."""
-        return self._arena.sent
+    async def send_all(self, messages: list[Packed]) -> bool:
+        await self._admit_transit()
+        with contextlib.suppress(Expired):
+            await run_async(self._port.send_all(messages))
+            return True
+        return False
+
+    async def receive_all(self, count: int) -> list[Packed] | None:
+        await self._admit_transit()
+        with contextlib.suppress(Expired):
+            return [each.packed() for each in await run_async(self._port.receive_all(count))]
+        return None
+
+    async def counter(self, name: str) -> int:
+        """One of the arena's counters, such as "queued"."""
+        return int(getattr(self._arena, name))
 
     # ---- Ending ----
 

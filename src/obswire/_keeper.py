@@ -27,7 +27,8 @@ class Settings:
     name: str
     capacity: int | None  # None asks for the default
     on_full: str
-    maxsize: int
+    maxsize: int = 0
+    has_outposts: bool = True  # without them, other nodes call the home keeper for each message
 
     @property
     def is_latest(self) -> bool:

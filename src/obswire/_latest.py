@@ -5,7 +5,8 @@ from typing import Any
 
 from obswire import _core
 from obswire._errors import Empty
-from obswire._link import Handle, Link
+from obswire._handle import Handle
+from obswire._link import Link
 from obswire._port import Port, Received
 from obswire._remote import RemotePort
 from obswire._steps import Deadline, Expired, Steps, run
@@ -27,7 +28,7 @@ class Latest(Handle):
     __module__ = "obswire"
 
     def __init__(self, capacity: int | str | None = None) -> None:
-        self._link = Link.create("latest", capacity, "keep_newest", 0, None)
+        self._link = Link.create("latest", capacity, on_full="keep_newest")
         self._is_creator = True
 
     def publish(self, value: Any) -> int:
@@ -71,9 +72,4 @@ class Latest(Handle):
     @property
     def version(self) -> int:
         """The newest version that has reached this node, or 0. Asking takes no Ray call."""
-        if not self._inbox.is_attached:
-            port = run(self._link.port(Deadline(None), writing=False))
-            if isinstance(port, RemotePort):
-                return int(run(self._link.ask("count")))
-            self._inbox = port.arena
-        return self._inbox.sent
+        return self._counter("sent")

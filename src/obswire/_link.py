@@ -1,4 +1,4 @@
-"""What `Channel` and `Latest` share: creating a keeper, and reaching its arena from anywhere."""
+"""Creating a channel's keeper, and reaching its arena from any process."""
 
 import contextlib
 import os
@@ -20,9 +20,7 @@ from obswire._keeper import Settings, Ticket
 from obswire._port import Port
 from obswire._remote import RemotePort
 from obswire._steps import Deadline, Expired, Steps, run
-from obswire._units import exact_size, format_size, parse_size
-
-NOWHERE = _core.Arena()
+from obswire._units import exact_size, parse_size
 
 # Even a timeout of 0 allows this long for a process's first use, which may start an actor.
 _JOIN_GRACE = 60.0
@@ -50,7 +48,7 @@ class Link:
         self._is_unmappable = False
 
     @classmethod
-    def create(cls, kind: str, capacity: Any, on_full: str, maxsize: int, near: Any) -> Self:
+    def create(cls, kind: str, capacity: Any, near: Any = None, **policy: Any) -> Self:
         size = None if capacity is None else parse_size(capacity, "capacity")
         if size is not None and size < _sizing.MIN_CAPACITY:
             raise ValueError(
@@ -58,7 +56,7 @@ class Link:
                 "It counts bytes, not messages."
             )
         _ray.ensure_started()
-        settings = Settings(f"{kind}-{secrets.token_hex(6)}", size, on_full, maxsize)
+        settings = Settings(f"{kind}-{secrets.token_hex(6)}", size, **policy)
         node = _placement.node_near(near)
         keeper = _keeper.start(Home, node, name=settings.name, namespace=_stats.NAMESPACE)
         try:
@@ -98,15 +96,14 @@ class Link:
 
     def port(self, deadline: Deadline, *, writing: bool) -> Steps[Port | RemotePort]:
         """The way to write or to read. Away from home, only one of the two is in shared memory."""
-        keeper, name = self.keeper, self.address.settings.name
-        attachment = self._session.attachments.get(name)
-        node = self._session.node
-        has_arena = node == self.address.node or writing != self.address.settings.is_latest
-        is_local = node is not None and has_arena and not self._is_unmappable
+        keeper, settings = self.keeper, self.address.settings
+        attachment, node = self.attachment(), self._session.node
+        has_outpost = node is not None and settings.has_outposts and writing != settings.is_latest
+        is_local = (node == self.address.node or has_outpost) and not self._is_unmappable
         if is_local and attachment is None:
             attachment = yield from self._attach(deadline)
         if not is_local or attachment is None:
-            return RemotePort(keeper, self._session.unclaimed.setdefault(name, deque()))
+            return RemotePort(keeper, self._session.unclaimed.setdefault(settings.name, deque()))
         return Port(
             attachment.arena, RemoteKeeper(attachment.outpost or keeper), attachment.crowded
         )
@@ -182,52 +179,3 @@ class Link:
                     run(answer(address.keeper.destroy.remote(), _DESTROY_PATIENCE))
             finally:
                 ray.kill(address.keeper)
-
-
-class Handle:
-    """A picklable handle, whose creator's `with` block destroys what it stands for."""
-
-    _link: Link
-    _is_creator = False
-    # The arenas that the extension tries first, without any Python.
-    _outbox = _inbox = NOWHERE
-
-    def __getstate__(self) -> Link:
-        return self._link
-
-    def __setstate__(self, link: Link) -> None:
-        self._link = link
-
-    @property
-    def capacity(self) -> int:
-        """The bytes that it takes from the object store of each node that uses it."""
-        return self._link.address.capacity
-
-    @property
-    def max_message_size(self) -> int:
-        """The most bytes that one message may take, with its metadata."""
-        return self._link.address.max_message_size
-
-    def close(self) -> None:
-        """Refuse any more messages, on all nodes. What was sent can still be received."""
-        with contextlib.suppress(Broken):
-            run(self._link.ask("close"))
-
-    def destroy(self) -> None:
-        """End it now, for everyone, with `Broken`. Its memory goes when the last view does."""
-        self._link.destroy()
-
-    def __repr__(self) -> str:
-        address, attachment = self._link.address, self._link.attachment()
-        state = ", gone" if address.fate else ""
-        if attachment is not None:
-            with contextlib.suppress(Broken):
-                state = ", closed" if attachment.arena.flags & _core.SHUT else state
-        return f"<{address.settings.name}: {format_size(address.capacity)}{state}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._is_creator:
-            self.destroy()

@@ -83,7 +83,7 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _out_of_band(self, source: Any) -> pickle.PickleBuffer:
-        """An empty buffer that stands for `source`, which need not be contiguous, or written yet."""
+        """An empty buffer that stands for `source`, which may be strided, or not written yet."""
         stand_in = pickle.PickleBuffer(bytearray())
         self._stand_ins[id(stand_in)] = source
         return stand_in

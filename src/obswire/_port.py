@@ -2,8 +2,9 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +18,10 @@ T = TypeVar("T")
 
 # Even a timeout of 0 waits this long for the lock, whose holder may only have lost its CPU.
 _LOCK_GRACE = 0.25
+
+
+def bytes_of(lease: _core.Lease) -> NDArray[np.uint8]:
+    return np.frombuffer(memoryview(lease), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Packed:
             return message
         lease = _core.private_lease(message.size)
         message.write(lease)
-        return cls(np.frombuffer(lease, np.uint8), message.handles, message.pickled)
+        return cls(bytes_of(lease), message.handles, message.pickled)
 
     @property
     def size(self) -> int:
@@ -56,7 +61,7 @@ class Received:
     order: int
 
     def packed(self) -> Packed:
-        return Packed(np.frombuffer(self.lease, np.uint8), self.handles, order=self.order)
+        return Packed(bytes_of(self.lease), self.handles, order=self.order)
 
 
 class Keeper(Protocol):
@@ -93,10 +98,23 @@ class Port:
         """Queue a message, and return its place in the order of all."""
         lease = yield from self.acquire(message, deadline, relayed)
         try:
-            yield Copy(lambda: message.write(lease), message.size)
+            yield Copy(partial(message.write, lease), message.size)
             return (yield from self.commit(lease, deadline, order))
         finally:
             lease.free()
+
+    def send_all(self, messages: Sequence[Message]) -> Steps[None]:
+        """Queue all of the messages if there is room for all at once, and otherwise none."""
+        leases: list[_core.Lease] = []
+        try:
+            for message in messages:
+                leases.append((yield from self.acquire(message, Deadline(0))))
+                yield Copy(partial(message.write, leases[-1]), message.size)
+            for lease in leases:
+                yield from self.commit(lease, Deadline(None))
+        finally:
+            for lease in leases:
+                lease.free()
 
     def acquire(
         self, message: Message, deadline: Deadline, relayed: bool = False
@@ -126,19 +144,42 @@ class Port:
         lease = _core.Lease(self.arena)
         try:
             yield from self.persist(lambda: lease.take(to_copy), deadline)
-            handles = (
-                (yield from self.keeper.pinned(lease.token, deadline)) if lease.token else None
-            )
-            if lease.lendable:
-                return Received(lease, handles, lease.order)
             if lease.crowded:
                 self.on_crowded()
-            copy = _core.private_lease(lease.size)
-            yield Copy(lambda: copy.fill(lease), lease.size)
+            received = yield from self._claim(lease, deadline)
         except BaseException:
             put_back(lease)
             raise
-        lease.free()
+        if not lease.lendable:
+            lease.free()
+        return received
+
+    def receive_all(self, count: int) -> Steps[list[Received]]:
+        """Copies of the `count` oldest messages if there are that many, and otherwise none."""
+        if self.arena.queued < count:
+            raise Expired
+        leases = [_core.Lease(self.arena) for _ in range(count)]
+        received = []
+        try:
+            for lease in leases:
+                yield from self.persist(partial(lease.take, True), Deadline(0))
+            for lease in leases:
+                received.append((yield from self._claim(lease, Deadline(0))))
+        except BaseException:
+            for lease in reversed(leases):
+                put_back(lease)
+            raise
+        for lease in leases:
+            lease.free()
+        return received
+
+    def _claim(self, lease: _core.Lease, deadline: Deadline) -> Steps[Received]:
+        """A message that was taken, with its handles, in memory that may be kept."""
+        handles = (yield from self.keeper.pinned(lease.token, deadline)) if lease.token else None
+        if lease.lendable:
+            return Received(lease, handles, lease.order)
+        copy = _core.private_lease(lease.size)
+        yield Copy(partial(copy.fill, lease), lease.size)
         return Received(copy, handles, lease.order)
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:

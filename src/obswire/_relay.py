@@ -189,7 +189,7 @@ class Shared:
 
 
 class Outbound(Branch):
-    """Keeps an outpost's copy of the newest message up to date, skipping what it is too slow for."""
+    """Keeps an outpost's copy of the newest message fresh, skipping those it is too slow for."""
 
     def __init__(self, node: str, outpost: Any, port: Port, shared: Shared) -> None:
         super().__init__(node, outpost, port)

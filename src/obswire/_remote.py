@@ -1,6 +1,7 @@
 """A channel as seen by a process that cannot map it: each message is a call to the home keeper."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,18 @@ class RemotePort:
                 raise
             if is_fresh:
                 _check(deadline)
+
+    def send_all(self, messages: Sequence[Message]) -> Steps[None]:
+        if not (yield from answer(self.keeper.send_all.remote(list(map(Packed.of, messages))))):
+            raise Expired
+
+    def receive_all(self, count: int) -> Steps[list[Received]]:
+        if (messages := (yield from answer(self.keeper.receive_all.remote(count)))) is None:
+            raise Expired
+        received = []
+        for packed in messages:
+            received.append((yield from _unpacked(packed)))
+        return received
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         while True:

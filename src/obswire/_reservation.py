@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from obswire import _core
-from obswire._port import Message, Packed, Port
+from obswire._port import Message, Packed, Port, bytes_of
 from obswire._remote import RemotePort
 from obswire._slot import Slot
 from obswire._steps import Deadline, Steps
@@ -49,7 +47,7 @@ class Reservation:
                 yield from port.commit(block, deadline)
                 return
             yield from port.persist(block.keep, deadline)
-        yield from send(Packed(np.frombuffer(memory, np.uint8)))
+        yield from send(Packed(bytes_of(memory)))
 
     def discard(self) -> Steps[None]:
         """Give up the block, if it was not sent. Views of it may live on, like a batch's."""

@@ -16,7 +16,7 @@ import obswire as ow
 from obswire import _admission
 from obswire._admission import add_transit, allocate, measure_node, record_mapping
 from obswire._errors import CapacityError
-from obswire._sizing import MIN_CAPACITY, MIN_STORE
+from obswire._sizing import MIN_CAPACITY, MIN_STORE, TRANSIT_PART
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +126,7 @@ def test_a_fallback_mapping_as_large_as_the_store_is_recognised():
     assert _admission._in_fallback(outside, STORE_SIZE)
 
 
-def test_the_channel_too_many_is_refused_and_fits_once_another_is_destroyed():
+def test_the_channel_too_many_is_refused_and_a_destroyed_one_leaves_its_room():
     with ow.Channel("35MiB") as first:
         with pytest.raises(
             CapacityError, match=r"36,700,160 bytes.* 26,\d{3},\d{3} bytes.*destroy"
@@ -134,8 +134,10 @@ def test_the_channel_too_many_is_refused_and_fits_once_another_is_destroyed():
             ow.Channel("35MiB")
         first.send("unharmed")
         assert first.receive().copy() == "unharmed"
-    with ow.Channel("35MiB"):
-        assert ow.safe_capacity() < 25 * MiB
+    capacity = eventually(lambda: (safe := ow.safe_capacity()) > 59 * MiB and safe)
+    with ow.Channel(capacity) as largest:
+        assert largest.max_message_size <= capacity // TRANSIT_PART
+        assert ow.safe_capacity() == 0
 
 
 JOB = """

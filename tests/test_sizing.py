@@ -152,6 +152,7 @@ def test_a_full_node_does_not_advise_a_smaller_capacity():
         (Node(LINUX, STORE), 60 * MiB - 4 * KiB),
         (Node(WINDOWS, STORE), 60 * MiB - 64 * KiB),
         (Node(MACOS, STORE), 60 * MiB - 16 * KiB),
+        (Node(LINUX, STORE, alone=False), 45 * MiB - 4 * KiB),
         (Node(replace(LINUX, cgroup=free(328 * MiB)), IN_SHM), 100 * MiB),
         (Node(replace(WINDOWS, commit=free(168 * MiB)), STORE), 20 * MiB),
         (Node(LINUX, replace(STORE, pinned=20 * MiB, pinned_objects=3)), 20 * MiB - 4 * KiB),
@@ -175,24 +176,26 @@ def nodes(draw):
     others = draw(st.integers(0, 4))
     pinned = sum(a.capacity for a in arenas) + others * draw(part)
     store = Store(size, pinned, pinned, len(arenas) + others, "/dev/shm", pinned)
-    return Node(machine, store, arenas, draw(st.none() | part))
+    return Node(machine, store, arenas, draw(st.none() | part), alone=draw(st.booleans()))
 
 
 @given(nodes())
 def test_a_safe_capacity_is_admitted_and_leaves_two_fifths_of_the_store(node):
     if capacity := _sizing.safe_capacity(node):
-        _sizing.admit(node, capacity)
+        _sizing.admit(node, capacity, transit=0 if node.alone else capacity // 3)
         assert capacity % node.machine.granularity == 0
         assert _sizing.taken(node) + capacity <= node.store.size * 0.6
 
 
 @pytest.mark.parametrize("machine", [LINUX, WINDOWS, MACOS])
 @pytest.mark.parametrize("capacity", [MiB, 10 * MiB, 25 * MiB, 60 * MiB])
-def test_as_many_channels_fit_as_would_be_admitted(machine, capacity):
-    node = Node(machine, STORE)
+@pytest.mark.parametrize("alone", [True, False])
+def test_as_many_channels_fit_as_would_be_admitted(machine, capacity, alone):
+    node = Node(machine, STORE, alone=alone)
+    transit = 0 if alone else capacity // 3
     for index in range(_sizing.channels_that_fit(node, capacity)):
-        _sizing.admit(node, capacity)
-        added = arena(capacity, offset=index * (capacity + ARENA_OVERHEAD))
+        _sizing.admit(node, capacity, transit)
+        added = arena(capacity, index * (capacity + ARENA_OVERHEAD), transit)
         node = replace(node, arenas=(*node.arenas, added))
     with pytest.raises(CapacityError):
-        _sizing.admit(node, capacity)
+        _sizing.admit(node, capacity, transit)

@@ -1,6 +1,7 @@
 """Taking an arena from a node's object store: only what `_sizing` allows, one job at a time."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -42,12 +43,19 @@ def safe_store_size() -> int:
 def safe_capacity() -> int:
     """Bytes that are safe for one more channel on this node, now; 0 if none would fit.
 
-    It counts the channels of all jobs, and reserves nothing. Like `ray.put`, it starts Ray if
-    need be. On Ray Client it answers for a node that Ray picks.
+    It counts the channels of all jobs, and reserves nothing. With several nodes it leaves room
+    for messages between them. Like `ray.put`, it starts Ray if need be. On Ray Client it answers
+    for a node that Ray picks.
     """
     _ray.ensure_started()
     if _ray.is_client():
-        return int(ray.get(ray.remote(num_cpus=0)(safe_capacity).remote()))
+        node = ray.get(ray.remote(num_cpus=0)(_settled_node).remote())
+        return _sizing.safe_capacity(dataclasses.replace(node, alone=False))
+    return _sizing.safe_capacity(_settled_node())
+
+
+def _settled_node() -> Node:
+    """This node, once what has just been destroyed or put is accounted for."""
     deadline = time.monotonic() + _SETTLING
     while any(a.keeper is None for a in _ledger().arenas()) and time.monotonic() < deadline:
         time.sleep(_POLL)
@@ -55,7 +63,7 @@ def safe_capacity() -> int:
     if node.store.pinned_objects > len(node.arenas):
         time.sleep(_REPORTING)
         node = measure_node()
-    return _sizing.safe_capacity(node)
+    return node
 
 
 def measure_node() -> Node:
@@ -64,7 +72,8 @@ def measure_node() -> Node:
     if ledger.has_fallbacks():  # a figure that is low for a moment would make the notes lapse
         time.sleep(_REPORTING)
     store = measure_store(str(_ray.node_id()))
-    return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned))
+    alone = sum(node["Alive"] for node in ray.nodes()) == 1
+    return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned), alone)
 
 
 def allocate(
@@ -163,7 +172,7 @@ def _put_zeros(nbytes: int) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
             f"A channel asked for {exact_size(nbytes)} on this node, but they were no longer "
             f"available: {error}\nTo fix this, pass a smaller `capacity`, or {_sizing.STORE_FIX}."
         ) from None
-    return ref, ray.get(ref)
+    return ref, ref.future().result()  # `ray.get` logs a warning in any thread of an async actor
 
 
 def _in_fallback(view: NDArray[np.uint8], store_size: int) -> bool:

@@ -55,11 +55,12 @@ def of_node(node: Node) -> Iterator[Finding]:
 
 def of_trial(node: Node, capacity: int) -> Iterator[Finding]:
     """Why a node has no room for even one channel of this capacity, if it has none."""
-    limit = _sizing.tightest_limit(node, capacity)
-    if capacity > limit.nbytes:
+    transit = _sizing.expected_transit(node, capacity)
+    limit = _sizing.tightest_limit(node, capacity, transit)
+    if capacity + transit > limit.nbytes:
         yield Finding(
             f"A trial of {format_size(capacity)} does not fit in the "
-            f"{format_size(max(0, limit.nbytes))} available: {limit.cause}",
+            f"{format_size(max(0, limit.nbytes - transit))} available: {limit.cause}",
             limit.remedy,
         )
 

@@ -99,12 +99,14 @@ class Node:
 
     Attributes:
         fell_back: The least capacity that went to fallback memory with no more pinned than now.
+        alone: Whether all its channels' users are on it, so that they need no transit bytes.
     """
 
     machine: Machine
     store: Store
     arenas: tuple[Arena, ...] = ()
     fell_back: int | None = None
+    alone: bool = True
 
 
 def measure_machine() -> Machine:

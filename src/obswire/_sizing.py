@@ -13,6 +13,7 @@ MIN_CAPACITY = 64 * KiB
 MAX_DEFAULT_CAPACITY = 256 * MiB
 CHANNELS_PERCENT = 60  # of the store, for all the channels on a node
 CROWDED_PERCENT = 80  # of the store: Ray starts to spill here, and cannot spill what is pinned
+TRANSIT_PART = 3  # a channel's transit bytes are its largest message: a third of it, at most
 ARENA_OVERHEAD = 4 * KiB  # at most, for Ray's headers around an arena
 PROCESS_MEMORY = 128 * MiB  # about what one more Ray process, such as a keeper, takes
 
@@ -158,25 +159,30 @@ def _fragmented(largest: int) -> Limit:
 def safe_capacity(node: Node) -> int:
     """The largest capacity that `admit` will still allow a moment from now; 0 if there is none.
 
-    It keeps clear of what cannot be measured ahead: the memory that the keeper will take, and
-    where in the store the objects lie that other code has pinned.
+    It keeps clear of what cannot be measured ahead: the memory that the keeper will take,
+    where in the store the objects lie that other code has pinned, and use from other nodes.
     """
-    size = min(
-        *(limit.nbytes for limit in _total_limits(node, ARENA_OVERHEAD, cautious=True)),
-        *(limit.nbytes for limit in _piece_limits(node)),
-        _likely_piece(node),
-    )
+    size = min(limit.nbytes for limit in _total_limits(node, ARENA_OVERHEAD, cautious=True))
+    if not node.alone:
+        size = size * TRANSIT_PART // (TRANSIT_PART + 1)
+    size = min(size, _likely_piece(node), *(limit.nbytes for limit in _piece_limits(node)))
     size = _round_down(size, node.machine)
     return size if size >= MIN_CAPACITY else 0
+
+
+def expected_transit(node: Node, capacity: int) -> int:
+    """The transit bytes that a channel of this capacity may come to ask for."""
+    return 0 if node.alone else capacity // TRANSIT_PART
 
 
 def channels_that_fit(node: Node, capacity: int) -> int:
     """How many more arenas of this capacity the node has room for."""
     each = capacity + ARENA_OVERHEAD
+    transit = expected_transit(node, capacity)
     room = min(limit.nbytes for limit in _total_limits(node, 0))
     if any(capacity > limit.nbytes for limit in _piece_limits(node)):
         return 0
-    return max(0, min(room // each, sum(gap // each for gap in _gaps(node))))
+    return max(0, min(room // (each + transit), sum(gap // each for gap in _gaps(node))))
 
 
 def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator[Limit]:

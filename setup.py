@@ -1,5 +1,6 @@
 """Builds the extensions. All other metadata is in pyproject.toml."""
 
+import sys
 from pathlib import Path
 
 import numpy
@@ -15,6 +16,7 @@ SOURCES = {
     "obswire._columns": ["ext/_columns.pyx"],
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
+FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older
 
 
 def extensions() -> list[Extension]:
@@ -27,6 +29,7 @@ def extensions() -> list[Extension]:
                 sources,
                 include_dirs=["ext", numpy.get_include()],
                 define_macros=MACROS,
+                extra_compile_args=FLAGS,
                 depends=headers,
                 py_limited_api=True,
             )

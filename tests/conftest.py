@@ -21,6 +21,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """Mark the users of the cluster, so that `-m "not shared_ray and not own_ray"` needs no Ray."""
+    if "cluster" in item.fixturenames:
+        item.add_marker(pytest.mark.shared_ray)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def offline():
     """Keep every Ray that the tests start on this machine, and let workers import the tests."""

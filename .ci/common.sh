@@ -1,0 +1,63 @@
+# What the scripts in this folder share. They need Debian, root and micromamba.
+# Sourcing this moves to the top of the repository and makes $work, which is removed on exit.
+# shellcheck shell=bash
+set -euo pipefail
+shopt -s inherit_errexit
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+work=$(mktemp -d)
+trap 'wait; rm -rf "$work"' EXIT
+export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$work/mamba}
+
+say() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
+
+apt_install() {
+    dpkg -s "$@" >/dev/null 2>&1 && return
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+# conda_install FOLDER CONDA_PLATFORM PACKAGE...
+conda_install() {
+    micromamba create -q -y -p "$1" --platform "$2" --override-channels -c conda-forge "${@:3}"
+}
+
+# uv_install ARG...: like `pip install`, but faster, and able to install for another platform.
+uv_install() {
+    [ -d "$work/uv" ] || python3 -m pip install -qq --target "$work/uv" uv
+    "$work/uv/bin/uv" pip install -q ${PIP_FIND_LINKS:+--find-links "$PIP_FIND_LINKS"} "$@"
+}
+
+# newest_wheel TAG: the path of the last wheel that .ci/wheels built with a tag like this one.
+newest_wheel() { find "$PWD/dist" -name "*-$1*.whl" -exec ls -t {} + | sed -n 1p; }
+
+# loopback COMMAND...: run a command that starts Ray, with no network but 127.0.0.1.
+loopback() { ../shared/bin/loopback "$@"; }
+
+# winpy ARG...: run Windows CPython under Wine, on loopback too.
+winpy() { WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
+
+# install_in_wine WHEEL: give winpy the wheel, with what the tests and tools need.
+install_in_wine() {
+    winpy setup "$1[demo,test]"
+    # A raylet gives up on its agents after 15 s, and under Wine they would spend that compiling.
+    # Some packages ship files that do not compile, which does no harm.
+    python3 -m compileall -qq -j0 -x '[/\\](tests?|rllib|serve|train|tune)[/\\]' \
+        "$work/wine/python/Lib" || true
+}
+
+# check TITLE COMMAND...: run one check. A failure does not stop those after it, but fails `verdict`.
+failures=()
+check() {
+    say "$1"
+    set +e
+    (set -e; "${@:2}")
+    local status=$?
+    set -e
+    [ $status = 0 ] || failures+=("$1")
+}
+
+verdict() {
+    [ ${#failures[@]} = 0 ] || { say "Failed:"; printf '   %s\n' "${failures[@]}"; exit 1; }
+    say "All checks passed"
+}

@@ -21,11 +21,14 @@ class ReservingPipe(ChannelPipe):
         return send
 
 
-@pytest.mark.parametrize("size", SIZES, ids="obswire-{}".format)
+PEER = Pushing("obswire", pipe=ReservingPipe)
+
+
+@pytest.mark.parametrize("size", [PEER.param(s, id=s, thorough=s != "50MB") for s in SIZES])
 def test_reserve(harness, actors, size):
-    peer, read = Pushing("obswire", pipe=ReservingPipe), one_byte()
-    with peer.stream(actors, functools.partial(blob, SIZES[size]), DEPTH) as run:
+    read = one_byte()
+    with PEER.stream(actors, functools.partial(blob, SIZES[size]), DEPTH) as run:
         seen = []
         run(1, lambda value: seen.append((read(value), value["obs"].nbytes)))
         assert seen == [(MARK, SIZES[size])]
-        harness.time(f"reserve/{size}", peer.name, lambda n: run(n, read))
+        harness.time(f"reserve/{size}", PEER.name, lambda n: run(n, read))

@@ -46,9 +46,7 @@ def run(args: argparse.Namespace) -> int:
     plan = Plan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
     _require_memory(plan)
     print(_title(plan), flush=True)
-    with _private_ray(plan):
-        runs = Runs(plan)
-        results = [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
+    results = _compare(plan)
     print("", *_table(plan, results), sep="\n")
     for result in results:
         if result.intact not in (None, plan.steps):
@@ -97,20 +95,27 @@ def _require_memory(plan: Plan) -> None:
     admit(needed, "this run", "lower --actors" + ", or --steps, or leave out --keep" * plan.keep)
 
 
-@contextlib.contextmanager
-def _private_ray(plan: Plan) -> Iterator[None]:
+def _compare(plan: Plan) -> list[Result]:
     with offline_environment():
         try:
-            ray.init(
-                "local",  # never a cluster that is running, whatever RAY_ADDRESS says
-                num_cpus=plan.actors,
-                object_store_memory=plan.store_size,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
-            yield
+            _start_ray(plan)
+            runs = Runs(plan)
+            return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
         finally:
             ray.shutdown()
+
+
+def _start_ray(plan: Plan) -> None:
+    try:
+        ray.init(
+            "local",  # never a cluster that is running, whatever RAY_ADDRESS says
+            num_cpus=plan.actors,
+            object_store_memory=plan.store_size,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:  # Ray raises the base class itself
+        raise ObswireError(f"Ray did not start: {error}") from None
 
 
 def _title(plan: Plan) -> str:

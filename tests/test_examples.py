@@ -1,0 +1,71 @@
+"""Each example runs briefly, on a Ray of its own, and must leave nothing behind."""
+
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import run_program
+
+pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+RUN_AND_LOOK_FOR_LEFTOVERS = """
+    import runpy, sys
+    import ray._private.state
+    from obswire import _ray
+    from support import eventually
+
+    sys.argv = sys.argv[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+    def states():
+        return {actor["State"] for actor in ray._private.state.actors().values()}
+
+    eventually(lambda: states() == {"DEAD"}, within=60)
+    eventually(lambda: _ray.store_counters()["bytes in use"] == 0, within=60)
+"""
+
+
+def run_example(name, *args, needs):
+    """What the example printed. The checks come while its Ray still runs."""
+    for module in ("gymnasium", *needs):
+        if find_spec(module) is None:  # importing them here as well would take seconds
+            pytest.skip(f"needs {module}")
+    return run_program(RUN_AND_LOOK_FOR_LEFTOVERS, EXAMPLES / name, *args)
+
+
+def test_atari():
+    printed = run_example("atari.py", needs=["ale_py"])
+    assert "step 2000: sampled (32, 210, 160, 3)" in printed
+    assert len((EXAMPLES / "atari.py").read_text().splitlines()) < 40
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports PSS")
+def test_off_policy(tmp_path):
+    plot = tmp_path / "memory.svg"
+    options = ("--actors", 2, "--replay", 3000, "--steps", 6100, "--plot", plot)
+    printed = run_example("off_policy.py", *options, needs=["matplotlib"])
+    assert re.search(r"^6,100 steps, [\d,.]+ MiB$", printed, re.M)
+    assert printed.count("<ReplayBuffer of 3,000 steps") == 3
+    assert "memory grew by at most" in printed
+    assert ElementTree.parse(plot).getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        ("--runners 1 --two-runs parallel", "12"),
+        ("--runners 1 --two-runs sequence", "12"),
+        ("--runners 2 --lstm", "1"),
+        ("--runners 1 --plain-ray", "1"),
+    ],
+)
+def test_ppo(options, runs):
+    brief = ("--batch", 400, "--iterations", 2)
+    printed = run_example("ppo.py", *brief, *options.split(), needs=["torch", "tree"])
+    for run in runs:
+        assert re.search(rf"run {run}: iteration 2, 8\d\d steps, mean return [1-9]", printed)
+        assert re.search(rf"run {run}: transport took \d+\.\d+%", printed)

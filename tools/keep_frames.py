@@ -21,6 +21,7 @@ import obswire as ow
 from obswire._offline import offline_environment
 
 STORE_SIZE = 100 * 2**20
+ROLLOUT = 50  # frames for each call to the actor, without a channel
 
 
 @ray.remote
@@ -37,8 +38,8 @@ class Player:
             self.env.reset()
         return frame, zlib.crc32(frame)
 
-    def put_step(self):
-        return ray.put(self.step())
+    def put_steps(self, count):
+        return [ray.put(self.step()) for _ in range(count)]
 
     def send_steps(self, channel, count):
         for _ in range(count):
@@ -46,8 +47,8 @@ class Player:
 
 
 def through_ray(player, count):
-    for _ in range(count):
-        yield ray.get(ray.get(player.put_step.remote()))
+    for start in range(0, count, ROLLOUT):
+        yield from ray.get(ray.get(player.put_steps.remote(min(ROLLOUT, count - start))))
 
 
 def through_channel(player, count):

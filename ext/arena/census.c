@@ -35,8 +35,9 @@ ow_status ow_count(ow_arena *arena, bool force, ow_census *census, ow_peer_censu
                           .blocked_time = header->blocked_time};
     for (uint32_t row = 0; row < arena->peer_count; row++) {
         const ow_peer *peer = &arena->peers[row];
-        peers[row] = (ow_peer_census){.pid = ow_load32(&peer->pid), .sent = peer->sent,
-                                      .received = peer->received, .blocked_time = peer->blocked_time};
+        peers[row] = (ow_peer_census){.pid = ow_load32(&peer->pid),
+                                      .sent = peer->sent, .received = peer->received,
+                                      .blocked_time = peer->blocked_time};
     }
     count_blocks(arena, census, peers);
     if (locked) ow_unlock(arena);

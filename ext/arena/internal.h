@@ -14,9 +14,12 @@
 #define OW_STEP(name) \
     do { if (ow_fatal_step && !strcmp(ow_fatal_step, name)) ow_os_kill_self(); } while (0)
 
-static inline uint64_t ow_padded(uint64_t size) { return (size + OW_LINE - 1) & ~(uint64_t)(OW_LINE - 1); }
+static inline uint64_t ow_padded(uint64_t size) { return (size + OW_LINE - 1) / OW_LINE * OW_LINE; }
 static inline uint32_t ow_tag(const ow_block *block) { return ow_load32(&block->tag); /* [tag] */ }
-static inline ow_state ow_state_of(const ow_block *block) { return (ow_state)(ow_tag(block) & OW_STATE_MASK); }
+
+static inline ow_state ow_state_of(const ow_block *block) {
+    return (ow_state)(ow_tag(block) & OW_STATE_MASK);
+}
 
 static inline bool ow_in_reserve(const ow_arena *arena, const ow_block *block) {
     return block->offset >= arena->data_offset + 2 * arena->max_message;
@@ -73,6 +76,7 @@ OW_API bool ow_line_admits(ow_arena *arena, uint32_t place);
 /* Join the line, or stay in it, and say how to wait. Returns the place. */
 OW_API uint32_t ow_line_wait(ow_arena *arena, uint32_t place, ow_wait *wait);
 OW_API void ow_line_leave(ow_arena *arena, uint32_t place);
+/* Send waiters that have stopped trying to the back, and say who is then at the front. */
 OW_API void ow_line_announce_front(ow_arena *arena);
 
 /* ---- space.c ---- */

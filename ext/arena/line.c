@@ -12,16 +12,27 @@
 
 static uint32_t bell_of(uint32_t place) { return OW_TURN_BELL + place % (OW_BELLS - OW_TURN_BELL); }
 
-void ow_line_announce_front(ow_arena *arena) {
-    ow_header *header = arena->header;
-    header->front_since = ow_os_now();
-    ow_swap32(&header->front_bell, header->line.head ? bell_of(header->line.head) : 0); /* [front] */
+static bool front_has_lapsed(const ow_arena *arena, uint64_t now) {
+    uint32_t front = arena->header->line.head;
+    return front && arena->blocks[front].since + LAPSE <= now;
 }
 
 static void go_to_back(ow_arena *arena, uint32_t place) {
     arena->blocks[place].order = ++arena->header->tickets;
     ow_append(arena, &arena->header->line, place);
-    if (arena->header->line.head == place) ow_line_announce_front(arena);
+}
+
+void ow_line_announce_front(ow_arena *arena) {
+    ow_header *header = arena->header;
+    ow_list *line = &header->line;
+    uint64_t now = ow_os_now();
+    for (uint32_t left = header->count[OW_WAITING]; left && front_has_lapsed(arena, now); left--) {
+        uint32_t lapsed = line->head;
+        ow_remove(arena, line, lapsed);
+        go_to_back(arena, lapsed);
+    }
+    header->front_since = now;
+    ow_swap32(&header->front_bell, line->head ? bell_of(line->head) : 0); /* [front] */
 }
 
 void ow_line_leave(ow_arena *arena, uint32_t place) {
@@ -40,14 +51,8 @@ bool ow_line_admits(ow_arena *arena, uint32_t place) {
         arena->peers[arena->me].blocked_time += waited;
         header->blocked_time += waited;
     }
-    for (uint32_t left = header->count[OW_WAITING]; left; left--) {
-        uint32_t front = header->line.head;
-        if (arena->blocks[front].since + LAPSE > now)
-            return front == place || header->front_since + PATIENCE > now;
-        ow_line_leave(arena, front);
-        go_to_back(arena, front);
-    }
-    return true;
+    if (front_has_lapsed(arena, now)) ow_line_announce_front(arena);
+    return header->line.head == place || header->front_since + PATIENCE > now;
 }
 
 uint32_t ow_line_wait(ow_arena *arena, uint32_t place, ow_wait *wait) {
@@ -61,6 +66,8 @@ uint32_t ow_line_wait(ow_arena *arena, uint32_t place, ow_wait *wait) {
         ow_set_state(arena, block, OW_WAITING);
         OW_STEP("send: in line");
         go_to_back(arena, place);
+        if (header->line.head == place || front_has_lapsed(arena, now))
+            ow_line_announce_front(arena);
     }
 
     *wait = (ow_wait){.bell = bell_of(place)};
@@ -76,8 +83,7 @@ uint32_t ow_line_wait(ow_arena *arena, uint32_t place, ow_wait *wait) {
     }
     ow_fence();
     wait->seen = ow_rings(arena, wait->bell);
-    /* A release since our attempt may have come too early to see us at the front. */
-    if (place == header->line.head && wait->bell != OW_DRAIN_BELL && ow_has_hints(arena))
-        wait->seen--;
+    /* A release since our attempt, of room or of a place ahead, may have rung too early for us. */
+    if (wait->bell != OW_DRAIN_BELL && ow_has_hints(arena)) wait->seen--;
     return place;
 }

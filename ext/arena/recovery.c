@@ -21,7 +21,8 @@ static uint32_t sort(ow_arena *arena, uint32_t *rest, uint32_t count, size_t fie
     uint32_t left = sort(arena, rest, count / 2, field);
     uint32_t right = sort(arena, rest, count - count / 2, field);
     while (left && right) {
-        uint32_t *less = field_of(arena, left, field) < field_of(arena, right, field) ? &left : &right;
+        bool in_order = field_of(arena, left, field) < field_of(arena, right, field);
+        uint32_t *less = in_order ? &left : &right;
         *link = *less;
         link = &arena->blocks[*less].link;
         *less = *link;

@@ -33,6 +33,17 @@ void ow_collect(ow_arena *arena) {
     }
 }
 
+/* For a sender that has given up its place. Without the lock, it cannot tell who is next. */
+static void pass_turn_on(ow_arena *arena) {
+    ow_wait busy;
+    if (ow_lock(arena, &busy)) {
+        ow_collect(arena);
+        ow_unlock(arena);
+    } else {
+        ow_wake_all(arena);
+    }
+}
+
 void ow_release(ow_arena *arena, ow_claim *claim) {
     uint32_t index = claim->block;
     if (!index) return;
@@ -45,12 +56,7 @@ void ow_release(ow_arena *arena, ow_claim *claim) {
     ow_or64(&arena->header->hint_summary[index / 4096], 1ull << (index / 64 % 64)); /* [hint] */
     OW_STEP("release: hinted");
 
-    /* A sender that gives up passes its turn on now, if it can. The next would in time. */
-    ow_wait busy;
-    if ((tag & OW_STATE_MASK) == OW_WAITING && ow_lock(arena, &busy)) {
-        ow_collect(arena);
-        ow_unlock(arena);
-    }
+    if ((tag & OW_STATE_MASK) == OW_WAITING) pass_turn_on(arena);
     ow_fence();
     ow_ring_front(arena);
 }

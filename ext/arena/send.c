@@ -43,9 +43,10 @@ static bool dropping_would_help(const ow_arena *arena, uint64_t size) {
     const ow_header *header = arena->header;
     uint64_t staying = ow_passing_bytes(header) - header->bytes[OW_QUEUED];
     if (!within_counts(arena, 0)) return false;
-    return !staying || /* then the whole reserve zone would be free */
-           (may_use_reserve(arena, staying, size) && ow_gap_behind_queue(arena, OW_RESERVE, size)) ||
-           ow_gap_behind_queue(arena, OW_MAIN, size);
+    if (!staying) return true; /* the whole reserve zone would be free */
+    if (may_use_reserve(arena, staying, size) && ow_gap_behind_queue(arena, OW_RESERVE, size))
+        return true;
+    return ow_gap_behind_queue(arena, OW_MAIN, size);
 }
 
 static uint32_t drop_oldest_for_room(ow_arena *arena, uint64_t size) {
@@ -102,8 +103,9 @@ static void allocate(ow_arena *arena, ow_claim *claim, uint32_t before) {
     OW_STEP("send: allocated");
     ow_place(arena, claim->block, before);
     claim->backlog = header->bytes[OW_QUEUED];
+    /* Receivers may keep half of the descriptors, so senders must be able to keep only fewer. */
     claim->lendable = !ow_in_reserve(arena, block) &&
-                      header->count[OW_HELD] + header->count[OW_WRITING] <= arena->block_limit / 2;
+                      header->count[OW_HELD] + header->count[OW_WRITING] < arena->block_limit / 2;
 }
 
 ow_status ow_acquire(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
@@ -122,7 +124,8 @@ ow_status ow_acquire(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
     else claim->block = ow_line_wait(arena, claim->block, wait);
 
     /* Tell a new front that it is one, and the old one of room that we collected but left. */
-    bool news = header->line.head != claim->block && (header->line.head != front || (freed && !before));
+    bool news = header->line.head != claim->block &&
+                (header->line.head != front || (freed && !before));
     ow_unlock(arena);
     if (news) ow_ring_front(arena);
     if (before) {

@@ -58,9 +58,10 @@ def of_trial(node: Node, capacity: int) -> Iterator[Finding]:
     transit = _sizing.expected_transit(node, capacity)
     limit = _sizing.tightest_limit(node, capacity, transit)
     if capacity + transit > limit.nbytes:
+        more = f", with {format_size(transit)} for messages between nodes," if transit else ""
         yield Finding(
-            f"A trial of {format_size(capacity)} does not fit in the "
-            f"{format_size(max(0, limit.nbytes - transit))} available: {limit.cause}",
+            f"A trial of {format_size(capacity)}{more} does not fit in the "
+            f"{format_size(max(0, limit.nbytes))} available: {limit.cause}",
             limit.remedy,
         )
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ray.cloudpickle import CloudPickler
 
 from obswire import _ray
-from obswire._errors import TooLarge
+from obswire._errors import ShapeError, TooLarge
 from obswire._tensors import array_as_tensor
 from obswire._tree import Attribute, KeyPath, children, format_path
 
@@ -27,7 +27,7 @@ def dumps(value: Any) -> tuple[bytes, list[Any], list[Any] | None]:
     """A pickle of `value`, the sources of its buffers, and the Ray handles that it refers to."""
     try:
         return _Pickler().run(value)
-    except MemoryError:
+    except (MemoryError, ShapeError):
         raise
     except Exception as error:
         if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
@@ -69,7 +69,7 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray:
-            if value.dtype.hasobject or not value.nbytes:
+            if value.dtype.hasobject or not value.itemsize:
                 return NotImplemented
             return np.ndarray, (value.shape, value.dtype, self._out_of_band(value))
         if kind is pa.Table or kind is pa.RecordBatch:

@@ -1,0 +1,118 @@
+"""Values to send, and a strict way to compare what arrives."""
+
+import collections
+import enum
+import fractions
+import struct
+
+import numpy as np
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def step(number=0):
+    return {
+        "obs": np.full(17, number, "f4"),
+        "next_obs": np.full(17, number + 1, "f4"),
+        "action": np.zeros(6, "f4"),
+        "reward": float(number),
+        "done": False,
+    }
+
+
+def frame(number=0):
+    """An Atari-sized image that no other number gives."""
+    image = np.full((210, 160, 3), number % 251, "u1")
+    image.reshape(-1)[-8:] = np.array([number], "i8").view("u1")
+    return image
+
+
+def arrays_in(value, depth=10):
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield value
+    elif isinstance(value, Holder):
+        yield from arrays_in(vars(value), depth)
+    elif isinstance(value, dict | list | tuple) and depth:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item, depth - 1)
+
+
+def assert_same(got, sent):
+    """The same types, keys, order, dtypes, shapes and bits."""
+    assert type(got) is type(sent)
+    if isinstance(sent, np.ndarray | np.generic):
+        assert (got.dtype, got.dtype.metadata, got.shape) == (
+            sent.dtype,
+            sent.dtype.metadata,
+            sent.shape,
+        )
+        if sent.dtype.names:  # field by field, since the padding between them is no data
+            for name in sent.dtype.names:
+                assert_same(got[name], sent[name])
+        elif sent.dtype.hasobject:
+            assert_same(got.tolist(), sent.tolist())
+        elif sent.dtype.char in "gG":  # long doubles have padding too
+            np.testing.assert_array_equal(got, sent)
+        else:
+            assert got.tobytes() == sent.tobytes()
+    elif isinstance(sent, dict):
+        assert_same(list(got.items()), list(sent.items()))
+    elif isinstance(sent, list | tuple):
+        for pair in zip(got, sent, strict=True):
+            assert_same(*pair)
+    elif isinstance(sent, Holder):
+        assert_same(vars(got), vars(sent))
+    elif isinstance(sent, float | complex):
+        assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", sent.real, sent.imag)
+    else:
+        assert got == sent
+
+
+_image = np.arange(2 * 3 * 4, dtype="u1").reshape(2, 3, 4)
+_dtypes = "? f2 c8 c16 g G q Q M8[ns] M8[D] m8[3ms] >i4 >f8 S3 U2 >U2 V5".split()
+
+# What the extension packs by itself.
+COMPILED = {
+    "scalars": [None, True, 0, -(2**63), 2**63, -(2**200), -0.0, float("nan"), 1 - 2j],
+    "texts": ["", "héllo 🎮\0", b"", b"\0\xff\0"],
+    "empty containers": [{}, [], ()],
+    "bare array": _image,
+    "bare none": None,
+    "strides": {
+        "flipped": _image[..., ::-1],
+        "transposed": _image.T,
+        "fortran": np.asfortranarray(_image),
+        "stepped": _image[:, ::2, 1::2],
+        "broadcast": np.broadcast_to(np.arange(4.0), (3, 4)),
+        "unaligned": np.arange(17, dtype="u1")[1:].view("f8"),
+    },
+    "shapes": [np.ones(shape, "f4") for shape in [(), (0,), (0, 84, 84), (4, 0), (1,) * 32]],
+    "dtypes": [np.ones((2, 3), "u1").astype(dtype) for dtype in _dtypes[:-1]] + [np.zeros(2, "V5")],
+    "numpy scalars": [np.ones(1, "u1").astype(dtype)[0] for dtype in _dtypes[:11]],
+    "odd leaf first": [np.arange(3, dtype="u1"), np.arange(5.0), "abc", np.arange(2.0)],
+    "agent ids": {"b": 1, 7: 2, ("team", 0): 3, "a": 4, None: 5, 2.5: 6, np.int8(1): 7, b"k": 8},
+    "long key": {"k" * 300: 1, "": 2},
+    "number lists": [[0.5] * 9, [1] * 9, [True] * 9, [1] * 8 + [1.0], [2**70] * 9, [1, True] * 9],
+}
+
+# What needs pickle.
+PICKLED = {
+    "structured": np.array([(1, 2.0), (3, 4.0)], np.dtype([("a", "u1"), ("b", ">f8")], align=True)),
+    "dtype metadata": np.ones(2, np.dtype("f4", metadata={"unit": "m"})),
+    "text scalars": [np.str_("ab"), np.bytes_(b"cd")],
+    "surrogates": {"\ud800": "\udfff"},
+    "object array": np.array([None, {"obs": _image}], object),
+    "subclasses": [collections.OrderedDict(b=1, a=_image), Point(1, _image), Colour.RED],
+    "others": [{1, 2}, range(3), fractions.Fraction(1, 3), bytearray(b"x"), ...],
+    "arrays in an object": Holder(strided=_image.T[::2], empty=np.ones((0, 3)), cell=np.array(1.5)),
+    "huge rows": np.ones((0, 2**31), "u1"),
+}

@@ -69,6 +69,11 @@ static inline void ow_ring_front(const ow_arena *arena) {
     if (bell) ow_ring(arena, bell);
 }
 
+static inline void ow_ring_arrival(const ow_arena *arena) {
+    ow_ring(arena, OW_ARRIVAL_BELL);
+    if (arena->header->on_full != OW_BLOCK) ow_ring_front(arena); /* there is something to drop */
+}
+
 /* ---- line.c ---- */
 
 /* Whether the sender at `place`, OW_NONE for a newcomer, may take room now. */

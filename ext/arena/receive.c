@@ -76,7 +76,7 @@ ow_status ow_put_back(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
     if (!block->link) header->queue.tail = claim->block;
     claim->block = OW_NONE;
     ow_unlock(arena);
-    ow_ring(arena, OW_ARRIVAL_BELL);
+    ow_ring_arrival(arena);
     return OW_OK;
 }
 

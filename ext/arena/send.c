@@ -156,8 +156,7 @@ ow_status ow_commit(ow_arena *arena, ow_claim *claim, ow_wait *wait) {
     ow_unlock(arena);
     if (status != OW_OK) return status;
     OW_STEP("send: queued");
-    ow_ring(arena, OW_ARRIVAL_BELL);
-    if (header->on_full != OW_BLOCK) ow_ring_front(arena); /* there is now something to drop */
+    ow_ring_arrival(arena);
     return OW_OK;
 }
 

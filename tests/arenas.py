@@ -1,0 +1,117 @@
+"""Looking behind a channel, for the tests of recovery and fairness."""
+
+import gc
+import mmap
+import multiprocessing
+import re
+from pathlib import Path
+
+import numpy as np
+import ray
+
+from obswire import _core
+from obswire._keeper import Pins
+from obswire._port import Port
+from obswire._steps import Deadline, run
+
+CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
+
+# The names that `_core.die_at` takes.
+STEPS = sorted(
+    step
+    for source in (Path(__file__).parents[1] / "ext" / "arena").glob("*.c")
+    for step in re.findall(r'OW_STEP\("(.*?)"\)', source.read_text())
+)
+
+
+def message(sender, number, nbytes):
+    """A value in which every word depends on who sent it, and when."""
+    first = (sender << 44) + (number << 22)
+    return sender, number, np.arange(first, first + max(nbytes // 8, 1), dtype=np.int64)
+
+
+def identify(value):
+    """The sender and number of a `message`, which must be whole."""
+    sender, number, words = value
+    assert np.array_equal(words, message(sender, number, words.nbytes)[2]), "a message is torn"
+    return sender, number
+
+
+def drain(channel):
+    """The sender and number of each queued `message`."""
+    return [identify(channel.receive(timeout=10).value) for _ in range(channel.stats().queued)]
+
+
+def assert_adds_up(stats):
+    assert stats.sent == stats.received + stats.dropped + stats.lost + stats.queued
+
+
+def attachment_of(channel):
+    """This process's place in a channel, which it joins if it has not."""
+    run(channel._link.port(Deadline(None), writing=True))
+    return channel._link.attachment()
+
+
+def assert_every_byte_is_free(channel):
+    """Only an arena with nothing at all in it has room for three of the largest blocks."""
+    arena = attachment_of(channel).arena
+    leases = [_core.Lease(arena) for _ in range(3)]
+    try:
+        for lease in leases:
+            assert lease.acquire(arena.max_message_size, 0, False, False) is True, "bytes leaked"
+            assert not lease.lendable or lease.keep() is True  # which opens the reserve zone
+    finally:
+        for lease in leases:
+            lease.free()
+
+
+def shared_counters(count):
+    """Zeros that forked processes share."""
+    return np.frombuffer(mmap.mmap(-1, 8 * count), np.int64)
+
+
+class Forks:
+    """Processes that use a channel, and start in milliseconds where a Ray worker takes a second.
+
+    A forked child cannot call Ray, but it inherits the arena's mapping, and joins as itself. All
+    else is as in a worker. Those still running at the end of the `with` block are killed.
+    """
+
+    def __init__(self, channel):
+        self._channel, self._processes = channel, []
+        self._memory = ray.get(ray.get(channel._link.keeper.ticket.remote()).memory)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        while self._processes:
+            self.end(self._processes[-1], patience=0)
+
+    def start(self, work, *args):
+        """Run `work(channel, *args)` in a new process."""
+        process = multiprocessing.get_context("fork").Process(target=self._live, args=(work, args))
+        process.start()
+        self._processes.append(process)
+        return process
+
+    def end(self, process, patience):
+        """Kill a process unless it ends in time, and return its exit code."""
+        process.join(patience)
+        process.kill()
+        process.join()
+        self._processes.remove(process)
+        code = process.exitcode
+        process.close()
+        return code
+
+    def _live(self, work, args):
+        gc.freeze()  # freeing one of the parent's Ray objects would call Ray
+        port = Port(_core.Arena(self._memory), Pins())
+
+        def own_port(deadline, *, writing):
+            yield from ()
+            return port
+
+        self._channel._link.port = own_port
+        work(self._channel, *args)

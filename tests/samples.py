@@ -78,7 +78,8 @@ def assert_same(got, sent):
 
 
 _image = np.arange(2 * 3 * 4, dtype="u1").reshape(2, 3, 4)
-_dtypes = "? f2 c8 c16 g G q Q M8[ns] M8[D] m8[3ms] >i4 >f8 S3 U2 >U2 V5".split()
+_numbers = ["?", "f2", "c8", "c16", "g", "G", "q", "Q", "M8[ns]", "M8[D]", "m8[3ms]"]
+_dtypes = [*_numbers, ">i4", ">f8", "S3", "U2", ">U2"]
 
 # What the extension packs by itself.
 COMPILED = {
@@ -96,8 +97,8 @@ COMPILED = {
         "unaligned": np.arange(17, dtype="u1")[1:].view("f8"),
     },
     "shapes": [np.ones(shape, "f4") for shape in [(), (0,), (0, 84, 84), (4, 0), (1,) * 32]],
-    "dtypes": [np.ones((2, 3), "u1").astype(dtype) for dtype in _dtypes[:-1]] + [np.zeros(2, "V5")],
-    "numpy scalars": [np.ones(1, "u1").astype(dtype)[0] for dtype in _dtypes[:11]],
+    "dtypes": [np.ones((2, 3), "u1").astype(dtype) for dtype in _dtypes] + [np.zeros(2, "V5")],
+    "numpy scalars": [np.ones(1, "u1").astype(dtype)[0] for dtype in _numbers],
     "odd leaf first": [np.arange(3, dtype="u1"), np.arange(5.0), "abc", np.arange(2.0)],
     "agent ids": {"b": 1, 7: 2, ("team", 0): 3, "a": 4, None: 5, 2.5: 6, np.int8(1): 7, b"k": 8},
     "long key": {"k" * 300: 1, "": 2},

@@ -185,7 +185,8 @@ def test_one_cpu_is_enough_and_exit_is_clean():
 
         channel.send(frame())
         view = channel.receive().value
-        threading.Thread(target=lambda: pytest.raises(ow.Broken, channel.receive), daemon=True).start()
+        wait = functools.partial(pytest.raises, ow.Broken, channel.receive)
+        threading.Thread(target=wait, daemon=True).start()
         print("end")
     """)
     assert output.endswith("end\n") and "Traceback" not in output and "ray.get" not in output

@@ -1,22 +1,47 @@
 """The figures as Ray metrics."""
 
 import pytest
-from support import run_program
+import ray
+from support import eventually, run_program
 
-pytest.importorskip("prometheus_client", reason="Ray exports metrics only with ray[default]")
+
+def test_the_keeper_sets_a_gauge_for_each_number(channel):
+    def record_gauges(keeper):
+        from ray.util.metrics import Gauge
+
+        keeper.recorded, set_gauge = {}, Gauge.set
+
+        def set_and_record(gauge, value, tags):
+            set_gauge(gauge, value, tags)
+            keeper.recorded[gauge.info["name"], tags["channel"]] = value
+
+        Gauge.set = set_and_record
+
+    def recorded():
+        return ray.get(in_keeper.remote(lambda keeper: keeper.recorded))
+
+    in_keeper = channel._link.keeper.__ray_call__
+    ray.get(in_keeper.remote(record_gauges))
+    with pytest.raises(ValueError, match="interval"):
+        channel.export_metrics("rollouts", interval=0)
+    channel.export_metrics("rollouts", interval=0.05)
+    channel.send(1)
+    eventually(lambda: recorded().get(("obswire_sent", "rollouts")) == 1)
+    assert recorded()["obswire_capacity", "rollouts"] == channel.capacity
 
 
 @pytest.mark.own_ray
 @pytest.mark.slow
 def test_the_counters_reach_rays_prometheus_endpoint():
+    pytest.importorskip("prometheus_client", reason="Ray exports metrics only with ray[default]")
     run_program("""
         import re, urllib.request
-        import pytest, ray
+        import ray
         import obswire as ow
         from support import STORE_SIZE, eventually
 
-        config = {"metrics_report_interval_ms": 500}
-        ray.init("local", object_store_memory=STORE_SIZE, include_dashboard=False, _system_config=config)
+        quick = {"_system_config": {"metrics_report_interval_ms": 500}}
+        ray.init("local", object_store_memory=STORE_SIZE, include_dashboard=False, **quick)
         local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def shows(pattern):
@@ -27,8 +52,6 @@ def test_the_counters_reach_rays_prometheus_endpoint():
                 return None
 
         with ow.Channel() as channel:
-            with pytest.raises(ValueError, match="interval"):
-                channel.export_metrics("rollouts", interval=0)
             channel.export_metrics("rollouts", interval=0.2)
             for number in range(3):
                 channel.send(number)

@@ -287,7 +287,7 @@ def test_a_later_format_is_refused_by_name():
 def stored_values():
     # Without long doubles, whose size depends on the platform.
     plain = {k: v for k, v in COMPILED.items() if k not in ("dtypes", "numpy scalars")}
-    plain["dtypes"] = [np.ones(2, "u1").astype(d) for d in "? f2 c8 M8[ns] >i4 U2".split()]
+    plain["dtypes"] = [np.ones(2, "u1").astype(d) for d in ["?", "f2", "c8", "M8[ns]", ">i4", "U2"]]
     plain["repeats"] = [np.float32(1.5), plain["bare array"], plain["shapes"]]
     return plain, [np.arange(6.0).reshape(2, 3).T, {1, 2}]
 

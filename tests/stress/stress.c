@@ -44,6 +44,7 @@ typedef struct worker {
     pthread_t thread;
     void (*work)(struct worker *);
     ow_arena arena;
+    bool is_mortal;
     jmp_buf grave;
     uint64_t random, deaths;
     uint64_t next_id, end_id;              /* a sender's messages still to send */
@@ -229,7 +230,7 @@ static void *live(void *argument) {
         ow_leave(&self->arena);
         self->deaths++, self->kept_count = 0;
     }
-    mortal = plan->mortal ? self : NULL;
+    mortal = self->is_mortal ? self : NULL;
     join(self);
     self->work(self);
     return NULL;
@@ -303,6 +304,8 @@ static void run(uint64_t seed) {
         worker *it = &workers[i];
         it->work = i < SENDERS ? send_all : plan->on_full == OW_KEEP_NEWEST ? read_newest
                                                                             : receive_all;
+        /* One receiver outlasts the rest, so that reaping its row cannot hide a leak. */
+        it->is_mortal = plan->mortal && i != SENDERS + 1;
         it->random = (seed << 8 | i) * 0x9e3779b97f4a7c15ull;
         it->next_id = 1 + i * messages, it->end_id = it->next_id + messages;
         CHECK(!pthread_create(&it->thread, NULL, live, it));

@@ -185,6 +185,7 @@ def test_small_messages_do_not_starve_a_large_one(cluster):
 
 
 def share_of_a_core_while_waiting(channel):
+    """Of this thread alone, since Ray's own threads are never quite idle."""
     with pytest.raises(ow.Empty):
         channel.receive(timeout=0.3)  # joining is not waiting
     start, used = time.monotonic(), time.thread_time()

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obswire import _admission, _attachments, _core, _ray, _stats
 from obswire._errors import Broken
 from obswire._port import Port
-from obswire._steps import SLICE, Deadline, Expired, Nap, Steps, run, run_async
+from obswire._steps import DOZE, Deadline, Expired, Nap, Steps, run, run_async
 
 _TEND_EVERY = 0.2
 
@@ -121,7 +121,7 @@ class Keeper:
 
     async def doze(self, bell: tuple[int, int, int]) -> None:
         """Sleep for a task, which gives up its CPU while it waits for the answer."""
-        await Nap(self._arena.wait_for(bell), SLICE).wait_async()
+        await Nap(self._arena.wait_for(bell), DOZE, slice=DOZE).wait_async()
 
     async def raise_flags(self, flags: int) -> None:
         self._arena.raise_flags(flags)

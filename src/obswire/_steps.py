@@ -19,6 +19,7 @@ from obswire import _core, _ray
 T = TypeVar("T")
 
 SLICE = 0.25  # the longest sleep: a process may die between queueing a message and saying so
+DOZE = 1.5  # the longest in a call to the keeper, which costs far more to repeat
 _GIVE_UP_CPU_AFTER = 0.05
 
 
@@ -43,36 +44,37 @@ class Deadline:
 
 @dataclass(slots=True)
 class Nap:
-    """Sleep on an arena."""
+    """Sleep on an arena, for one slice at most of the `seconds` that are left."""
 
     wait: _core.Wait
     seconds: float
     waited: float = 0.0
     # Starts a Ray call that ends when the sleep would, for a task that should give up its CPU.
     in_ray: Callable[[], ray.ObjectRef] | None = None
+    slice: float = SLICE
 
     def block(self) -> None:
         is_long = self.waited >= _GIVE_UP_CPU_AFTER and not self.wait.bell[2]
         if self.in_ray is None or self.wait.for_lock or not _ray.holds_task_cpu():
-            self.wait.sleep(self.seconds)
+            self.wait.sleep(min(self.seconds, self.slice))
         elif not is_long:
             self.wait.sleep(min(self.seconds, _GIVE_UP_CPU_AFTER))
         else:
             try:
-                ray.get(self.in_ray(), timeout=self.seconds + 0.01)
+                ray.get(self.in_ray(), timeout=min(self.seconds, DOZE) + 0.01)
             except ray.exceptions.GetTimeoutError:
                 pass
             except ray.exceptions.RayError:  # the next attempt will soon find out why
-                self.wait.sleep(self.seconds)
+                self.wait.sleep(min(self.seconds, self.slice))
 
     async def wait_async(self) -> None:
         # Coroutines that wait for the same thing share one sleeping thread.
         loop = asyncio.get_running_loop()
         key = loop, self.wait.key
         if (nap := _naps.get(key)) is None or nap.done():
-            nap = _naps[key] = loop.run_in_executor(_threads, self.wait.sleep, SLICE)
+            nap = _naps[key] = loop.run_in_executor(_threads, self.wait.sleep, self.slice)
             nap.add_done_callback(lambda _: _naps.get(key) is nap and _naps.pop(key))
-        await asyncio.wait([nap], timeout=self.seconds)
+        await asyncio.wait([nap], timeout=min(self.seconds, self.slice))
 
 
 @dataclass(slots=True)

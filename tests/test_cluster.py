@@ -105,7 +105,7 @@ def test_a_full_channel_blocks_far_senders_and_a_close_waits_for_them(far):
         stats = channel.stats()
         assert stats.queued == count and channel.capacity < stats.queued_bytes
         assert stats.queued_bytes <= 2 * channel.capacity + channel.max_message_size
-        assert ray.get(far(ow.safe_capacity)) <= free - channel.capacity - channel.max_message_size
+        assert ray.get(far(ow.safe_capacity)) < free - 3 * MiB
         channel.close()
         assert [batch[0] for batch in channel] == list(range(count))
     eventually(lambda: ray.get(far(ow.safe_capacity)) >= free)

@@ -44,6 +44,16 @@ def test_versions_and_ends(latest):
         latest.get()
 
 
+def test_memory_is_reused_only_once_its_value_is_gone(latest):
+    def next_value(number):
+        latest.publish(np.full(MiB, number, "u1"))
+        return latest.get()[1]
+
+    kept = next_value(0)[:10]
+    addresses = {next_value(number).ctypes.data for number in range(1, 10)}
+    assert len(addresses) == 1 and not kept.any()
+
+
 def test_asking_for_news_makes_no_ray_call(latest):
     latest.publish("weights")
     keeper = psutil.Process(ray.get(latest._link.keeper.ticket.remote()).keeper_process[0])

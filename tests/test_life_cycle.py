@@ -157,7 +157,7 @@ def test_five_rays_in_one_process():
 def test_one_cpu_is_enough_and_exit_is_clean():
     """Also that a channel starts Ray by itself."""
     output = run("""
-        import functools, sys
+        import contextlib, functools, sys
         sys.stderr = sys.stdout
         ray.init = functools.partial(
             ray.init, num_cpus=1, object_store_memory=STORE_SIZE, include_dashboard=False
@@ -178,6 +178,19 @@ def test_one_cpu_is_enough_and_exit_is_clean():
         eventually(lambda: channel.stats().processes, within=60)
         give.remote(channel, 3)
         assert ray.get(taken, timeout=60) == [0, 1, 2]
+
+        @ray.remote
+        def poll(channel):
+            channel.send("polling")
+            channel.receive()
+            while True:
+                with contextlib.suppress(ow.Empty):
+                    return channel.receive(timeout=0.04).copy()
+
+        polled = poll.remote(channel)
+        eventually(lambda: channel.stats().received == 4, within=60)
+        give.remote(channel, 1)
+        assert ray.get(polled, timeout=60) == 0
 
         give.remote(channel, 3)
         eventually(lambda: channel.stats().queued, within=60)

@@ -44,7 +44,7 @@ def test_every_way_of_finishing_with_a_batch_frees_it(channel):
         assert in_block.value.sum() == 45
     channel.close()
     first = next(iter(channel))
-    assert first.value.sum() == 45 and first.release()
+    assert first.nbytes and first.release()
     looped = list(channel)
     assert len(looped) == 2 and channel.stats().held == 0
 

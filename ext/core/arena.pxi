@@ -46,6 +46,11 @@ cdef class Wait:
     cdef readonly bint for_lock
 
     @property
+    def is_short(self):
+        """Whether it should end too soon to be worth giving up a Ray task's CPU for."""
+        return self.for_lock or self.wait.limit != 0
+
+    @property
     def bell(self):
         """What to listen to and how often it had rung, for `Arena.wait_for` in another process."""
         return self.wait.bell, self.wait.seen, self.wait.limit
@@ -74,6 +79,7 @@ cdef class Arena:
     cdef bint attached  # whether new work may begin
     cdef size_t leases, calls  # what still needs the memory; `calls` may be running without the GIL
     cdef readonly str fate  # why it is not attached
+    cdef list spares  # the memory of a copy of the newest message that is no longer used
     cdef object __weakref__
 
     def __init__(self, memory=None):
@@ -94,7 +100,7 @@ cdef class Arena:
         if status != OW_OK:
             raise Broken("The system refused the semaphores that the channel sleeps on. Run the "
                          "driver and Ray as the same user.")
-        self.memory, self.forks = memory, forks
+        self.memory, self.forks, self.spares = memory, forks, []
         self.joined = self.attached = True
         self.fate = "A forked child cannot use its parent's channel. Use a Ray task or actor."
 
@@ -113,6 +119,7 @@ cdef class Arena:
             ow_leave(&self.arena)
             ow_forget(&self.arena)
         self.joined = self.attached = False
+        self.spares = None
         if self.forks != forks:
             Py_INCREF(self.memory)  # a child that dropped the view would unpin it for its parent
         if not self.leases and not self.calls:
@@ -244,7 +251,7 @@ cdef class Arena:
         cdef ow_status status = ow_peek(self.checked(), newer_than, &glimpse, &wait)
         if status != OW_OK:
             return self.outcome(status, &wait)
-        cdef Lease copy = private_lease(glimpse.size)
+        cdef Lease copy = private_lease(glimpse.size, self.spares)
         cdef uint64_t deadline = 0
         copy.claim.order, copy.claim.token = glimpse.order, glimpse.token
         self.checked()

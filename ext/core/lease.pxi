@@ -13,6 +13,7 @@ cdef class Lease:
     cdef char* data  # NULL while there are no bytes
     cdef void* allocation
     cdef object large_allocation
+    cdef list spares  # where that goes after us, if anywhere
     cdef bint* alive  # a flag in our batch, to clear when we go
     cdef public bint writable
     cdef readonly Py_ssize_t exports
@@ -25,6 +26,8 @@ cdef class Lease:
             self.alive[0] = False
         self.leave()
         PyMem_Free(self.allocation)
+        if self.spares is not None and not self.spares:
+            self.spares.append(self.large_allocation)
 
     cdef inline void join(self, Arena arena) noexcept:
         self.arena = arena
@@ -143,8 +146,11 @@ cdef class Lease:
             self.leave()
 
 
-cpdef Lease private_lease(uint64_t size):
-    """Uninitialised, writable, aligned memory of this process's own."""
+cpdef Lease private_lease(uint64_t size, list spares=None):
+    """Uninitialised, writable, aligned memory of this process's own.
+
+    Touching new pages costs more than a copy, so a large one may be passed on through `spares`.
+    """
     cdef Lease lease = Lease.__new__(Lease)
     cdef void* start
     if size < UNLOCKED_COPY_FROM:
@@ -152,7 +158,10 @@ cpdef Lease private_lease(uint64_t size):
         if start == NULL:
             raise MemoryError
     else:  # numpy asks for huge pages, which are much quicker to touch
-        lease.large_allocation = np.empty(size + ALIGNMENT, np.uint8)
+        spare = spares.pop() if spares else ()
+        fits = size + ALIGNMENT <= <uint64_t>len(spare) < 2 * size
+        lease.large_allocation = spare if fits else np.empty(size + ALIGNMENT, np.uint8)
+        lease.spares = spares
         start = PyArray_BYTES(<PyArrayObject*>lease.large_allocation)
     lease.data = <char*><size_t>padded(<size_t>start, ALIGNMENT)
     lease.claim.size, lease.writable = size, True

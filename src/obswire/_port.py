@@ -89,7 +89,7 @@ class Port:
             left = deadline.left(_LOCK_GRACE if outcome.for_lock else 0)
             if left <= 0:
                 raise Expired
-            yield Nap(outcome, left, deadline.elapsed(), self.keeper.dozer(outcome))
+            yield Nap(outcome, left, self.keeper.dozer(outcome), deadline.keep_cpu_for())
         return outcome
 
     def send(

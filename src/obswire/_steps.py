@@ -41,6 +41,10 @@ class Deadline:
         """Seconds to go, if the timeout were at least `grace`."""
         return max(self.timeout, grace) - self.elapsed()
 
+    def keep_cpu_for(self) -> float:
+        """Seconds before a task gives up its CPU. One that polls must give it up too."""
+        return min(_GIVE_UP_CPU_AFTER, self.timeout / 2) - self.elapsed()
+
 
 @dataclass(slots=True)
 class Nap:
@@ -48,17 +52,16 @@ class Nap:
 
     wait: _core.Wait
     seconds: float
-    waited: float = 0.0
     # Starts a Ray call that ends when the sleep would, for a task that should give up its CPU.
     in_ray: Callable[[], ray.ObjectRef] | None = None
+    keep_cpu_for: float = 0.0
     slice: float = SLICE
 
     def block(self) -> None:
-        is_long = self.waited >= _GIVE_UP_CPU_AFTER and not self.wait.bell[2]
-        if self.in_ray is None or self.wait.for_lock or not _ray.holds_task_cpu():
+        if self.in_ray is None or self.wait.is_short or not _ray.holds_task_cpu():
             self.wait.sleep(min(self.seconds, self.slice))
-        elif not is_long:
-            self.wait.sleep(min(self.seconds, _GIVE_UP_CPU_AFTER))
+        elif self.keep_cpu_for > 0:
+            self.wait.sleep(min(self.seconds, self.keep_cpu_for))
         else:
             try:
                 ray.get(self.in_ray(), timeout=min(self.seconds, DOZE) + 0.01)

@@ -13,7 +13,7 @@ import ray
 
 from obswire._channel import Channel
 from obswire._demo_game import Learner, Player
-from obswire._demo_store import StoreWatch
+from obswire._demo_store import StoreWatch, wait_until_empty
 from obswire._errors import RetentionWarning
 
 _CALLS_PER_PLAYER = 8  # in flight on plain Ray, so that no player waits for the learner
@@ -69,6 +69,9 @@ class Runs:
 
         with Channel() as channel, warnings.catch_warnings():
             warnings.simplefilter("ignore", RetentionWarning)  # --keep asks for just that
+            for player in self._players:  # attaching, like starting, is done before the clock runs
+                ray.get(player.play.remote(1, channel))
+                channel.receive().release()
             return self._measure("obswire", stream)
 
     def on_plain_ray(self) -> Result:
@@ -85,6 +88,7 @@ class Runs:
                 learner.take(copy.deepcopy(ray.get(pending.popleft())))
                 pending.extend(itertools.islice(calls, 1))
 
+        wait_until_empty()  # a destroyed channel's memory takes a moment to come back
         return self._measure("plain Ray", pull)
 
     def _play(self, steps: int, channel: Channel | None = None) -> list[Any]:

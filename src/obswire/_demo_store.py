@@ -7,6 +7,7 @@ from collections import Counter
 from obswire import _ray
 
 _INTERVAL = 0.1
+_PATIENCE = 5.0
 
 
 class StoreWatch:
@@ -20,12 +21,23 @@ class StoreWatch:
     def sample(self) -> None:
         """Note the bytes in use, unless that was done a moment ago."""
         if time.monotonic() >= self._due:
-            self.peak = max(self.peak, _ray.store_counters().get("bytes in use", 0))
+            self.peak = max(self.peak, _bytes_in_use())
             self._due = time.monotonic() + _INTERVAL
 
     def overflows(self) -> list[str]:
         """Which of "spilled" and "fell back" the store has done."""
         return list(_overflows() - self._before)
+
+
+def wait_until_empty() -> None:
+    """Give what is left in the store a few seconds to go."""
+    deadline = time.monotonic() + _PATIENCE
+    while _bytes_in_use() and time.monotonic() < deadline:
+        time.sleep(_INTERVAL)
+
+
+def _bytes_in_use() -> int:
+    return _ray.store_counters().get("bytes in use", 0)
 
 
 def _overflows() -> Counter[str]:

@@ -227,7 +227,10 @@ cdef class Arena:
 
     def receive(self, timeout, bint writable):
         """The next message as a Batch, or None if that takes anything more."""
-        cdef uint64_t deadline = 0, patience = patience_for(timeout)
+        return self.lend(patience_for(timeout), writable)
+
+    cdef BatchBase lend(self, uint64_t patience, bint writable):
+        cdef uint64_t deadline = 0
         cdef ow_wait wait
         cdef ow_status status
         # Both are made first, so that running out of memory cannot lose a message.

@@ -22,6 +22,10 @@ cdef class BatchBase:
             )
         return self.lease
 
+    cdef inline void end(self) noexcept:
+        self.lease = None
+        self.unpacked = self.handles = None
+
     cdef object read(self, bint as_copy):
         cdef Lease lease = self.checked()
         cdef Reader reader
@@ -58,8 +62,7 @@ cdef class BatchBase:
         It is not free while an array, tensor or Arrow table made from this batch is alive. Those
         stay valid, and the block is freed when the last of them goes.
         """
-        self.lease = None
-        self.unpacked = self.handles = None
+        self.end()
         return not (self.lent and self.lease_alive)
 
     def __enter__(self):
@@ -67,8 +70,7 @@ cdef class BatchBase:
         return self
 
     def __exit__(self, kind, error, traceback):
-        self.lease = None
-        self.unpacked = self.handles = None
+        self.end()
 
     @property
     def buffer(self):
@@ -93,7 +95,7 @@ cdef class BatchBase:
 
 
 cdef inline BatchBase new_batch(Lease lease):
-    cdef BatchBase batch = <BatchBase>BatchBase.__new__(batch_class)
+    cdef BatchBase batch = <BatchBase>allocate(batch_class, ())
     batch.lease, batch.watched, batch.unpacked = lease, <PyObject*>lease, UNREAD
     batch.lease_alive = batch.lent = True
     lease.alive = &batch.lease_alive
@@ -106,3 +108,33 @@ def batch_of(Lease lease not None, handles, bint writable):
     cdef BatchBase batch = new_batch(lease)
     batch.handles, batch.lent, lease.writable = handles, lease.arena is not None, writable
     return batch
+
+
+@cython.final
+cdef class Batches:
+    """A channel's iterator. `receive()` is for what takes more than `arena()` can do at once."""
+
+    cdef object receive, find_arena
+    cdef Arena arena
+    cdef BatchBase last
+
+    def __init__(self, receive, arena):
+        self.receive, self.find_arena, self.arena = receive, arena, arena()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        cdef BatchBase batch = self.last
+        cdef Arena arena = self.arena
+        if batch is not None:
+            batch.end()
+        batch = arena.lend(FIRST_WAIT, False)
+        if batch is None:
+            try:
+                batch = self.receive()
+            except Closed:
+                raise StopIteration from None
+            self.arena = self.find_arena()
+        self.last = batch
+        return batch

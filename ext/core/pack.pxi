@@ -151,7 +151,8 @@ cdef class Packet:
         cdef int number = dtype_number(dtype)
         cdef uint8_t code = dtype_codes[number] if 0 <= number < NPY_NTYPES_LEGACY else SPELLED_DTYPE
         if code != SPELLED_DTYPE and (
-            dtype is common_dtype(code) or (dtype_is_native(dtype) and dtype.metadata is None)
+            <PyObject*>dtype == common_dtypes[code]
+            or (dtype_is_native(dtype) and dtype.metadata is None)
         ):
             put_u8(&self.signature, code)
             return True

@@ -3,9 +3,15 @@
 from cpython.object cimport PyObject, PyTypeObject
 
 cdef extern from "Python.h":
+    """
+    #define allocate(type, args) \\
+        ((newfunc)PyType_GetSlot((PyTypeObject *)(type), Py_tp_new))((PyTypeObject *)(type), args, NULL)
+    """
+    object allocate(object type, tuple args)  # type.__new__(type), without looking it up
     enum: PyBUF_SIMPLE
     PyTypeObject* Py_TYPE(object)
     void Py_INCREF(object)
+    void Py_IncRef(PyObject*)
     void Py_DecRef(PyObject*)
     int PyErr_CheckSignals() except -1
     void PyErr_Clear()
@@ -66,4 +72,4 @@ cdef extern from "numpy/arrayobject.h":
     # These two steal a reference: to the dtype, and to the base.
     object PyArray_NewFromDescr(PyTypeObject*, PyArray_Descr*, int ndim, npy_intp* shape,
                                 npy_intp* strides, void* data, int flags, PyObject*)
-    int PyArray_SetBaseObject(PyArrayObject*, object base) except -1
+    int PyArray_SetBaseObject(PyArrayObject*, PyObject* base) except -1

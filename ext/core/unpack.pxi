@@ -16,7 +16,13 @@ cdef struct Reader:
     bint as_slot  # numbers too become arrays, to be written through
 
 cdef uint64_t DETACH_ALL = 0xFFFFFFFFFFFFFFFFULL
-cdef list recent_keys = [""] * KEY_CACHE_SIZE
+
+cdef struct Key:
+    PyObject* key  # owned
+    const char* text
+    Py_ssize_t size
+
+cdef Key[<int>KEY_CACHE_SIZE] recent_keys
 
 
 cdef object damaged(str why):
@@ -89,7 +95,8 @@ cdef object read_value(Reader* reader, int depth):
     if tag == KEY:
         return read_key(reader)
     if tag == ARRAY:
-        return remember(reader, read_array(reader))
+        array = read_array(reader)
+        return array if reader.repeatable == NULL else remember(reader, array)
     if tag == DICT or tag == LIST or tag == TUPLE:
         if depth >= DEPTH_LIMIT:
             raise damaged("it is nested too deeply")
@@ -120,14 +127,13 @@ cdef object read_container(Reader* reader, int tag, int depth):
     cdef int64_t length = read_u32(reader)
     cdef Py_ssize_t number = 0 if reader.repeatable == NULL else len(<list>reader.repeatable)
     if tag == DICT:
-        mapping = remember(reader, {})
+        mapping = {}
+        remember(reader, mapping)
         for _ in range(length):
             key = read_value(reader, depth)
-            item = read_value(reader, depth)
-            try:
-                PyDict_SetItem(mapping, key, item)
-            except TypeError:
-                raise damaged("a key is of a type that cannot be one") from None
+            if not is_exactly(key, PyUnicode_Type):
+                check_hashable(key)
+            PyDict_SetItem(mapping, key, read_value(reader, depth))
         return mapping
     cdef list items = []
     remember(reader, items if tag == LIST else None)
@@ -141,24 +147,36 @@ cdef object read_container(Reader* reader, int tag, int depth):
     return finished
 
 
+cdef int check_hashable(key) except -1:
+    try:
+        hash(key)
+    except TypeError:
+        raise damaged("a key is of a type that cannot be one") from None
+    return 0
+
+
 cdef object read_key(Reader* reader):
     """A key that was seen lately is used again, with the hash that it has cached."""
-    cdef Py_ssize_t index, cached_size, size = read_u8(reader)
+    cdef Py_ssize_t index, size = read_u8(reader)
     cdef const char* text = advance(&reader.signature, size)
     cdef uint32_t slot = 0
     for index in range(size):
         slot = slot * 31 + <uint8_t>text[index]
-    slot %= KEY_CACHE_SIZE
-    key = <object>PyList_GetItem(recent_keys, slot)
-    cdef const char* cached = PyUnicode_AsUTF8AndSize(key, &cached_size)
-    if cached_size != size or memcmp(cached, text, size) != 0:
-        key = recent_keys[slot] = PyUnicode_DecodeUTF8(text, size, NULL)
-    return key
+    cdef Key* recent = &recent_keys[slot % KEY_CACHE_SIZE]
+    if recent.key == NULL or recent.size != size or memcmp(recent.text, text, size) != 0:
+        key = PyUnicode_DecodeUTF8(text, size, NULL)
+        text = PyUnicode_AsUTF8AndSize(key, NULL)
+        if text == NULL:
+            raise MemoryError
+        Py_INCREF(key)
+        Py_DecRef(recent.key)
+        recent[0] = Key(<PyObject*>key, text, size)
+    return <object>recent.key
 
 
 cdef inline object read_dtype(Reader* reader):
     cdef int size, code = read_u8(reader)
-    if code < len(COMMON_DTYPES):
+    if code < COMMON_DTYPE_COUNT:
         return common_dtype(code)
     size = read_u8(reader)
     dtype = dtype_from_text(PyBytes_FromStringAndSize(advance(&reader.signature, size), size))
@@ -168,18 +186,19 @@ cdef inline object read_dtype(Reader* reader):
 
 
 cdef object read_scalar(Reader* reader, int tag):
+    if not reader.as_slot:
+        if tag == FLOAT:
+            return (<const double*>advance(&reader.table, 8))[0]
+        if tag == BOOL:
+            return advance(&reader.table, 8)[0] != 0
+        if tag == INT:
+            return (<const int64_t*>advance(&reader.table, 8))[0]
     dtype = read_dtype(reader) if tag == SCALAR else common_dtype(
         FLOAT64 if tag == FLOAT else BOOL8 if tag == BOOL else INT64 if tag == INT else COMPLEX128
     )
     cdef const char* data = advance(&reader.table, padded(dtype_size(dtype), 8))
     if reader.as_slot:
         return view_of(reader, data, dtype, 0, NULL)
-    if tag == FLOAT:
-        return (<const double*>data)[0]
-    if tag == BOOL:
-        return data[0] != 0
-    if tag == INT:
-        return (<const int64_t*>data)[0]
     if tag == COMPLEX:
         return complex((<const double*>data)[0], (<const double*>data)[1])
     if dtype_number(dtype) in FLEXIBLE_NUMBERS:
@@ -250,14 +269,14 @@ cdef tuple read_pickle(Reader* reader):
 
 
 cdef inline object view_of(Reader* reader, const char* data, dtype, int ndim, npy_intp* shape):
-    return with_base(array_over(<char*>data, dtype, ndim, shape, reader.writable),
-                     <object>reader.base)
-
-
-cdef inline object with_base(array, base):
-    Py_INCREF(base)
-    PyArray_SetBaseObject(<PyArrayObject*>array, base)
+    array = array_over(<char*>data, dtype, ndim, shape, reader.writable)
+    set_base(array, reader.base)
     return array
+
+
+cdef inline int set_base(array, PyObject* base) except -1:
+    Py_IncRef(base)
+    return PyArray_SetBaseObject(<PyArrayObject*>array, base)
 
 
 cdef object array_of(Reader* reader, const char* data, uint64_t size, dtype, int ndim,
@@ -271,7 +290,8 @@ cdef object array_of(Reader* reader, const char* data, uint64_t size, dtype, int
     else:  # one that is aligned like its siblings
         own = private_lease(size)
         own.writable = reader.writable
-        array = with_base(array_over(own.data, dtype, ndim, shape, reader.writable), own)
+        array = array_over(own.data, dtype, ndim, shape, reader.writable)
+        set_base(array, <PyObject*>own)
     target = PyArray_BYTES(<PyArrayObject*>array)
     if size < UNLOCKED_COPY_FROM:
         memcpy(target, data, size)

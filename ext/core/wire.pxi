@@ -54,11 +54,14 @@ cdef tuple COMMON_DTYPES = tuple(
 )
 cdef enum:
     UINT8, BOOL8, INT64, FLOAT64, COMPLEX128
+    COMMON_DTYPE_COUNT = 14
     SPELLED_DTYPE = 255
 
+cdef PyObject* common_dtypes[<int>COMMON_DTYPE_COUNT]
 cdef uint8_t[<int>NPY_NTYPES_LEGACY] dtype_codes
 memset(dtype_codes, SPELLED_DTYPE, sizeof(dtype_codes))
 for _code, _dtype in enumerate(COMMON_DTYPES):
+    common_dtypes[_code] = <PyObject*>_dtype
     dtype_codes[dtype_number(_dtype)] = _code
 
 MAX_DEPTH = DEPTH_LIMIT
@@ -66,7 +69,7 @@ MAX_LEAVES = LEAF_LIMIT
 
 
 cdef inline object common_dtype(Py_ssize_t code):
-    return <object>PyTuple_GetItem(COMMON_DTYPES, code)
+    return <object>common_dtypes[code]
 
 
 cdef inline uint64_t padded(uint64_t size, uint64_t unit) noexcept nogil:

@@ -153,13 +153,7 @@ class Channel(Handle):
 
     def __iter__(self) -> Iterator[Batch]:
         """Batches until the channel is closed and empty, each released when the loop moves on."""
-        while True:
-            try:
-                batch = self.receive()
-            except Closed:
-                return
-            yield batch
-            batch.release()
+        return _core.Batches(self.receive, lambda: self._inbox)
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
         while True:

@@ -12,7 +12,7 @@ from samples import assert_same, frame
 from support import MiB
 
 import obswire as ow
-from obswire import _ray
+from obswire._demo_store import StoreWatch
 
 ignore_retention = pytest.mark.filterwarnings("ignore::obswire.RetentionWarning")
 
@@ -78,7 +78,7 @@ def test_a_learner_keeps_ten_thousand_frames_in_a_small_store(channel):
         for number in range(10_000):
             channel.send({"obs": frame(number), "reward": 0.0})
 
-    before = _ray.store_counters()
+    store = StoreWatch()
     channel.close_after(act.remote(channel))
     with pytest.warns(ow.RetentionWarning, match=r"batch\.copy\(\)") as caught:
         frames = [batch["obs"] for batch in channel]
@@ -87,8 +87,7 @@ def test_a_learner_keeps_ten_thousand_frames_in_a_small_store(channel):
     assert all(np.array_equal(image, frame(number)) for number, image in enumerate(frames))
     stats = channel.stats()
     assert stats.held + stats.copied == 10_000 and stats.held_bytes < channel.capacity
-    assert _ray.store_counters().get("bytes in use", 0) <= before.get("bytes in use", 0) + MiB
-    assert not list(_ray.session_dir().glob("ray_spilled_objects*/*"))
+    assert store.overflows() == []
 
 
 @ignore_retention

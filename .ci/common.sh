@@ -35,7 +35,7 @@ newest_wheel() { find "$PWD/dist" -name "*-$1*.whl" -exec ls -t {} + | sed -n 1p
 loopback() { ../shared/bin/loopback "$@"; }
 
 # winpy ARG...: run Windows CPython under Wine, on loopback too.
-winpy() { WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
+winpy() { LIMIT=900 WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
 
 # install_in_wine WHEEL: give winpy the wheel, with what the tests and tools need.
 install_in_wine() {

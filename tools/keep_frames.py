@@ -1,7 +1,7 @@
 """A learner keeps 10,000 MsPacman frames, about 1 GB, that reach it through a 100 MiB store.
 
     python tools/keep_frames.py           # through a channel
-    python tools/keep_frames.py --plain   # through ray.put and ray.get
+    python tools/keep_frames.py --plain   # through ray.get
 
 With --plain the kept frames pin the store, so Ray maps fallback memory: on Linux that is files on
 disk, and on Windows it kills the raylet. The exit status is 0 if every frame arrived and is intact
@@ -38,8 +38,8 @@ class Player:
             self.env.reset()
         return frame, zlib.crc32(frame)
 
-    def put_steps(self, count):
-        return [ray.put(self.step()) for _ in range(count)]
+    def steps(self, count):
+        return [self.step() for _ in range(count)]
 
     def send_steps(self, channel, count):
         for _ in range(count):
@@ -48,7 +48,7 @@ class Player:
 
 def through_ray(player, count):
     for start in range(0, count, ROLLOUT):
-        yield from ray.get(ray.get(player.put_steps.remote(min(ROLLOUT, count - start))))
+        yield from ray.get(player.steps.remote(min(ROLLOUT, count - start)))
 
 
 def through_channel(player, count):

@@ -75,7 +75,7 @@ def learn(transport, count):
                 print(f"{len(kept):,} frames", flush=True)
         ray.get(ray.put("Only a live raylet answers this."))
     except (ray.exceptions.RayError, OSError) as error:
-        cause = raylet_last_words(context["session_dir"]) or error
+        cause = raylet_last_words(context.address_info["session_dir"]) or error
         print(f"Ray failed after {len(kept):,} frames: {cause}")
         return False
     intact = sum(zlib.crc32(frame) == checksum for frame, checksum in kept)

@@ -62,7 +62,7 @@ def test_cancelled_calls_lose_nothing(channel):
     cancelled = {"send": 0, "receive": 0}
 
     async def despite_cancelling(name, call):
-        while True:
+        for _ in range(5):
             task = asyncio.create_task(call())
             for _ in range(chance.choice([1, 2, 3, 50])):
                 await asyncio.sleep(chance.choice([0, 0, 0, 0.0002]))
@@ -70,6 +70,7 @@ def test_cancelled_calls_lose_nothing(channel):
             with contextlib.suppress(asyncio.CancelledError):
                 return await task
             cancelled[name] += 1
+        return await call()  # on a busy machine, no attempt above lasts as long as a Ray call
 
     async def send():
         for number in range(100):

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
 import ray
-from support import MiB
+from support import MiB, eventually
 
 import obswire as ow
 
@@ -42,6 +44,21 @@ def test_many_coroutines_wait_on_both_ends(cluster):
 
     with ow.Channel(4 * MiB, maxsize=2) as channel:
         asyncio.run(main(channel))
+
+
+def test_first_uses_at_once_take_one_place_and_leave_no_loop_behind(cluster):
+    async def main(channel):
+        await asyncio.gather(*(channel.send_async(number) for number in range(100)))
+        for _ in range(100):
+            await channel.receive_async()
+        with pytest.raises(ow.Empty):
+            await channel.receive_async(timeout=0.01)
+        return weakref.ref(asyncio.get_running_loop())
+
+    with ow.Channel("512KiB") as channel:  # with places for 64 processes
+        loop = asyncio.run(main(channel))
+        assert len(channel.stats().processes) == 1
+        eventually(lambda: gc.collect() is not None and loop() is None)
 
 
 def test_a_channel_that_is_always_ready_does_not_starve_the_loop(channel):

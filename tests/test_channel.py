@@ -182,16 +182,20 @@ def test_a_failed_task_breaks_the_channel_after_what_was_sent(channel):
     assert isinstance(broken.value.__cause__, KeyError)
 
 
-def test_close_after_takes_a_generator_task(channel):
-    @ray.remote
-    def produce():
-        for number in range(3):
-            channel.send(number)
-            yield number
+def test_close_after_tells_a_bad_argument_from_a_result_that_only_it_cannot_read(cluster):
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("not a number",)
 
-    generator = produce.remote()
-    channel.close_after(generator)
-    assert drain(channel) == [0, 1, 2]
+    with ow.Channel(MiB) as channel:
+        channel.close_after(ray.remote(lambda: Unreadable()).remote())
+        assert drain(channel) == []
+    with ow.Channel(MiB) as channel:
+        with pytest.raises(TypeError, match="yield"):  # a generator's failure would go unnoticed
+            channel.close_after(ray.remote(lambda: (yield)).remote())
+        channel.close_after(ray.remote(lambda _: None).remote(Unreadable()))
+        with pytest.raises(ow.Broken, match="not a number"):
+            drain(channel)
 
 
 def test_destroy_wakes_everyone_and_spares_views(channel):

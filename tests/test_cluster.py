@@ -1,7 +1,10 @@
 """Two nodes, and Ray Client."""
 
+import asyncio
+import os
 import socket
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -140,19 +143,30 @@ def test_a_far_receiver_gets_copies_with_their_handles(far):
             ray.get(far(lambda channel: list(channel), channel))
 
 
-def test_a_far_receive_that_is_cancelled_loses_nothing(far):
-    def cancel_then_receive(channel):
-        import asyncio
-
+def test_far_calls_that_are_cancelled_or_killed_change_nothing(far, far_node):
+    def cancel_both_ways(queue):
         with pytest.raises(TimeoutError):
-            asyncio.run(asyncio.wait_for(channel.receive_async(), 0.1))
-        channel.send("caught by the cancelled call")
-        return channel.receive(timeout=30).value
+            asyncio.run(asyncio.wait_for(queue.get_async(), 0.3))
+        queue.put("first")
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(queue.put_async("cancelled"), 0.3))
+        time.sleep(0.3)
+        return queue.get(), len(queue)
 
-    with ow.Channel() as channel:
-        ray.get(far(send_messages, channel, 1))
-        channel.receive()
-        assert ray.get(far(cancel_then_receive, channel)) == "caught by the cancelled call"
+    queue = obswire.queue.Queue(1)
+    assert ray.get(far(cancel_both_ways, queue)) == ("first", 0)
+
+    doomed = agent_on(far_node)
+    process = psutil.Process(ray.get(doomed.do.remote(os.getpid)))
+    doomed.do.remote(lambda queue: (queue.put("waiting"), queue.get(), queue.get()), queue)
+    eventually(lambda: queue._items.stats().received == 2)
+    process.kill()
+    eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+    time.sleep(0.1)
+    queue.put("for the living")
+    time.sleep(0.2)
+    assert queue.get_nowait() == "for the living"
+    queue.shutdown()
 
 
 def test_near_puts_the_memory_with_the_receiver(far, far_node):
@@ -209,40 +223,33 @@ def test_a_queue_has_one_size_and_order_for_all_nodes(far):
     queue.shutdown()
 
 
-def test_a_killed_outpost_is_replaced(far, far_node):
-    def outpost_pid(channel):
-        channel.send("before")
+def test_a_killed_outpost_is_replaced_while_its_parcels_still_wait(far, far_node):
+    def fill(channel):
+        send_until_full(channel, np.zeros(120_000, "u1"))
         return channel._link.attachment().keeper_process[0]
 
-    with ow.Channel() as channel:
-        outpost = psutil.Process(ray.get(far(outpost_pid, channel)))
-        assert channel.receive(timeout=30).value == "before"
-        outpost.kill()
+    with ow.Channel(4 * MiB) as channel:
+        psutil.Process(ray.get(far(fill, channel))).kill()
         eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)))
-        ray.get(far(send_messages, channel, 1))
-        assert channel.receive(timeout=30)[0] == 0
+        ray.get(far(lambda channel: channel.send((-1, np.zeros(1_250_000, "u1"))), channel))
+        channel.close()
+        *before, after = (batch[0] for batch in channel)
+        assert (before, after) == (list(range(len(before))), -1)
         assert channel.stats().lost_nodes == (far_node.node_id,)
 
 
-def test_the_channel_goes_on_when_a_node_dies(nodes):
-    doomed = add_node(nodes)
-    agent = agent_on(doomed)
-    with ow.Channel(4 * MiB) as channel, ow.Channel(near=doomed.node_id) as homed_there:
-        count = ray.get(agent.do.remote(send_until_full, channel, frame()))
-        channel.stats()
-        nodes.remove_node(doomed, allow_graceful=False)
-        with pytest.raises(ow.Broken):
-            homed_there.receive(timeout=60)
-        eventually(lambda: channel.stats().lost_nodes == (doomed.node_id,), within=60)
-        assert doomed.node_id in str(channel.stats())
+def test_an_outpost_whose_relay_fails_is_replaced(far, far_node):
+    def break_relay(home):
+        home._branches[0]._note = None
 
-        numbers = [channel.receive()[0] for _ in range(5)]
-        channel.close()
-        numbers += [batch[0] for batch in channel]
-        stats = channel.stats()
-        assert numbers == list(range(len(numbers)))
-        assert (stats.sent, stats.received, stats.queued) == (count, len(numbers), 0)
-        assert stats.lost == count - len(numbers) > 0
+    with ow.Channel() as channel:
+        ray.get(far(send_messages, channel, 1))
+        channel.receive(timeout=30)
+        ray.get(channel._link.keeper.__ray_call__.remote(break_relay))
+        ray.get(far(send_messages, channel, 1))
+        eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)), within=30)
+        ray.get(far(lambda channel: channel.send("again"), channel))
+        assert channel.receive(timeout=30).value == "again"
 
 
 def test_a_ray_client_driver(nodes, far_node):
@@ -283,3 +290,24 @@ def test_a_ray_client_driver(nodes, far_node):
     finally:
         server.kill()
         server.wait()
+
+
+def test_the_channel_goes_on_when_a_node_dies(nodes):
+    doomed = add_node(nodes)
+    agent = agent_on(doomed)
+    with ow.Channel(4 * MiB) as channel, ow.Channel(near=doomed.node_id) as homed_there:
+        count = ray.get(agent.do.remote(send_until_full, channel, frame()))
+        channel.stats()
+        nodes.remove_node(doomed, allow_graceful=False)
+        with pytest.raises(ow.Broken):
+            homed_there.receive(timeout=60)
+        eventually(lambda: channel.stats().lost_nodes == (doomed.node_id,), within=60)
+        assert doomed.node_id in str(channel.stats())
+
+        numbers = [channel.receive()[0] for _ in range(5)]
+        channel.close()
+        numbers += [batch[0] for batch in channel]
+        stats = channel.stats()
+        assert numbers == list(range(len(numbers)))
+        assert (stats.sent, stats.received, stats.queued) == (count, len(numbers), 0)
+        assert stats.lost == count - len(numbers) > 0

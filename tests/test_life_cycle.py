@@ -160,7 +160,7 @@ def test_one_cpu_is_enough_and_exit_is_clean():
         import contextlib, functools, sys
         sys.stderr = sys.stdout
         ray.init = functools.partial(
-            ray.init, num_cpus=1, object_store_memory=STORE_SIZE, include_dashboard=False
+            ray.init, "local", num_cpus=1, object_store_memory=STORE_SIZE, include_dashboard=False
         )
         channel = ow.Channel(maxsize=1)
         assert ray.is_initialized()

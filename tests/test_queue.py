@@ -130,6 +130,17 @@ def test_it_has_every_method_with_the_same_arguments():
         assert arguments(getattr(obswire.queue.Queue, name)) == arguments(method), name
 
 
+@pytest.mark.filterwarnings("error::obswire.RetentionWarning")
+def test_busy_consumers_are_not_warned_of_views_that_they_never_see(cluster):
+    queue = obswire.queue.Queue(capacity="1MiB")
+    being_copied_out = []
+    for number in range(5):
+        queue.put(np.full(300_000, number, "u1"))
+        being_copied_out.append(queue._items.receive())
+    assert not being_copied_out[-1].zero_copy
+    queue.shutdown()
+
+
 def test_the_differences(cluster):
     queue = obswire.queue.Queue(capacity="1MiB")
     with pytest.raises(Full, match=r"1\.0 MiB.*capacity"):

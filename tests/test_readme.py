@@ -10,7 +10,8 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.own_ray
-def test_the_example_runs():
+def test_the_example_runs(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     assert run_program(example).splitlines()[-1] == "(32, 210, 160, 3)"
 

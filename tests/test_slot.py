@@ -38,8 +38,19 @@ def test_every_way_of_assigning_is_sent(channel):
         slot.value = step(5)
     assert_same(channel.receive().value, step(5))
 
+    reused = np.zeros((2, 2))
+    with channel.reserve({"obs": {"a": image, "b": image}, "more": [image]}) as slot:
+        slot["obs"]["a"] = reused
+        reused += 1
+        slot["obs"].update(b=reused)
+        reused += 1
+        slot["more"][0] = reused
+        reused += 1
+    got = channel.receive().value
+    assert [got["obs"]["a"].max(), got["obs"]["b"].max(), got["more"][0].max()] == [0, 1, 2]
+
     with channel.reserve(image) as slot:
-        slot[0], slot[1] = 1, 2
+        slot[0], slot[[1], :], slot[1, 1] = 1, 2, 2
     assert channel.receive().value.tolist() == [[1, 1], [2, 2]]
 
 
@@ -53,6 +64,10 @@ def test_a_wrong_write_is_named_and_the_slot_discarded(channel):
         like = {"obs": np.ones(3), "count": 0, "info": {"lives": 3}, "name": "a"}
         with pytest.raises(error, match=text), channel.reserve(like) as slot:
             slot[key] = new
+    with pytest.raises(TypeError, match="uint8"), channel.reserve(np.zeros(2, "u1")) as slot:
+        slot[:] = np.array([0.5, 300.0])
+    with pytest.raises(ow.ShapeError, match="length 2"), channel.reserve([0.0]) as slot:
+        slot.value.append(1.0)
     with pytest.raises(TypeError, match="use `send`"), channel.reserve({1, 2}):
         pass
     with pytest.raises(ow.TooLarge), channel.reserve(np.broadcast_to(0, (10**9,))):

@@ -9,6 +9,7 @@ import time
 import warnings
 import weakref
 from collections import deque
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,7 +64,10 @@ class Session:
     attachments: dict[str, Attachment] = field(default_factory=dict)
     # Calls for a message from another node whose callers stopped waiting, by channel.
     unclaimed: dict[str, deque[ray.ObjectRef]] = field(default_factory=dict)
-    arenas: weakref.WeakSet[_core.Arena] = field(default_factory=weakref.WeakSet)
+    # All that are still mapped, by their keeper's process.
+    arenas: MutableMapping[tuple[int, int], _core.Arena] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
     lock: threading.RLock = field(default_factory=threading.RLock)
     is_watched: bool = False
     known_node: str | None = None
@@ -76,13 +80,14 @@ class Session:
             _core.set_sender(bytes.fromhex(self.known_node or ""))
         return self.known_node
 
-    def join(self, name: str, memory: NDArray[np.uint8]) -> _core.Arena:
+    def join(self, name: str, keeper: tuple[int, int], memory: NDArray[np.uint8]) -> _core.Arena:
+        """Take a place in an arena: one, however many threads and coroutines ask at once."""
         with self.lock:
             if self is not current():
                 raise Broken(RAY_SHUT_DOWN)
-            arena = _core.Arena(memory)
-            self.arenas.add(arena)
-        _admission.record_mapping(name, memory)
+            if (arena := self.arenas.get(keeper)) is None:
+                arena = self.arenas[keeper] = _core.Arena(memory)
+                _admission.record_mapping(name, memory)
         return arena
 
     def adopt(self, name: str, attachment: Attachment) -> Attachment:
@@ -138,7 +143,7 @@ def _leave_all() -> None:
         _begin_anew()
         ended.attachments.clear()
         ended.unclaimed.clear()
-    for arena in list(ended.arenas):
+    for arena in list(ended.arenas.values()):
         arena.abandon(RAY_SHUT_DOWN)
 
 

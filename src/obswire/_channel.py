@@ -190,7 +190,13 @@ class Channel(Handle):
         error. A program that restarts its actors should call `close` instead.
         """
         is_one = isinstance(refs, ray.ObjectRef | ray.ObjectRefGenerator)
-        tasks = [_ending_of(ref) for ref in ([refs] if is_one else refs)]
+        tasks = [refs] if is_one else list(refs)
+        for task in tasks:
+            if not isinstance(task, ray.ObjectRef):
+                raise TypeError(
+                    f"`close_after` takes object refs, not a {type(task).__name__}. Give it the "
+                    "results of `.remote()` calls to functions that return rather than yield."
+                )
         if not run(self._link.ask("close_after", tasks)):
             raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
 
@@ -217,13 +223,3 @@ def _checked_maxsize(maxsize: Any) -> int:
     if maxsize < 1:
         raise ValueError(f"maxsize={maxsize!r} must be at least 1; None sets no limit.")
     return min(operator.index(maxsize), 2**32)
-
-
-def _ending_of(task: Any) -> ray.ObjectRef:
-    if isinstance(task, ray.ObjectRefGenerator):
-        return task.completed()
-    if not isinstance(task, ray.ObjectRef):
-        raise TypeError(
-            f"`close_after` takes the results of `.remote()` calls, not a {type(task).__name__}."
-        )
-    return task

@@ -77,7 +77,7 @@ class Home(Keeper):
             await asyncio.to_thread(_admission.add_transit, self._settings.name, self._budget.total)
             self._has_transit = True
 
-    # ---- Processes that cannot map the arena. Each returns None if it took over `seconds`. ----
+    # ---- Processes that cannot map the arena. None or False means: not now. ----
 
     async def send(self, message: Packed, seconds: float) -> int | None:
         await self._admit_transit()
@@ -85,11 +85,16 @@ class Home(Keeper):
             return await run_async(self._port.send(message, Deadline(seconds)))
         return None
 
-    async def receive(self, seconds: float) -> Packed | None:
+    async def receive(self) -> Packed | None:
+        """Never waits, or it could take a message for a caller that has died meanwhile."""
         await self._admit_transit()
         with contextlib.suppress(Expired):
-            return (await run_async(self._port.receive(Deadline(seconds), to_copy=True))).packed()
+            return (await run_async(self._port.receive(Deadline(0), to_copy=True))).packed()
         return None
+
+    async def wait_for_message(self, seconds: float) -> None:
+        with contextlib.suppress(Expired):
+            await run_async(self._port.persist(lambda: self._arena.has_newer(0), Deadline(seconds)))
 
     async def newest(self, newer_than: int, seconds: float) -> Packed | None:
         await self._admit_transit()
@@ -180,10 +185,9 @@ async def _ticket_of(branch: Branch) -> Ticket:
 async def _failure_of(ref: ray.ObjectRef) -> BaseException | None:
     try:
         await ref
-    except ray.exceptions.RaySystemError:
-        return None  # the task ended well, but its result cannot be unpickled here
     except Exception as error:
-        return error
+        # A bare system error means that the task ended well, but we cannot unpickle its result.
+        return None if type(error) is ray.exceptions.RaySystemError else error
     return None
 
 

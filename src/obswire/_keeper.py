@@ -28,6 +28,7 @@ class Settings:
     capacity: int | None  # None asks for the default
     on_full: str
     maxsize: int = 0
+    lends: bool = True  # whether users get views, and so can be told to keep fewer
     has_outposts: bool = True  # without them, other nodes call the home keeper for each message
 
     @property
@@ -80,7 +81,7 @@ class Keeper:
         _core.format_arena(view, secrets.randbits(63), settings.on_full, settings.maxsize)
         self._settings = settings
         self._node = str(_ray.node_id())
-        self._arena = _attachments.current().join(settings.name, view)
+        self._arena = _attachments.current().join(settings.name, _core.this_process(), view)
         self._pins = Pins()
         self._port = Port(self._arena, self._pins)
         self._tasks: set[asyncio.Task[None]] = set()

@@ -104,9 +104,8 @@ class Link:
             attachment = yield from self._attach(deadline)
         if not is_local or attachment is None:
             return RemotePort(keeper, self._session.unclaimed.setdefault(settings.name, deque()))
-        return Port(
-            attachment.arena, RemoteKeeper(attachment.outpost or keeper), attachment.crowded
-        )
+        on_crowded = attachment.crowded if settings.lends else None
+        return Port(attachment.arena, RemoteKeeper(attachment.outpost or keeper), on_crowded)
 
     def _attach(self, deadline: Deadline) -> Steps[Attachment | None]:
         name, keeper = self.address.settings.name, self.keeper
@@ -119,7 +118,7 @@ class Link:
             self._is_unmappable = True
             return None
         memory = yield from answer(ticket.memory, deadline.left(_JOIN_GRACE))
-        arena = self._session.join(name, memory)
+        arena = self._session.join(name, ticket.keeper_process, memory)
         if not (
             yield from answer(local_keeper.sees.remote(os.getpid()), deadline.left(_JOIN_GRACE))
         ):

@@ -81,7 +81,7 @@ class Port:
     arena: _core.Arena
     keeper: Keeper
     # Called before a copy is handed out because too much is kept. If it raises, nothing is taken.
-    on_crowded: Callable[[], None] = lambda: None
+    on_crowded: Callable[[], None] | None = None
 
     def persist(self, attempt: Callable[[], T | _core.Wait], deadline: Deadline) -> Steps[T]:
         """Repeat an attempt on the arena until it has an answer."""
@@ -144,7 +144,7 @@ class Port:
         lease = _core.Lease(self.arena)
         try:
             yield from self.persist(lambda: lease.take(to_copy), deadline)
-            if lease.crowded:
+            if lease.crowded and self.on_crowded:
                 self.on_crowded()
             received = yield from self._claim(lease, deadline)
         except BaseException:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+import logging
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,23 @@ class Branch:
         try:
             return await run_async(answer(getattr(self.outpost, method).remote(*args), seconds))
         except Broken:
-            self.is_lost = True
+            self._give_up()
             raise
+
+    def _give_up(self) -> None:
+        """An outpost that nobody serves must die, so that its node's users get a new one."""
+        self.is_lost = True
+        ray.kill(self.outpost)
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
+        try:
+            yield
+        except Broken:  # the outpost is dead, or the channel was destroyed
+            pass
+        except Exception:
+            logging.getLogger("obswire").exception("Giving up the outpost on node %s", self.node)
+            self._give_up()
 
     async def raise_flags(self, flags: int, seconds: float = float("inf")) -> None:
         with contextlib.suppress(Broken, Expired):
@@ -90,20 +106,18 @@ class Inbound(Branch):
 
     async def run(self, after: "asyncio.Task[None] | None") -> None:
         """Move messages until the outpost is drained or dead, but none before `after` is done."""
+        if after is not None:
+            await asyncio.wait([after])
         pulling = asyncio.create_task(self._pull())
-        try:
-            if after is not None:
-                await asyncio.wait([after])
-            with contextlib.suppress(Broken):  # the channel was destroyed
-                while (next_up := await self._parcels.get()) is not None:
-                    await self._unload(*next_up)
-                    del next_up
-        finally:
-            pulling.cancel()
+        pulling.add_done_callback(lambda _: self._parcels.put_nowait(None))
+        while (next_up := await self._parcels.get()) is not None:
+            with self._serving():
+                await self._unload(*next_up)
+            del next_up
 
     async def _pull(self) -> None:
         wanted = 0
-        try:
+        with self._serving():
             while True:
                 await self._window.acquire()
                 granted = wanted if wanted > INLINE_LIMIT else 0
@@ -121,10 +135,6 @@ class Inbound(Branch):
                 wanted = max(parcel.next_size, share)
                 self._note(parcel)
                 self._parcels.put_nowait((parcel, asyncio.create_task(_fetch(parcel)), used))
-        except Broken:
-            pass
-        finally:
-            self._parcels.put_nowait(None)
 
     def _note(self, parcel: Parcel) -> None:
         known = self._known.totals
@@ -206,7 +216,7 @@ class Outbound(Branch):
         def has_news() -> bool | _core.Wait:
             return self._port.arena.has_newer(self._version)
 
-        with contextlib.suppress(Broken):
+        with self._serving():
             try:
                 while await run_async(self._port.persist(has_news, Deadline(None))):
                     await self.catch_up()

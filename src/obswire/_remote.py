@@ -1,5 +1,6 @@
 """A channel as seen by a process that cannot map it: each message is a call to the home keeper."""
 
+import asyncio
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,8 +29,13 @@ class RemotePort:
         if packed.size > INLINE_LIMIT:
             packed = ray.put(packed)  # once, however many calls it takes
         while True:
-            # With no limit of our own: only the keeper can say whether it was sent.
-            order: int | None = yield from answer(self.keeper.send.remote(packed, _slice(deadline)))
+            call = self.keeper.send.remote(packed, _slice(deadline))
+            try:
+                # With no limit of our own: only the keeper can say whether it was sent.
+                order: int | None = yield from answer(call)
+            except (asyncio.CancelledError, KeyboardInterrupt):
+                ray.cancel(call)
+                raise
             if order is not None:
                 return order
             _check(deadline)
@@ -39,7 +45,7 @@ class RemotePort:
             try:
                 call, is_fresh = self.unclaimed.popleft(), False
             except IndexError:
-                call, is_fresh = self.keeper.receive.remote(_slice(deadline)), True
+                call, is_fresh = self.keeper.receive.remote(), True
             try:
                 packed = yield from answer(call, _patience(deadline))
                 if packed is not None:
@@ -50,6 +56,8 @@ class RemotePort:
                 raise
             if is_fresh:
                 _check(deadline)
+                waiting = self.keeper.wait_for_message.remote(_slice(deadline))
+                yield from answer(waiting, _patience(deadline))
 
     def send_all(self, messages: Sequence[Message]) -> Steps[None]:
         if not (yield from answer(self.keeper.send_all.remote(list(map(Packed.of, messages))))):

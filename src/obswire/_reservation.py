@@ -38,7 +38,7 @@ class Reservation:
 
     def finish(self, deadline: Deadline, send: Callable[[Message], Steps[Any]]) -> Steps[None]:
         """Send the slot. `send` is for when it has no block that may be queued."""
-        self.slot._end(settle=True)
+        self.slot._end(check=True)
         port, block, memory = self._port, self._block, self._memory
         if isinstance(port, Port) and block is not None:
             if block is not memory:
@@ -51,7 +51,7 @@ class Reservation:
 
     def discard(self) -> Steps[None]:
         """Give up the block, if it was not sent. Views of it may live on, like a batch's."""
-        self.slot._end(settle=False)
+        self.slot._end(check=False)
         port, block = self._port, self._block
         del self._block, self._memory
         if isinstance(port, Port) and block is not None:

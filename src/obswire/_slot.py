@@ -7,72 +7,91 @@ import numpy as np
 from obswire import _core
 from obswire._arrays import as_array, describe
 from obswire._errors import Released, ShapeError
-from obswire._tree import KeyPath, children, format_path, map_leaves
+from obswire._tree import KeyPath, children, format_path
 
 
 class Slot:
     """What `Channel.reserve` yields. Its arrays are uninitialised until you write them.
 
-    A number in the model value is a 0-d array here, and arrives as a number again.
+    Assigning to an item, at any depth, copies in. The new value may broadcast, and is cast only
+    within its kind. A number in the model is a 0-d array here, and arrives as a number again.
     """
 
     __module__ = "obswire"
 
     def __init__(self, message: _core.Lease) -> None:
         self._arrays = _core.decode_slot(message)
-        # The containers that the user sees are copies, so that rebinding an item can be noticed.
-        self._shown = _UNSEEN
+        self._shown = None  # the same arrays, in containers whose items cannot be rebound
 
     @property
     def value(self) -> Any:
         """The whole value, shaped as its model."""
-        if self._shown is _UNSEEN:
-            self._shown = map_leaves(_same, self._open())
-        self._open()
+        if self._shown is None:
+            self._shown = _show(self._open(), ())
         return self._shown
 
     @value.setter
     def value(self, new: Any) -> None:
         _copy_in(self._open(), new, ())
-        self._shown = _UNSEEN
 
     def __getitem__(self, key: Any) -> Any:
-        if self._shown is _UNSEEN and type(part := self._open()[key]) is np.ndarray:
-            return part
-        return self.value[key]
+        part = self._open()[key]
+        return self.value[key] if isinstance(part, dict | list | tuple) else part
 
     def __setitem__(self, key: Any, new: Any) -> None:
-        """Copy `new` in. It may broadcast, and is cast only within its kind."""
         arrays = self._open()
         if isinstance(arrays, np.ndarray):
-            arrays[key] = new
-            return
-        _copy_in(arrays[key], new, (key,))
-        if isinstance(self._shown, dict | list):
-            self._shown[key] = map_leaves(_same, arrays[key])
+            part = np.asarray(arrays[key])  # a copy, if the key is no slice
+            _copy_in(part, new, (key,))
+            arrays[key] = part
+        else:
+            _copy_in(arrays[key], new, (key,))
 
     def _open(self) -> Any:
         if self._arrays is _ENDED:
             raise Released("This slot's `with` block has ended. Reserve another.")
         return self._arrays
 
-    def _end(self, *, settle: bool) -> None:
-        """Drop the views. To settle is to first copy in whatever was put in their places."""
+    def _end(self, *, check: bool) -> None:
+        """Drop the views, after checking that no item was added to their containers or removed."""
         arrays, shown = self._arrays, self._shown
         self._arrays, self._shown = _ENDED, None
-        if settle and shown is not _UNSEEN:
+        if check and shown is not None:
             _copy_in(arrays, shown, ())
 
     def __repr__(self) -> str:
         return f"<Slot: {'ended' if self._arrays is _ENDED else describe(self._arrays)}>"
 
 
-_UNSEEN: Any = object()
 _ENDED: Any = object()
 
 
-def _same(leaf: Any) -> Any:
-    return leaf
+class _CopiesIn:
+    path: KeyPath
+
+    def __setitem__(self: Any, key: Any, new: Any) -> None:
+        _copy_in(self[key], new, (*self.path, key))
+
+
+class _Dict(_CopiesIn, dict[Any, Any]):
+    def update(self, *others: Any, **items: Any) -> None:
+        for key, new in dict(*others, **items).items():
+            self[key] = new
+
+
+class _List(_CopiesIn, list[Any]):
+    pass
+
+
+def _show(node: Any, path: KeyPath) -> Any:
+    if (pairs := children(node)) is None:
+        return node
+    parts = {key: _show(part, (*path, key)) for key, part in pairs}
+    if isinstance(node, tuple):
+        return tuple(parts.values())
+    shown = _Dict(parts) if isinstance(node, dict) else _List(parts.values())
+    shown.path = path
+    return shown
 
 
 def _copy_in(target: Any, new: Any, path: KeyPath) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -72,12 +72,11 @@ class Nap:
 
     async def wait_async(self) -> None:
         # Coroutines that wait for the same thing share one sleeping thread.
-        loop = asyncio.get_running_loop()
-        key = loop, self.wait.key
+        key = self.wait.key
         if (nap := _naps.get(key)) is None or nap.done():
-            nap = _naps[key] = loop.run_in_executor(_threads, self.wait.sleep, self.slice)
-            nap.add_done_callback(lambda _: _naps.get(key) is nap and _naps.pop(key))
-        await asyncio.wait([nap], timeout=min(self.seconds, self.slice))
+            nap = _naps[key] = _threads.submit(self.wait.sleep, self.slice)
+            nap.add_done_callback(lambda _: _naps.pop(key, None))
+        await asyncio.wait([asyncio.wrap_future(nap)], timeout=min(self.seconds, self.slice))
 
 
 @dataclass(slots=True)
@@ -134,7 +133,7 @@ class Copy:
 Steps = Generator[Nap | Call | Copy, Any, T]
 
 _threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="obswire")
-_naps: dict[object, "asyncio.Future[None]"] = {}
+_naps: dict[object, Future[None]] = {}
 
 
 def run(steps: Steps[T]) -> T:

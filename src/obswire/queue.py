@@ -150,7 +150,13 @@ class _Items(Channel):
 
     def __init__(self, capacity: int | str | None, maxsize: int, node: str | None) -> None:
         self._link = Link.create(
-            "queue", capacity, node, on_full="block", maxsize=maxsize, has_outposts=False
+            "queue",
+            capacity,
+            node,
+            on_full="block",
+            maxsize=maxsize,
+            lends=False,
+            has_outposts=False,
         )
 
     def count(self) -> int:

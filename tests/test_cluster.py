@@ -17,6 +17,7 @@ from support import STORE_SIZE, MiB, eventually, run_program
 
 import obswire as ow
 import obswire.queue
+from obswire._admission import measure_node
 
 pytestmark = [
     pytest.mark.own_ray,
@@ -102,16 +103,19 @@ def test_far_messages_arrive_in_order_and_before_the_close(far, far_node):
 
 
 def test_a_full_channel_blocks_far_senders_and_a_close_waits_for_them(far):
-    free = ray.get(far(ow.safe_capacity))
+    def admitted(name):
+        return [(a.capacity, a.transit) for a in measure_node().arenas if a.name == name]
+
     with ow.Channel(4 * MiB) as channel:
         count = ray.get(far(send_until_full, channel, frame()))
         stats = channel.stats()
         assert stats.queued == count and channel.capacity < stats.queued_bytes
         assert stats.queued_bytes <= 2 * channel.capacity + channel.max_message_size
-        assert ray.get(far(ow.safe_capacity)) < free - 3 * MiB
+        name, expected = channel._link.address.settings.name, channel.max_message_size
+        assert admitted(name) == ray.get(far(admitted, name)) == [(4 * MiB, expected)]
         channel.close()
         assert [batch[0] for batch in channel] == list(range(count))
-    eventually(lambda: ray.get(far(ow.safe_capacity)) >= free)
+    eventually(lambda: not ray.get(far(admitted, name)))
 
 
 def test_maxsize_and_dropping_hold_across_nodes(far):

@@ -28,6 +28,8 @@ def through(channel, value):
 def test_values_cross_processes_exactly_and_as_views(channel):
     @ray.remote
     def send_all():
+        from samples import COMPILED, PICKLED  # pickled with this task, a longlong would change
+
         for value in (COMPILED | PICKLED).values():
             channel.send(value)
 

@@ -5,6 +5,9 @@ set -euo pipefail
 shopt -s inherit_errexit
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# Without cached bytecode, each of the hundreds of workers that the tests start compiles Ray anew.
+unset PYTHONDONTWRITEBYTECODE
+
 work=$(mktemp -d)
 trap 'wait; rm -rf "$work"' EXIT
 export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$work/mamba}

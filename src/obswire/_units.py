@@ -22,7 +22,9 @@ def parse_size(size: float | str, name: str = "size") -> int:
         if match is None:
             raise ValueError(f"{name}={size!r} is not a size: {_HOW}")
         power = "kmgt".index(match["prefix"].lower()) + 1 if match["prefix"] else 0
-        amount: float = int(Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power)
+        amount: float = int(
+            Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power
+        )
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         amount = size
     else:

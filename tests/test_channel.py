@@ -63,6 +63,7 @@ def test_arrays_are_read_only_unless_asked(channel):
     assert batch.zero_copy and batch.copy().tolist() == [1, 0, 0, 0]
 
 
+@pytest.mark.filterwarnings("error::obswire.RetentionWarning")
 def test_threads_share_a_handle(channel):
     def send(name):
         for number in range(300):

@@ -351,6 +351,10 @@ cdef class Arena:
         return self.checked().header.bytes[<int>OW_QUEUED]
 
     @property
+    def held(self):
+        return self.checked().header.count[<int>OW_HELD]
+
+    @property
     def held_bytes(self):
         return self.checked().header.bytes[<int>OW_HELD]
 

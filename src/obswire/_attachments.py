@@ -23,6 +23,7 @@ from obswire._errors import Broken, RetentionWarning
 from obswire._units import format_size
 
 _WATCH_EVERY = 0.2
+_FEW = 8
 
 RAY_SHUT_DOWN = (
     "This channel belongs to a Ray that this process has since left with `ray.shutdown()`, or to "
@@ -41,7 +42,9 @@ class Attachment:
 
     def crowded(self) -> None:
         """Warn, once, at the line of the user's that is receiving."""
-        if self.has_warned:
+        # A few receivers at work can also leave no fit for a moment, and are not to blame.
+        is_slight = self.arena.held < _FEW and self.arena.held_bytes < self.arena.max_message_size
+        if self.has_warned or is_slight:
             return
         self.has_warned = True
         frame, level = sys._getframe(), 1

@@ -289,7 +289,7 @@ def kill_from_outside(channel):
 def kill_with_the_lock(channel):
     keeper = channel._link.keeper
     ray.get(keeper.__ray_call__.remote(lambda _: _core.die_at("receive: locked")))
-    keeper.receive.remote(0)
+    keeper.receive.remote()
 
 
 @pytest.mark.parametrize("kill", [kill_from_outside, kill_with_the_lock])

@@ -54,6 +54,18 @@ def test_memory_is_reused_only_once_its_value_is_gone(latest):
     assert len(addresses) == 1 and not kept.any()
 
 
+def test_layers_are_copied_once_and_a_kept_statistic_keeps_none_of_them(latest):
+    def next_value():
+        latest.publish({"mean": np.ones(4), "layers": [np.ones(MiB // 128) for _ in range(20)]})
+        return latest.get()[1]
+
+    value = next_value()
+    mean, address = value["mean"], value["layers"][0].ctypes.data
+    assert len({id(layer.base) for layer in value["layers"]}) == 1
+    del value
+    assert next_value()["layers"][0].ctypes.data == address and mean.sum() == 4
+
+
 def test_asking_for_news_makes_no_ray_call(latest):
     latest.publish("weights")
     keeper = psutil.Process(ray.get(latest._link.keeper.ticket.remote()).keeper_process[0])

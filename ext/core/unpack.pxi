@@ -301,12 +301,12 @@ cdef object array_of(Reader* reader, const char* data, uint64_t size, dtype, int
     return array
 
 
-def decode(Lease message not None):
-    """The value in a message, as views of it."""
+def decode(Lease message not None, handles=None, uint64_t detach_below=0):
+    """The value in a message, as views of it, except for arrays under `detach_below` bytes."""
     cdef Reader reader
     reader.base, reader.writable = <PyObject*>message, message.writable
-    reader.detach_below, reader.as_slot = 0, False
-    return unpack(&reader, message.data, message.claim.size, None)
+    reader.detach_below, reader.as_slot = detach_below, False
+    return unpack(&reader, message.data, message.claim.size, handles)
 
 
 def decode_slot(Lease message not None):

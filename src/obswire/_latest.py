@@ -11,6 +11,9 @@ from obswire._port import Port, Received
 from obswire._remote import RemotePort
 from obswire._steps import Deadline, Expired, Steps, run
 
+# A small array that is kept, such as a statistic, must not keep its whole version's memory.
+_DETACH_BELOW = 2**14
+
 
 class Latest(Handle):
     """Hands the newest version of a value to any number of readers, with one transfer per node.
@@ -67,7 +70,7 @@ class Latest(Handle):
                 f"No version above {newer_than} was published within {deadline.timeout:g} s. "
                 "Go on with the one you have, or allow a longer `timeout`."
             ) from None
-        return received.order, _core.batch_of(received.lease, received.handles, True).value
+        return received.order, _core.decode(received.lease, received.handles, _DETACH_BELOW)
 
     @property
     def version(self) -> int:

@@ -2,12 +2,13 @@
 
 import functools
 
-import obswire.queue
 import pytest
 from harness import check_delivery
 from messages import blob
 from peers.base import Pushing
 from peers.via_ray import QueuePipe
+
+import obswire.queue
 
 MAXSIZE = 1024
 

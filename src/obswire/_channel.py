@@ -90,19 +90,20 @@ class Channel(Handle):
         Raises what `send` does.
         """
         model, deadline = _reservation.model(like), Deadline(timeout)
-        reservation = run(
+        reservation = Reservation.at_once(self._outbox, model) or run(
             self._write(model, deadline, lambda p: Reservation.make(p, model, deadline))
         )
         try:
             yield reservation.slot
+            if reservation.finish_at_once():
+                return
             deadline = Deadline(timeout)
             try:
                 run(reservation.finish(deadline, lambda copy: self._send(copy, deadline)))
             except Expired:
                 raise self._full(model, deadline) from None
         finally:
-            with contextlib.suppress(Broken):
-                run(reservation.discard())
+            reservation.discard()
 
     def _send(self, message: Message, deadline: Deadline) -> Steps[Any]:
         return self._write(message, deadline, lambda port: port.send(message, deadline))

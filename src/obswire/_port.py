@@ -84,13 +84,7 @@ class Port:
     on_crowded: Callable[[], None] | None = None
 
     def persist(self, attempt: Callable[[], T | _core.Wait], deadline: Deadline) -> Steps[T]:
-        """Repeat an attempt on the arena until it has an answer."""
-        while isinstance(outcome := attempt(), _core.Wait):
-            left = deadline.left(_LOCK_GRACE if outcome.for_lock else 0)
-            if left <= 0:
-                raise Expired
-            yield Nap(outcome, left, self.keeper.dozer(outcome), deadline.keep_cpu_for())
-        return outcome
+        return persist(attempt, deadline, self.keeper)
 
     def send(
         self, message: Message, deadline: Deadline, *, relayed: bool = False, order: int = 0
@@ -99,7 +93,7 @@ class Port:
         lease = yield from self.acquire(message, deadline, relayed)
         try:
             yield Copy(partial(message.write, lease), message.size)
-            return (yield from self.commit(lease, deadline, order))
+            return (yield from commit(lease, deadline, order))
         finally:
             lease.free()
 
@@ -111,7 +105,7 @@ class Port:
                 leases.append((yield from self.acquire(message, Deadline(0))))
                 yield Copy(partial(message.write, leases[-1]), message.size)
             for lease in leases:
-                yield from self.commit(lease, Deadline(None))
+                yield from commit(lease, Deadline(None))
         finally:
             for lease in leases:
                 lease.free()
@@ -132,12 +126,6 @@ class Port:
             lease.free()
             raise
         return lease
-
-    def commit(self, lease: _core.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
-        # The message is written, so the lock gets its grace afresh.
-        rest = Deadline(max(deadline.left(), 0))
-        yield from self.persist(lambda: lease.commit(order), rest)
-        return lease.order
 
     def receive(self, deadline: Deadline, *, to_copy: bool = False) -> Steps[Received]:
         """The oldest message: lent if that cannot block senders, and otherwise a copy."""
@@ -191,6 +179,26 @@ class Port:
             handles = (yield from self.keeper.pinned(copy.token, deadline)) if copy.token else None
             if handles or not copy.token:  # or else it was replaced, and its handles let go
                 return Received(copy, handles, copy.order)
+
+
+def persist(
+    attempt: Callable[[], T | _core.Wait], deadline: Deadline, keeper: Keeper | None = None
+) -> Steps[T]:
+    """Repeat an attempt until it has an answer. Waiting for the lock alone needs no keeper."""
+    while isinstance(outcome := attempt(), _core.Wait):
+        left = deadline.left(_LOCK_GRACE if outcome.for_lock else 0)
+        if left <= 0:
+            raise Expired
+        in_ray = keeper.dozer(outcome) if keeper else None
+        yield Nap(outcome, left, in_ray, deadline.keep_cpu_for())
+    return outcome
+
+
+def commit(lease: _core.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
+    # The message is written, so the lock gets its grace afresh.
+    rest = Deadline(max(deadline.left(), 0))
+    yield from persist(lambda: lease.commit(order), rest)
+    return lease.order
 
 
 def put_back(lease: _core.Lease) -> None:

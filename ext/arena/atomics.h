@@ -96,7 +96,9 @@ OW_DEFINE_ATOMICS(32)
 OW_DEFINE_ATOMICS(64)
 
 static inline unsigned ow_lowest_bit(uint64_t bits) { return (unsigned)__builtin_ctzll(bits); }
-static inline unsigned ow_highest_bit(uint64_t bits) { return 63 - (unsigned)__builtin_clzll(bits); }
+static inline unsigned ow_highest_bit(uint64_t bits) {
+    return 63 - (unsigned)__builtin_clzll(bits);
+}
 
 #endif
 #endif

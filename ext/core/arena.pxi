@@ -2,7 +2,7 @@
 
 cdef uint64_t FIRST_WAIT = 10 * OW_MILLISECOND  # longer waits are Python's
 cdef uint64_t NO_LIMIT = 0xFFFFFFFFFFFFFFFFULL
-cdef dict ON_FULL = {"block": OW_BLOCK, "drop_oldest": OW_DROP_OLDEST, "keep_newest": OW_KEEP_NEWEST}
+cdef dict ON_FULL = dict(block=OW_BLOCK, drop_oldest=OW_DROP_OLDEST, keep_newest=OW_KEEP_NEWEST)
 
 SHUT, SEALED, FAILED, DESTROYED = OW_SHUT, OW_SEALED, OW_FAILED, OW_DESTROYED
 
@@ -20,7 +20,7 @@ cpdef double seconds_of(timeout) except -1:
 
 
 cdef inline int64_t patience_for(timeout) except -1:
-    """How long to wait here. Python starts the clock afterwards, so this must be small beside it."""
+    """How long to wait here. Python starts the clock afterwards, so it must be a small share."""
     return FIRST_WAIT if timeout is None or seconds_of(timeout) >= 0.2 else 0
 
 
@@ -238,11 +238,12 @@ cdef class Arena:
         batch = new_batch(lease)
         if not self.is_usable():
             return None
-        while (status := ow_take(&self.arena, &lease.claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
+        cdef ow_claim* claim = &lease.claim
+        while (status := ow_take(&self.arena, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return None
         lease.join(self)
-        lease.data, lease.writable = self.base + lease.claim.offset, writable
+        lease.data, lease.writable = self.base + claim.offset, writable
         return batch
 
     # ---- Single attempts, which return a Wait if they should be made again ----

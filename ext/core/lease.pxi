@@ -122,7 +122,8 @@ cdef class Lease:
         """Take the oldest message. False if it is over `limit` bytes; `size` then says how many."""
         cdef ow_wait wait
         cdef ow_take_mode mode = OW_TAKE_BRIEFLY if to_copy else OW_TAKE_ANY
-        return self.finish(ow_take(self.checked(False), &self.claim, mode, limit, &wait), &wait, True)
+        cdef ow_status status = ow_take(self.checked(False), &self.claim, mode, limit, &wait)
+        return self.finish(status, &wait, True)
 
     def put_back(self):
         """Return a message that was taken to its place in the queue."""

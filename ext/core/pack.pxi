@@ -73,7 +73,8 @@ cdef class Packet:
                     raise changed_meanwhile()
             self.plan = new_plan(&self.signature, self.columns, self.table.size, self.has_repeats)
             self.columns = None
-        self.size += self.plan.head.table_offset + padded(self.table.size, ALIGNMENT) + END_OF_STREAM
+        self.size += self.plan.head.table_offset + padded(self.table.size, ALIGNMENT)
+        self.size += END_OF_STREAM
         return 0
 
     cdef inline bint needs_pickle(self) noexcept:
@@ -149,7 +150,8 @@ cdef class Packet:
     cdef bint add_dtype(self, dtype) except -1:
         """False if the dtype is one that only pickle can describe."""
         cdef int number = dtype_number(dtype)
-        cdef uint8_t code = dtype_codes[number] if 0 <= number < NPY_NTYPES_LEGACY else SPELLED_DTYPE
+        cdef bint is_builtin = 0 <= number < NPY_NTYPES_LEGACY
+        cdef uint8_t code = dtype_codes[number] if is_builtin else SPELLED_DTYPE
         if code != SPELLED_DTYPE and (
             <PyObject*>dtype == common_dtypes[code]
             or (dtype_is_native(dtype) and dtype.metadata is None)
@@ -197,7 +199,8 @@ cdef class Packet:
                 self.pickled = True
         if self.columns is not None:
             self.describe("rows" if ndim else "cell", dtype, value.shape[1:])
-        return self.add_leaf(value, rows, rows * row_items, rows * row_items * dtype_size(dtype), True)
+        return self.add_leaf(value, rows, rows * row_items,
+                             rows * row_items * dtype_size(dtype), True)
 
     cdef inline int add_leaf(self, source, uint64_t rows, uint64_t items, uint64_t size,
                              bint is_array) except -1:
@@ -387,7 +390,7 @@ cdef inline void store(char* target, uint64_t number) noexcept:
 
 
 cdef inline uint64_t clear_padding(char* target, uint64_t size) noexcept:
-    """Before `size` bytes are written, zero the rest of their last line. Returns the two sizes' sum."""
+    """Before `size` bytes are written, zero the rest of their last line. Returns the total."""
     if size % ALIGNMENT:
         memset(target + size - size % ALIGNMENT, 0, ALIGNMENT)
     return padded(size, ALIGNMENT)

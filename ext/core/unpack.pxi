@@ -78,7 +78,8 @@ cdef object unpack(Reader* reader, const char* message, uint64_t size, handles):
     cdef const char* table = message + head.table_offset
     reader.signature = Cursor(signature, signature + head.signature_size)
     reader.table = Cursor(table, table + head.table_size)
-    reader.leaves = Cursor(table + padded(head.table_size, ALIGNMENT), message + size - END_OF_STREAM)
+    reader.leaves = Cursor(table + padded(head.table_size, ALIGNMENT),
+                           message + size - END_OF_STREAM)
     repeatable = [] if head.has_repeats else None
     reader.repeatable = <PyObject*>repeatable if head.has_repeats else NULL
 
@@ -262,7 +263,8 @@ cdef tuple read_pickle(Reader* reader):
     for size in sizes:
         if size < 0:
             raise damaged("a buffer has a negative size")
-        buffers.append(array_of(reader, read_leaf(&blob, size), size, common_dtype(UINT8), 1, &size))
+        buffer = array_of(reader, read_leaf(&blob, size), size, common_dtype(UINT8), 1, &size)
+        buffers.append(buffer)
     if blob.at != blob.end:
         raise damaged("its lengths do not add up to its size")
     return payload, buffers

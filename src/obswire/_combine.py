@@ -9,7 +9,7 @@ from obswire._batch import Batch
 from obswire._collectors import Collector, Gathered, Lists, Nothing, Written
 from obswire._errors import ShapeError
 from obswire._sequences import Sequences
-from obswire._tree import KeyPath, children, default_factory, map_leaves, rebuild
+from obswire._tree import KeyPath, children, default_factory, key_difference, map_leaves, rebuild
 
 
 def stack(items: Iterable[Any], *, out: Any = None) -> Any:
@@ -155,13 +155,8 @@ class _Branch(Collector):
         )
 
     def _other_keys(self, part: Any) -> ShapeError:
-        missing = [key for key in self._collectors if key not in part]
-        extra = [key for key in part if key not in self._collectors]
-        problems = [f"lacks the keys {missing}"] if missing else []
-        problems += [f"has the extra keys {extra}"] if extra else []
-        return self.error(
-            f"{' and '.join(problems)}, compared with {self._model}: give every item the same keys"
-        )
+        problem = key_difference(part, self._collectors)
+        return self.error(f"{problem}, compared with {self._model}: give every item the same keys")
 
 
 class _OutBranch(_Branch):

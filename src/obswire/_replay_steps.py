@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from obswire._arrays import as_array, describe
 from obswire._columns import Nest
 from obswire._errors import ShapeError
-from obswire._tree import KeyPath, format_path
+from obswire._tree import KeyPath, format_path, key_difference
 
 _NUMBERS = "biufc"
 
@@ -190,11 +190,7 @@ def _difference(nest: Nest, value: Any) -> str:
     elif nest.kind is type(None):
         expected = "None"
     elif issubclass(nest.kind, Mapping) and isinstance(value, Mapping):
-        missing = [key for key in nest.keys if key not in value]
-        extra = [key for key in value if key not in nest.keys]
-        problems = [f"lacks the keys {missing}"] if missing else []
-        problems += [f"has the extra keys {extra}"] if extra else []
-        return f"{' and '.join(problems)}: give every step the keys of the first"
+        return f"{key_difference(value, nest.keys)}: give every step the keys of the first"
     else:
         expected = f"a {nest.kind.__name__} of length {len(nest.keys)}"
     return f"is {describe(value)}, but earlier steps have {expected}: nest every step in one way"

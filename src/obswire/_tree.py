@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,15 @@ class Attribute(str):
 def format_path(path: Sequence[object], root: str = "value") -> str:
     """The expression that reaches a leaf, such as `value['obs'][0]`."""
     return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
+
+
+def key_difference(found: Collection[Any], expected: Collection[Any]) -> str:
+    """How a mapping's keys differ, as in "lacks the keys ['a'] and has the extra keys ['b']"."""
+    missing = [key for key in expected if key not in found]
+    extra = [key for key in found if key not in expected]
+    problems = [f"lacks the keys {missing}"] if missing else []
+    problems += [f"has the extra keys {extra}"] if extra else []
+    return " and ".join(problems)
 
 
 def children(node: object) -> Iterable[tuple[Any, Any]] | None:

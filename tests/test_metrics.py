@@ -35,7 +35,9 @@ def test_the_keeper_sets_a_gauge_for_each_number(channel):
 def test_the_counters_reach_rays_prometheus_endpoint():
     pytest.importorskip("prometheus_client", reason="Ray exports metrics only with ray[default]")
     run_program("""
-        import re, urllib.request
+        import os, re, secrets, urllib.request
+        token = secrets.token_hex(32)
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
         import ray
         import obswire as ow
         from support import STORE_SIZE, eventually
@@ -43,6 +45,7 @@ def test_the_counters_reach_rays_prometheus_endpoint():
         quick = {"_system_config": {"metrics_report_interval_ms": 500}}
         ray.init("local", object_store_memory=STORE_SIZE, include_dashboard=False, **quick)
         local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        local.addheaders = [("Authorization", f"Bearer {token}")]
 
         def shows(pattern):
             try:

@@ -37,18 +37,6 @@ newest_wheel() { find "$PWD/dist" -name "*-$1*.whl" -exec ls -t {} + | sed -n 1p
 # loopback COMMAND...: run a command that starts Ray, with no network but 127.0.0.1.
 loopback() { ../shared/bin/loopback "$@"; }
 
-# winpy ARG...: run Windows CPython under Wine, on loopback too.
-winpy() { LIMIT=900 WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
-
-# install_in_wine WHEEL: give winpy the wheel, with what the tests and tools need.
-install_in_wine() {
-    winpy setup "$1[demo,test]"
-    # A raylet gives up on its agents after 15 s, and under Wine they would spend that compiling.
-    # Some packages ship files that do not compile, which does no harm.
-    python3 -m compileall -qq -j0 -x '[/\\](tests?|rllib|serve|train|tune)[/\\]' \
-        "$work/wine/python/Lib" || true
-}
-
 # check TITLE COMMAND...: run one check. A failure does not stop those after it, but fails `verdict`.
 failures=()
 check() {

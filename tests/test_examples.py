@@ -57,9 +57,8 @@ def test_off_policy(tmp_path):
 @pytest.mark.parametrize(
     ("options", "runs"),
     [
-        ("--runners 1 --two-runs parallel", "12"),
         ("--runners 1 --two-runs sequence", "12"),
-        ("--runners 2 --lstm", "1"),
+        ("--runners 2 --two-runs parallel --lstm", "12"),
         ("--runners 1 --plain-ray", "1"),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -82,7 +83,7 @@ def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
 
 @pytest.mark.slow
 def test_fifty_channels_leave_nothing_behind(cluster):
-    def use_one():
+    def use_one(_=None):
         with ow.Channel(8 * MiB) as channel:
             channel.send(frame())
             channel.receive().release()
@@ -92,7 +93,8 @@ def test_fifty_channels_leave_nothing_behind(cluster):
     me = psutil.Process()
     count_open = me.num_handles if os.name == "nt" else me.num_fds
     free, opened = ow.safe_capacity(), count_open()
-    keepers = [use_one() for _ in range(50)]
+    with ThreadPoolExecutor(3) as pool:
+        keepers = list(pool.map(use_one, range(50)))
     assert not psutil.wait_procs(keepers, timeout=30)[1]
     assert not live_channels()
     eventually(lambda: ow.safe_capacity() >= free)

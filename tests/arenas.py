@@ -91,7 +91,9 @@ class Forks:
     def start(self, work, *args):
         """Run `work(channel, *args)` in a new process."""
         process = multiprocessing.get_context("fork").Process(target=self._live, args=(work, args))
+        gc.freeze()  # a child that freed one of our Ray objects would call Ray
         process.start()
+        gc.unfreeze()
         self._processes.append(process)
         return process
 
@@ -106,7 +108,6 @@ class Forks:
         return code
 
     def _live(self, work, args):
-        gc.freeze()  # freeing one of the parent's Ray objects would call Ray
         port = Port(_core.Arena(self._memory), Pins())
 
         def own_port(deadline, *, writing):

@@ -50,11 +50,9 @@ def assert_same(got, sent):
     """The same types, keys, order, dtypes, shapes and bits."""
     assert type(got) is type(sent)
     if isinstance(sent, np.ndarray | np.generic):
-        assert (got.dtype, got.dtype.metadata, got.shape) == (
-            sent.dtype,
-            sent.dtype.metadata,
-            sent.shape,
-        )
+        assert (got.dtype, got.shape) == (sent.dtype, sent.shape)
+        # numpy 1 unpickles a time's dtype with empty metadata, where it had none.
+        assert (got.dtype.metadata or None) == (sent.dtype.metadata or None)
         if sent.dtype.names:  # field by field, since the padding between them is no data
             for name in sent.dtype.names:
                 assert_same(got[name], sent[name])

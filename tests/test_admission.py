@@ -13,7 +13,7 @@ import ray
 from support import STORE_SIZE, MiB, eventually
 
 import obswire as ow
-from obswire import _admission
+from obswire import _admission, _ray
 from obswire._admission import add_transit, allocate, measure_node, record_mapping
 from obswire._errors import CapacityError
 from obswire._sizing import MIN_CAPACITY, MIN_STORE, TRANSIT_PART
@@ -91,7 +91,12 @@ def test_objects_that_ray_can_spill_leave_as_much_room():
 
 
 def test_pinned_objects_leave_less_room(name):
-    _pinned = ray.get(ray.put(np.zeros(70 * MiB, np.uint8)))
+    ref = ray.put(np.zeros(70 * MiB, np.uint8))
+    # Ray reports refs late. Once it has reported this one, no older report can follow.
+    eventually(lambda: _ray.unreferenced_store_bytes(_ray.node_id()) < 30 * MiB)
+    _pinned = ray.get(ref)
+    del ref
+    eventually(lambda: _ray.unreferenced_store_bytes(_ray.node_id()) > 30 * MiB)
     eventually(lambda: measure_node().store.pinned > 70 * MiB)
     with pytest.raises(CapacityError, match="views pin"):
         allocate(name, 40 * MiB)

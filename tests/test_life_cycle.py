@@ -18,7 +18,7 @@ from obswire._stats import live_channels
 
 
 def keeper_of(channel):
-    return psutil.Process(ray.get(channel._link.keeper.ticket.remote()).keeper_process[0])
+    return psutil.Process(ray.get(channel._link.keeper.__ray_call__.remote(lambda _: os.getpid())))
 
 
 def test_what_an_actor_sent_outlives_it(channel):

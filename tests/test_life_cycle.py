@@ -60,6 +60,7 @@ def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
     with ow.Channel(MiB) as channel:
         channel.send(frame(1))
         batch = channel.receive()
+        gc.collect()  # or the child would free what is left of an earlier Ray, and crash in it
         if (child := os.fork()) == 0:
             status = 1
             try:

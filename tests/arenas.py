@@ -91,9 +91,10 @@ class Forks:
     def start(self, work, *args):
         """Run `work(channel, *args)` in a new process."""
         process = multiprocessing.get_context("fork").Process(target=self._live, args=(work, args))
-        gc.freeze()  # a child that freed one of our Ray objects would call Ray
+        # A child that freed one of our Ray objects would crash in Ray. Its garbage collector
+        # could, and from Python 3.13 so could its dropping of our `atexit` handlers.
+        _kept_alive = gc.get_objects()
         process.start()
-        gc.unfreeze()
         self._processes.append(process)
         return process
 

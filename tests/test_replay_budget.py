@@ -4,9 +4,8 @@ import pickle
 import tracemalloc
 
 import numpy as np
-import psutil
 import pytest
-from support import MiB
+from support import MiB, run_program
 
 import obswire as ow
 from obswire import _facts, _replay_budget
@@ -103,10 +102,17 @@ def test_a_rival_for_the_same_memory_is_noticed(available, monkeypatch):
 
 
 def test_the_first_step_takes_the_memory():
-    replay = ow.ReplayBuffer(max_bytes="128MiB")
-    before = psutil.Process().memory_info().rss
-    replay.append(step(0))
-    assert psutil.Process().memory_info().rss - before > 100 * MiB
+    # In a new process, whose heap has no freed pages to use again.
+    growth = run_program("""
+        import numpy as np, psutil
+        import obswire as ow
+
+        replay = ow.ReplayBuffer(max_bytes="128MiB")
+        before = psutil.Process().memory_info().rss
+        replay.append({"obs": np.ones(250, np.int32), "reward": 0})
+        print(psutil.Process().memory_info().rss - before)
+    """)
+    assert int(growth) > 100 * MiB
 
 
 @pytest.mark.parametrize("next_of", [None, NEXT_OF])

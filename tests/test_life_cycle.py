@@ -99,7 +99,9 @@ def test_fifty_channels_leave_nothing_behind(cluster):
     assert not psutil.wait_procs(keepers, timeout=30)[1]
     assert not live_channels()
     eventually(lambda: ow.safe_capacity() >= free)
-    eventually(lambda: count_open() <= opened + 2, within=90)
+    # Ray 2.49 keeps a socket for each dead actor that lent it a ref, and 2.61 does not.
+    rays_own = 50 if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61) else 0
+    eventually(lambda: count_open() <= opened + rays_own + 2, within=90)
 
 
 PRELUDE = """

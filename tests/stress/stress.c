@@ -240,11 +240,13 @@ static void *tend(void *argument) {
     ow_arena *arena = argument;
     ow_wait wait;
     while (!ow_load32(&keeper_may_stop)) {
+        uint64_t start = ow_os_now();
         if (ow_reap(arena, &wait) == OW_OK && ow_lock(arena, &wait)) {
             audit(arena);
             ow_unlock(arena);
         }
-        ow_os_nap(200 * OW_MICROSECOND);
+        /* An audit of a long queue is slow, and must leave others their share of the lock. */
+        ow_os_nap(200 * OW_MICROSECOND + 3 * (ow_os_now() - start));
     }
     return NULL;
 }

@@ -42,9 +42,10 @@ class Attachment:
 
     def crowded(self) -> None:
         """Warn, once, at the line of the user's that is receiving."""
+        if self.has_warned:
+            return
         # A few receivers at work can also leave no fit for a moment, and are not to blame.
-        is_slight = self.arena.held < _FEW and self.arena.held_bytes < self.arena.max_message_size
-        if self.has_warned or is_slight:
+        if self.arena.held < _FEW and self.arena.held_bytes < self.arena.max_message_size:
             return
         self.has_warned = True
         frame, level = sys._getframe(), 1

@@ -13,7 +13,7 @@ SOURCES = {
         "ext/_core.pyx",
         *sorted(p.as_posix() for p in Path("ext/arena").glob("*.c")),
     ],
-    "obswire._columns": ["ext/_columns.pyx"],
+    "obswire._replay.native": ["src/obswire/_replay/native.pyx"],
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older

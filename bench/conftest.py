@@ -11,7 +11,7 @@ import ray
 from harness import Harness, wait_until_idle
 from senders import Actors
 
-from obswire._offline import offline_environment
+from obswire._ray.offline import offline_environment
 
 STORE_SIZE = 2 * 2**30  # the smallest in which a channel gets its full default capacity
 TIMEOUT = 90  # seconds, after which a stuck case fails and the run goes on

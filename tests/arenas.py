@@ -10,9 +10,9 @@ import numpy as np
 import ray
 
 from obswire import _core
-from obswire._keeper import Pins
-from obswire._port import Port
-from obswire._steps import Deadline, run
+from obswire._keepers.keeper import Pins
+from obswire._transport.port import Port
+from obswire._transport.waiting import Deadline, run
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 

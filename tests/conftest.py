@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from support import STORE_SIZE
 
 import obswire as ow
-from obswire._offline import offline_environment
+from obswire._ray.offline import offline_environment
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,7 @@
 """One roomy machine for each platform, for tables to vary."""
 
-from obswire._facts import Machine, Space
-from obswire._sizing import GiB, KiB
+from obswire._memory.facts import Machine, Space
+from obswire._memory.sizing import GiB, KiB
 
 
 def free(nbytes):

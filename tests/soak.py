@@ -33,7 +33,7 @@ from support import STORE_SIZE, eventually
 
 import obswire as ow
 from obswire import _core
-from obswire._offline import offline_environment
+from obswire._ray.offline import offline_environment
 
 SENDERS, RECEIVERS = 4, 2
 CAPACITY = "2MiB"

@@ -6,7 +6,7 @@ import numpy as np
 import ray
 
 import obswire as ow
-from obswire._offline import offline_environment
+from obswire._ray.offline import offline_environment
 
 SIZE = 2**31 + 2**20
 

@@ -18,7 +18,7 @@ import gymnasium
 import ray
 
 import obswire as ow
-from obswire._offline import offline_environment
+from obswire._ray.offline import offline_environment
 
 STORE_SIZE = 100 * 2**20
 ROLLOUT = 50  # frames for each call to the actor, without a channel

@@ -1,9 +1,9 @@
 """Move observations from Ray actors to learners through shared memory."""
 
-from obswire._admission import safe_capacity, safe_store_size
-from obswire._batch import Batch
-from obswire._channel import Channel
-from obswire._combine import concat, stack
+from obswire._api.channel import Channel
+from obswire._api.latest import Latest
+from obswire._api.slot import Slot
+from obswire._codec.batch import Batch
 from obswire._errors import (
     Broken,
     CapacityError,
@@ -16,11 +16,11 @@ from obswire._errors import (
     ShapeError,
     TooLarge,
 )
-from obswire._latest import Latest
-from obswire._replay import ReplayBuffer
-from obswire._sequences import Sequences
-from obswire._slot import Slot
-from obswire._stats import ProcessStats, Stats
+from obswire._memory.admission import safe_capacity, safe_store_size
+from obswire._replay.buffer import ReplayBuffer
+from obswire._transport.stats import ProcessStats, Stats
+from obswire._values.combine import concat, stack
+from obswire._values.sequences import Sequences
 
 __all__ = [
     "Batch",

@@ -1,6 +1,6 @@
 """`python -m obswire`."""
 
-from obswire._cli import main
+from obswire._cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

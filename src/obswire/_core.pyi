@@ -4,7 +4,7 @@ from typing import Any, Literal, Self, final, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._batch import Batch
+from obswire._codec.batch import Batch
 
 MAX_DEPTH: int
 MAX_LEAVES: int

@@ -9,9 +9,9 @@ from ray.util.queue import Empty, Full
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _core, _errors
-from obswire._channel import Channel
-from obswire._link import Link
-from obswire._steps import Deadline, Expired, run
+from obswire._api.channel import Channel
+from obswire._api.link import Link
+from obswire._transport.waiting import Deadline, Expired, run
 from obswire._units import format_size
 
 __all__ = ["Empty", "Full", "Queue"]

@@ -1,0 +1,81 @@
+"""The life of a slot: getting its room, and sending or discarding it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+from obswire import _core
+from obswire._api.slot import Slot
+from obswire._errors import Broken, TooLarge
+from obswire._transport.port import Message, Packed, Port, bytes_of, commit, persist
+from obswire._transport.proxy import RemotePort
+from obswire._transport.waiting import Deadline, Steps, run
+
+
+def measure_model(like: Any) -> _core.Packet:
+    """`like`, measured so that each of its arrays gets room of its own."""
+    packet = _core.pack(like, merge_repeats=False)
+    if packet.pickled:
+        raise TypeError(
+            "`reserve` takes dicts, lists and tuples of plain numpy arrays, numbers and strings. "
+            "This value holds something else, which needs pickle: use `send`."
+        )
+    return packet
+
+
+class Reservation:
+    """The slot is the block itself if that may be kept, and otherwise private memory."""
+
+    def __init__(self, block: _core.Lease | None, model: _core.Packet) -> None:
+        self._block = block
+        self._memory = block if block and block.lendable else _core.private_lease(model.size)
+        model.write(self._memory, False)
+        self.slot = Slot(self._memory)
+
+    @classmethod
+    def at_once(cls, arena: _core.Arena, model: _core.Packet) -> Self | None:
+        """The common case of `make`: None if there is anything to wait for or to explain."""
+        if not arena.is_attached:
+            return None
+        block = _core.Lease(arena)
+        try:
+            if block.acquire(model.size, 0, False, False) is True:
+                return cls(block, model)
+        except (Broken, TooLarge):
+            pass
+        block.free()
+        return None
+
+    @classmethod
+    def make(cls, port: Port | RemotePort, model: _core.Packet, deadline: Deadline) -> Steps[Self]:
+        block = (yield from port.acquire(model, deadline)) if isinstance(port, Port) else None
+        return cls(block, model)
+
+    def finish_at_once(self) -> bool:
+        """End the slot, and send it if that takes no copy and no wait. If not, use `finish`."""
+        self.slot._end(check=True)
+        block = self._block
+        return block is self._memory and not block.exports and block.commit(0) is True
+
+    def finish(self, deadline: Deadline, send: Callable[[Message], Steps[Any]]) -> Steps[None]:
+        """Send the slot. `send` is for when it has no block that may be queued."""
+        block, memory = self._block, self._memory
+        if block is not None:
+            if block is not memory:
+                block.fill(memory)
+            if not block.exports:
+                yield from commit(block, deadline)
+                return
+            yield from persist(block.keep, deadline)
+        yield from send(Packed(bytes_of(memory)))
+
+    def discard(self) -> None:
+        """Give up the block, if it was not sent. Views of it may live on, like a batch's."""
+        self.slot._end(check=False)
+        block = self._block
+        del self._block, self._memory
+        if block is not None:
+            if block.exports:
+                with contextlib.suppress(Broken):
+                    run(persist(block.keep, Deadline(None)))
+            block.free()

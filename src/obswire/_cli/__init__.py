@@ -1,0 +1,1 @@
+"""The `obswire` command. It may import any other package, and none may import it."""

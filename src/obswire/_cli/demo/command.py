@@ -1,0 +1,144 @@
+"""`obswire demo`: actors stream frames to a learner, on a Ray that is started for the purpose."""
+
+import argparse
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Iterator
+
+import ray
+
+from obswire._cli.demo.game import Player
+from obswire._cli.demo.runs import Plan, Result, Runs
+from obswire._errors import CapacityError, ObswireError
+from obswire._memory import sizing
+from obswire._memory.admission import safe_store_size
+from obswire._ray.offline import offline_environment
+from obswire._replay.budget import admit
+from obswire._units import exact_size, format_size, parse_size
+
+_EXTRA = ("ale_py", "gymnasium", "tqdm")
+_ROW = "{:<12}{:>9}{:>15}{:>8}{:>13}{:>10}  {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    options = (
+        ("--steps", _count, 5000, "N", "steps in each run, over all actors"),
+        ("--actors", _count, 1, "N", "actors that play"),
+        ("--env", str, "ALE/MsPacman-v5", "ID", "a Gymnasium environment that observes arrays"),
+        ("--store-size", _store_size, "100MiB", "SIZE", "the size of Ray's object store"),
+    )
+    for flag, kind, default, metavar, text in options:
+        text += f" (default: {default})"
+        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
+    parser.add_argument(
+        "--keep",
+        action="store_true",
+        help="have the learner append every step to a list, and check the frames at the end",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Make the three runs, and print a table of them."""
+    _require_extra()
+    step_bytes = 2 * Player(args.env, seed=0).step()["obs"].nbytes
+    plan = Plan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
+    _require_memory(plan)
+    print(_title(plan), flush=True)
+    results = _compare(plan)
+    print("", *_table(plan, results), sep="\n")
+    for result in results:
+        if result.intact not in (None, plan.steps):
+            raise ObswireError(
+                f"only {result.intact:,} of {plan.steps:,} steps arrived intact on {result.name}. "
+                "Please report this, with the output of `obswire doctor`."
+            )
+    return 0
+
+
+def _count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) >= 1:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+
+
+def _store_size(text: str) -> int:
+    try:
+        size = parse_size(text, "SIZE")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if size < sizing.MIN_STORE:
+        least = exact_size(sizing.MIN_STORE)
+        raise argparse.ArgumentTypeError(f"Ray's smallest store is {least}, not {size:,}")
+    return size
+
+
+def _require_extra() -> None:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise ObswireError(
+            f"this needs the `demo` extra, and {', '.join(missing)} cannot be imported. Install "
+            'obswire again with it: `pip install ".[demo]"` in its source folder.'
+        )
+
+
+def _require_memory(plan: Plan) -> None:
+    # Ray can keep a store of the default size in its temp folder when /dev/shm is too small.
+    if plan.store_size > (safe := max(safe_store_size(), 100 * sizing.MiB)):
+        raise CapacityError(
+            f"--store-size is {exact_size(plan.store_size)}, but {exact_size(safe)} is the most "
+            "that is safe here. Lower it; `obswire doctor` shows what sets the limit."
+        )
+    kept = plan.steps * plan.step_bytes if plan.keep else 0
+    needed = plan.store_size + plan.actors * sizing.PROCESS_MEMORY + kept
+    admit(needed, "this run", "lower --actors" + ", or --steps, or leave out --keep" * plan.keep)
+
+
+def _compare(plan: Plan) -> list[Result]:
+    with offline_environment():
+        try:
+            _start_ray(plan)
+            runs = Runs(plan)
+            return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
+        finally:
+            ray.shutdown()
+
+
+def _start_ray(plan: Plan) -> None:
+    try:
+        ray.init(
+            "local",  # never a cluster that is running, whatever RAY_ADDRESS says
+            num_cpus=plan.actors,
+            object_store_memory=plan.store_size,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:  # Ray raises the base class itself
+        raise ObswireError(f"Ray did not start: {error}") from None
+
+
+def _title(plan: Plan) -> str:
+    return (
+        f"{plan.env}: {plan.steps:,} steps of {format_size(plan.step_bytes)} from {plan.actors} "
+        f"actor{'s' * (plan.actors > 1)}, in a store of {format_size(plan.store_size)}"
+        + "; the learner keeps them all"
+        * plan.keep
+    )
+
+
+def _table(plan: Plan, results: list[Result]) -> Iterator[str]:
+    alone, *senders = results
+    yield _ROW.format("", "steps/s", "of no sending", "MB/s", "store peak", "intact", "overflow")
+    yield _ROW.format(alone.name, f"{plan.steps / alone.seconds:,.0f}", *[""] * 5).rstrip()
+    for result in senders:
+        rate = plan.steps / result.seconds
+        yield _ROW.format(
+            result.name,
+            f"{rate:,.0f}",
+            f"{alone.seconds / result.seconds:.0%}",
+            f"{rate * plan.step_bytes / 1e6:,.1f}",
+            format_size(result.store_peak),
+            f"{result.intact:,}",
+            ", ".join(result.overflows) or "none",
+        )

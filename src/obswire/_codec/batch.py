@@ -1,0 +1,93 @@
+"""A received message."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from obswire import _core
+from obswire._codec import header, pickling
+from obswire._errors import Released
+from obswire._units import format_size
+from obswire._values.lent import Lent
+from obswire._values.tables import to_table
+from obswire._values.tensors import to_tensors
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Sender(NamedTuple):
+    """The process that sent a message. `node_id` is None for a Ray Client driver."""
+
+    node_id: str | None
+    pid: int
+
+
+class Batch(_core.BatchBase, Lent):
+    """One message, lent until `release()`, the end of a `with` block, or the last reference.
+
+    Its memory is never changed or reused while an array, tensor or Arrow table made from it is
+    alive, released or not. After `release()`, the batch itself raises `Released`.
+    """
+
+    __slots__ = ()
+    __module__ = "obswire"
+
+    def __init__(self) -> None:
+        raise TypeError("A Batch comes from `channel.receive()` or `Batch.from_buffer(data)`.")
+
+    @staticmethod
+    def from_buffer(data: Any, *, writable: bool = False) -> "Batch":
+        """Open a saved `batch.buffer`, from a copy of it. This needs no running Ray.
+
+        A message may hold a pickle, so open only what you trust.
+
+        Raises:
+            ValueError: The bytes are not a message. Damage may only show when `value` is read.
+        """
+        source = memoryview(data)
+        message = _core.private_lease(source.nbytes)
+        message.fill(source)
+        return _core.batch_of(message, None, writable)
+
+    @property
+    def sender(self) -> Sender:
+        """Who sent it."""
+        node, pid = self._origin()
+        return Sender(node.hex() if any(node) else None, pid)
+
+    def to_arrow(self) -> "pa.Table":
+        """A table with one row per step, over the same memory.
+
+        Raises:
+            ShapeError: The leaves do not all have the same number of rows.
+        """
+        return to_table(self.value)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def to_torch(self, device: Any = None) -> Any:
+        """The value with its arrays as tensors, which on the CPU share its memory."""
+        return to_tensors(self.value, device)
+
+    def __iter__(self) -> Any:
+        return iter(self.value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Batch belongs to the process that received it; use `batch.value`")
+
+    def __repr__(self) -> str:
+        try:
+            state = f"{format_size(self.nbytes)}, {'lent' if self.zero_copy else 'copied'}"
+        except Released:
+            state = "released"
+        return f"<Batch: {state}>"
+
+
+_core.install(
+    batch=Batch,
+    head=header.head,
+    dtype_text=header.dtype_text,
+    text_dtype=header.text_dtype,
+    dumps=pickling.dumps,
+    loads=pickling.loads,
+)

@@ -1,0 +1,213 @@
+"""Taking an arena from a node's object store: only what `sizing` allows, one job at a time."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from obswire import _ray
+from obswire._errors import CapacityError
+from obswire._memory import sizing
+from obswire._memory.facts import Node
+from obswire._memory.ledger import Entry, Ledger, remove
+from obswire._memory.machine import measure_machine
+from obswire._memory.mapping import mapping_of
+from obswire._memory.store import measure_store
+from obswire._units import exact_size
+
+# Seconds to wait for memory that may be on its way back: a destroyed channel's processes take a
+# moment to let go, and an object is pinned while Ray spills it.
+_PATIENCE = 3.0
+_SETTLING = 1.0
+_POLL = 0.05
+_REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
+
+
+def safe_store_size() -> int:
+    """Bytes that are safe for `ray.init(object_store_memory=...)` on this machine, now.
+
+    The size is one that Ray accepts, and follows the container's memory limit, `/dev/shm`, the
+    Windows commit limit and the macOS cap. This needs no running Ray, and starts none.
+
+    Raises:
+        CapacityError: There is too little memory for even Ray's smallest store.
+    """
+    return sizing.store_size(measure_machine())
+
+
+def safe_capacity() -> int:
+    """Bytes that are safe for one more channel on this node, now; 0 if none would fit.
+
+    It counts the channels of all jobs, and reserves nothing. With several nodes it leaves room
+    for messages between them. Like `ray.put`, it starts Ray if need be. On Ray Client it answers
+    for a node that Ray picks.
+    """
+    _ray.ensure_started()
+    if _ray.is_client():
+        node = ray.get(ray.remote(num_cpus=0)(_settled_node).remote())
+        return sizing.safe_capacity(dataclasses.replace(node, alone=False))
+    return sizing.safe_capacity(_settled_node())
+
+
+def _settled_node() -> Node:
+    """This node, once what has just been destroyed or put is accounted for."""
+    deadline = time.monotonic() + _SETTLING
+    while any(a.keeper is None for a in _ledger().arenas()) and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    node = measure_node()
+    if node.store.pinned_objects > len(node.arenas):
+        time.sleep(_REPORTING)
+        node = measure_node()
+    return node
+
+
+def measure_node() -> Node:
+    """The node that this process is on, now."""
+    ledger = _ledger()
+    if ledger.has_fallbacks():  # a figure that is low for a moment would make the notes lapse
+        time.sleep(_REPORTING)
+    store = measure_store(str(_ray.node_id()))
+    alone = sum(node["Alive"] for node in ray.nodes()) == 1
+    return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned), alone)
+
+
+def allocate(
+    name: str, capacity: int | None, *, transit: int = 0
+) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
+    """Put a zeroed arena in this node's store, and return it with the view that pins it.
+
+    The calling process is its keeper for as long as it lives and holds that view. `capacity`
+    None asks for the default; `transit` is as in `add_transit`.
+
+    Raises:
+        CapacityError: It does not fit, or Ray put it in fallback memory. Nothing is kept.
+    """
+    if capacity is None:
+        capacity = sizing.default_capacity(measure_node().store.size)
+    ledger = _ledger()
+    with _admitted(ledger, capacity, transit) as node:
+        ref, view = _put_zeros(capacity)
+        if _in_fallback(view, node.store.size):
+            del ref, view  # or the traceback would keep them
+            time.sleep(_REPORTING)
+            node = measure_node()
+            if node.store.pinned_objects > len(node.arenas):
+                # Trying again would end the same way, and on Windows that wears the raylet down.
+                ledger.note_fallback(capacity, node.store.pinned)
+            raise sizing.fallback_refusal(node, capacity, transit)
+        _tie(ledger.add(Entry("keeper", name, capacity, _offset(view))), view)
+        if transit:
+            ledger.add(Entry("transit", name, transit))
+    return ref, view
+
+
+def add_transit(name: str, nbytes: int) -> None:
+    """See that the arena which this process keeps has `nbytes` for messages between nodes.
+
+    Bytes that it already has for them count, so asking twice takes no more than asking once.
+
+    Raises:
+        CapacityError: They do not fit. The arena is as it was.
+    """
+    ledger = _ledger()
+    own = [a for a in ledger.arenas() if a.name == name and a.keeper == os.getpid()]
+    if not own:
+        raise LookupError(f"this process keeps no arena named {name!r}")
+    if nbytes > own[0].transit:
+        with _admitted(ledger, 0, nbytes - own[0].transit):
+            ledger.add(Entry("transit", name, nbytes))
+
+
+def record_mapping(name: str, view: NDArray[np.uint8]) -> Callable[[], None]:
+    """Count an arena toward its node's total while this process has `view`, or a slice of it.
+
+    Returns a function that ends the record sooner, and does nothing when called again or in a
+    forked child. Neither raises: a process that cannot write the ledger goes unrecorded.
+    """
+    try:
+        return _tie(_ledger().add(Entry("view", name, view.nbytes, _offset(view))), view)
+    except Exception:  # no write access, or Ray was shut down by another thread
+        return lambda: None
+
+
+def _ledger() -> Ledger:
+    # Nodes on one machine share the session folder. The id is cut short for Windows' path limit.
+    return Ledger(_ray.session_dir() / "obswire" / str(_ray.node_id())[:16])
+
+
+@contextlib.contextmanager
+def _admitted(ledger: Ledger, capacity: int, transit: int) -> Iterator[Node]:
+    """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
+    deadline = None
+    while True:
+        with ledger.locked():
+            node = measure_node()
+            try:
+                sizing.admit(node, capacity, transit)
+            except CapacityError:
+                deadline = deadline or time.monotonic() + _PATIENCE
+                hopeless = capacity + transit >= sizing.channels_share(node.store.size)
+                if hopeless or time.monotonic() > deadline:
+                    raise
+            else:
+                yield node
+                return
+        time.sleep(_POLL)
+
+
+def _put_zeros(nbytes: int) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
+    try:
+        ref = ray.put(np.zeros(nbytes, np.uint8))
+    except (
+        MemoryError,
+        ray.exceptions.ObjectStoreFullError,
+        ray.exceptions.OutOfDiskError,
+    ) as error:
+        raise CapacityError(
+            f"A channel asked for {exact_size(nbytes)} on this node, but they were no longer "
+            f"available: {error}\nTo fix this, pass a smaller `capacity`, or {sizing.STORE_FIX}."
+        ) from None
+    return ref, ref.future().result()  # `ray.get` logs a warning in any thread of an async actor
+
+
+def _in_fallback(view: NDArray[np.uint8], store_size: int) -> bool:
+    """Whether an arena lies outside the store. False where the system will not say."""
+    mapping = mapping_of(view.ctypes.data)
+    if mapping is None:
+        return False
+    # A fallback mapping holds one object, and an arena is well short of the whole store.
+    if mapping.size < store_size * 3 // 4:
+        return True
+    # But on Windows each is twice the last, so it may be any size. It still holds one object,
+    # at its start, whereas the store would take a second.
+    if sys.platform == "win32" and view.ctypes.data - mapping.start < sizing.ARENA_OVERHEAD:
+        _, neighbour = _put_zeros(64)
+        return mapping_of(neighbour.ctypes.data) != mapping
+    return False
+
+
+def _offset(view: NDArray[np.uint8]) -> int | None:
+    mapping = mapping_of(view.ctypes.data)
+    return None if mapping is None else view.ctypes.data - mapping.start
+
+
+def _tie(entry: Path, view: NDArray[np.uint8]) -> Callable[[], None]:
+    """Remove `entry` when the memory of `view` is let go, or when the result is called."""
+    while isinstance(view.base, np.ndarray):  # slices refer to this array, not to `view`
+        view = view.base
+    pid = os.getpid()
+
+    def forget() -> None:
+        if os.getpid() == pid:
+            remove(entry)
+
+    weakref.finalize(view, forget).atexit = False
+    return forget

@@ -1,0 +1,140 @@
+"""Which arenas a node has, and who holds them, across all jobs.
+
+Each fact is a small file that is written once and names the process it is true of. So reading
+needs no lock, and a process that dies leaves nothing that still counts.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import filelock
+import psutil
+
+from obswire._memory.facts import Arena
+
+
+@dataclass(frozen=True)
+class Entry:
+    """That a process keeps or maps an arena, or has transit bytes for one."""
+
+    role: Literal["keeper", "view", "transit"]
+    name: str
+    nbytes: int
+    offset: int | None = None
+    pid: int = dataclasses.field(default_factory=os.getpid)
+    started: float | None = dataclasses.field(default_factory=lambda: start_time(os.getpid()))
+
+
+class Ledger:
+    """The entries in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep all other threads and processes from admitting. A holder's death unlocks it."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self._folder / "lock"):
+            yield
+
+    def add(self, entry: Entry) -> Path:
+        """Record `entry` until its process dies or the returned file is removed."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = self._folder / uuid.uuid4().hex
+        draft.write_text(json.dumps(dataclasses.asdict(entry)))
+        return draft.rename(draft.with_suffix(".json"))
+
+    def arenas(self) -> tuple[Arena, ...]:
+        """The arenas that some live process holds."""
+        holders = defaultdict(list)
+        transit: dict[tuple[str, int], int] = defaultdict(int)
+        for entry in self._entries():
+            if entry.role == "transit":
+                transit[entry.name, entry.pid] = max(transit[entry.name, entry.pid], entry.nbytes)
+            else:
+                holders[entry.name, entry.offset].append(entry)
+        arenas = []
+        for (name, offset), entries in holders.items():
+            keeper = next((entry.pid for entry in entries if entry.role == "keeper"), None)
+            arenas.append(
+                Arena(
+                    name=name,
+                    capacity=max(entry.nbytes for entry in entries),
+                    transit=0 if keeper is None else transit[name, keeper],
+                    offset=offset,
+                    keeper=keeper,
+                    holders=tuple(sorted({entry.pid for entry in entries})),
+                )
+            )
+        return tuple(sorted(arenas, key=lambda arena: arena.name))
+
+    def note_fallback(self, capacity: int, pinned: int) -> None:
+        """Remember that `capacity` went to fallback memory while `pinned` bytes were pinned."""
+        (self._folder / f"{capacity}-{pinned}.fallback").touch()
+
+    def has_fallbacks(self) -> bool:
+        """Whether any such note stands."""
+        return any(self._folder.glob("*.fallback"))
+
+    def fell_back(self, pinned: int) -> int | None:
+        """The least capacity noted. A note lapses for good once less is pinned than was then."""
+        capacities = []
+        for note in self._folder.glob("*.fallback"):
+            capacity, pinned_then = map(int, note.stem.split("-"))
+            if pinned_then <= pinned:
+                capacities.append(capacity)
+            else:
+                remove(note)
+        return min(capacities, default=None)
+
+    def _entries(self) -> Iterator[Entry]:
+        for file in self._folder.glob("*.json"):
+            try:
+                text = file.read_text()
+                entry = Entry(**json.loads(text)) if text else None
+            except (OSError, ValueError, TypeError):  # removed just now, or not ours
+                continue
+            if entry and _is_alive(entry):
+                yield entry
+            else:
+                remove(file)
+
+
+def remove(file: Path) -> None:
+    """Strike out an entry, if this process is allowed to."""
+    try:
+        file.unlink(missing_ok=True)
+    except OSError:
+        # Windows will not delete a file that is being read, but lets it be emptied.
+        with contextlib.suppress(OSError):
+            os.truncate(file, 0)
+
+
+def start_time(pid: int) -> float | None:
+    """What tells a process from a later one with its pid; None if it is dead or a zombie."""
+    try:
+        if sys.platform == "linux":
+            # In ticks since boot. psutil's figure moves when the clock is set.
+            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if state in b"ZX" else float(fields[18])
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+        return None
+
+
+def _is_alive(entry: Entry) -> bool:
+    try:
+        return start_time(entry.pid) == entry.started
+    except (PermissionError, psutil.AccessDenied):  # another user's, so it is there
+        return True

@@ -1,0 +1,56 @@
+"""Measuring the object store of the node that this process is on."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import ray
+
+from obswire import _ray
+from obswire._memory.facts import Store
+from obswire._memory.machine import read_if_there
+
+
+def measure_store(node_id: str) -> Store:
+    """The store of the node that this process is on, now."""
+    count = _ray.store_counters()
+    declared = next(
+        int(node["Resources"]["object_store_memory"])
+        for node in ray.nodes()
+        if node["NodeID"] == node_id
+    )
+    in_use, spillable = count.get("bytes in use", 0), count.get("bytes spillable", 0)
+    # The store calls "spillable" whatever has one holder, and takes that to be the raylet. But an
+    # object that has lost its last ref is held by a view instead, as a learner's kept frames are.
+    referenced = declared - _ray.unreferenced_store_bytes(node_id)
+    kept = min(spillable, max(0, in_use - referenced))
+    spillable_objects = 0 if kept else count.get("objects spillable", 0)
+    folder, resident = _store_file(node_id) if sys.platform == "linux" else (None, 0)
+    return Store(
+        size=count.get("capacity", declared),  # it shrinks to fit /dev/shm, and tells nobody
+        used=in_use + count.get("bytes evictable", 0),
+        pinned=in_use - spillable + kept,
+        pinned_objects=count.get("objects in use", 0) - spillable_objects,
+        folder=folder,
+        resident=resident,
+    )
+
+
+def _store_file(node_id: str) -> tuple[str | None, int]:
+    """The folder and the written bytes of the unlinked file that the raylet keeps the store in."""
+    files = []
+    for pid in psutil.pids():
+        process = Path("/proc", str(pid))
+        if read_if_there(process / "comm") == "raylet" and node_id in read_if_there(
+            process / "cmdline"
+        ):
+            with contextlib.suppress(OSError):
+                files += sorted((process / "fd").iterdir(), key=lambda fd: int(fd.name))
+    for fd in files:  # fallback files are named alike, but were opened later
+        with contextlib.suppress(OSError):
+            target = fd.readlink()
+            if re.fullmatch(r"plasma\w{6} \(deleted\)", target.name):
+                return str(target.parent), fd.stat().st_blocks * 512
+    return None, 0

@@ -1,0 +1,116 @@
+"""What Ray knows of this process, its cluster and its actors."""
+
+import functools
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray._private.ray_constants
+import ray._private.services
+import ray._private.state
+import ray._private.worker
+
+
+def ensure_started() -> None:
+    """Start or join Ray if this process has not, as `ray.put` would."""
+    # Private, but it is the very function that `ray.put` calls, so it honours the same settings.
+    from ray._private.auto_init_hook import auto_init_ray
+
+    if not ray.is_initialized():
+        auto_init_ray()
+
+
+def is_client() -> bool:
+    """Whether this process drives Ray through Ray Client, and so is on no node."""
+    client = sys.modules.get("ray.util.client")
+    return client is not None and bool(client.ray.is_connected())
+
+
+def node_id() -> str | None:
+    """The node that this process is on; None on Ray Client."""
+    return None if is_client() else str(ray.get_runtime_context().get_node_id())
+
+
+def holds_task_cpu() -> bool:
+    """Whether this thread would give up a CPU by blocking in `ray.get`.
+
+    Ray does that only for the main thread of a plain task: actors keep their resources.
+    """
+    if is_client() or threading.current_thread() is not threading.main_thread():
+        return False
+    # Private: the public `get_task_id` logs a warning when a driver calls it.
+    worker = ray._private.worker.global_worker
+    return bool(worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil())
+
+
+def actor_node(actor_id: str) -> tuple[str, str]:
+    """An actor's state, such as "ALIVE" or "DEAD", and the node it is on.
+
+    Private: asking the actor would wait behind its running calls, and the public state API
+    needs the dashboard.
+    """
+    info = ray._private.state.actors(actor_id)
+    return (info["State"], info["Address"]["NodeID"]) if info else ("PENDING_CREATION", "")
+
+
+def is_actor(value: object) -> bool:
+    """Whether `value` is an actor handle, of a cluster or of Ray Client."""
+    client = sys.modules.get("ray.util.client.common")
+    on_client = () if client is None else (client.ClientActorHandle,)
+    return isinstance(value, (ray.actor.ActorHandle, *on_client))
+
+
+def actor_id(actor: Any) -> str:
+    """The id behind an actor handle. Private: handles do not show it otherwise."""
+    return str(actor._actor_id.hex())
+
+
+def session_dir() -> Path:
+    """The folder that all jobs on this node share. Private: no public call names it."""
+    return Path(ray._private.worker._global_node.get_session_dir_path())
+
+
+def running_clusters() -> list[str]:
+    """The addresses of the clusters that have a node on this machine.
+
+    Private: `ray.init("auto")` also believes the file that a cluster long dead left behind.
+    """
+    return sorted(ray._private.services.find_gcs_addresses())
+
+
+def before_disconnect(callback: Callable[[], None]) -> None:
+    """Run `callback` whenever this process is about to leave its cluster.
+
+    Private: Ray has no shutdown hook, and afterwards the store may reuse memory that this
+    process still maps. `ray.shutdown`, and Ray's own exit handler, look this name up each time.
+    """
+    disconnect = ray._private.worker.disconnect
+
+    @functools.wraps(disconnect)
+    def notify_then_disconnect(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return disconnect(*args, **kwargs)
+
+    ray._private.worker.disconnect = notify_then_disconnect
+
+
+def allow_remote_nodes(allow: bool) -> bool:
+    """Choose whether a node started here binds an outward address; return the old choice.
+
+    Private: the public switch is an environment variable that Ray reads once, on import.
+    """
+    before = bool(ray._private.ray_constants.ENABLE_RAY_CLUSTER)
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = allow
+    return before
+
+
+def shut_down_without_console() -> None:
+    """Have `ray.shutdown` end Ray's processes outright. This changes nothing but on Windows.
+
+    Private: there Ray sends them Ctrl+Break, and raises where that cannot be done, as under Wine.
+    """
+    ray._private.services.ConsolePopen.terminate = subprocess.Popen.terminate

@@ -1,0 +1,257 @@
+"""Channels as processes, and Ray itself, come and go."""
+
+import gc
+import os
+import signal
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import ray
+from samples import assert_same, frame
+from support import MiB, eventually, run_program
+
+import obswire as ow
+from obswire._transport.stats import live_channels
+
+
+def keeper_of(channel):
+    return psutil.Process(ray.get(channel._link.keeper.__ray_call__.remote(lambda _: os.getpid())))
+
+
+def test_what_an_actor_sent_outlives_it(channel):
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def run(self, channel):
+            for number in range(3):
+                channel.send(frame(number))
+            ray.actor.exit_actor()
+
+    actor = Actor.remote()
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(actor.run.remote(channel))
+    eventually(lambda: not channel.stats().processes)
+    for number in range(3):
+        assert_same(channel.receive(timeout=0).value, frame(number))
+
+
+def test_a_channel_ends_with_its_last_handle_but_its_views_do_not(cluster):
+    free = ow.safe_capacity()
+    channel = ow.Channel()
+    channel.close_after([])
+    keeper = keeper_of(channel)
+    assert channel._link.address.settings.name in live_channels()
+    other = ow.Channel()
+    other.send(frame(1))
+    view, other_keeper = other.receive().value, keeper_of(other)
+    del channel, other
+    gc.collect()
+    assert not psutil.wait_procs([keeper, other_keeper], timeout=30)[1]
+    assert_same(view, frame(1))
+    del view
+    eventually(lambda: ow.safe_capacity() >= free)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
+    with ow.Channel(MiB) as channel:
+        channel.send(frame(1))
+        batch = channel.receive()
+        gc.collect()  # or the child would free what is left of an earlier Ray, and crash in it
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                signal.alarm(30)
+                batch.release()
+                with pytest.raises(ow.Broken, match="fork"):
+                    channel.send(1)
+                channel.__exit__(None, None, None)
+                del channel, batch
+                gc.collect()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        for number in range(100):
+            channel.send(frame(number))
+            channel.receive().release()
+        assert_same(batch.value, frame(1))
+        assert channel.stats().held == 1
+
+
+@pytest.mark.slow
+def test_fifty_channels_leave_nothing_behind(cluster):
+    def use_one(_=None):
+        with ow.Channel(8 * MiB) as channel:
+            channel.send(frame())
+            channel.receive().release()
+            return keeper_of(channel)
+
+    use_one()
+    me = psutil.Process()
+    count_open = me.num_handles if os.name == "nt" else me.num_fds
+    free, opened = ow.safe_capacity(), count_open()
+    with ThreadPoolExecutor(3) as pool:
+        keepers = list(pool.map(use_one, range(50)))
+    assert not psutil.wait_procs(keepers, timeout=30)[1]
+    assert not live_channels()
+    eventually(lambda: ow.safe_capacity() >= free)
+    # Ray 2.49 keeps a socket for each dead actor that lent it a ref, and 2.61 does not.
+    rays_own = 50 if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61) else 0
+    eventually(lambda: count_open() <= opened + rays_own + 2, within=90)
+
+
+PRELUDE = """
+import threading, time
+import numpy as np, psutil, pytest, ray
+import obswire as ow
+from samples import assert_same, frame
+from support import STORE_SIZE, eventually
+def start(**options):
+    return ray.init("local", object_store_memory=STORE_SIZE, include_dashboard=False, **options)
+"""
+
+
+def run(source, *args):
+    return run_program(PRELUDE + textwrap.dedent(source), *args)
+
+
+@pytest.mark.own_ray
+@pytest.mark.slow
+def test_five_rays_in_one_process():
+    run("""
+        old, views, mapped = [], [], []
+        for turn in range(5):
+            start(num_cpus=1)
+            channels = [ow.Channel(), ow.Channel()]
+            for channel in old:
+                for use in (lambda: channel.send(1), channel.receive, channel.stats):
+                    with pytest.raises(ow.Broken, match="ray.shutdown"):
+                        use()
+                channel.destroy()
+            if old:
+                with pytest.raises(ow.Broken):
+                    ray.get(ray.remote(lambda channel: channel.send(1)).remote(old[0]))
+            for number, channel in enumerate(channels):
+                channel.send(frame(2 * turn + number))
+            views = [channel.receive().value for channel in channels]
+            assert_same(views, [frame(2 * turn), frame(2 * turn + 1)])
+
+            errors = []
+            def wait():
+                with pytest.raises(ow.Broken) as broken:
+                    channels[0].receive()
+                errors.append(broken)
+            waiter = threading.Thread(target=wait)
+            waiter.start()
+            ray.shutdown()
+            waiter.join(10)
+            assert errors
+            views[0].sum()  # no longer promised to be right, but still mapped
+            old += channels
+            mapped.append(sum("plasma" in m.path for m in psutil.Process().memory_maps()))
+        assert mapped[-1] <= mapped[1]
+        eventually(lambda: not [t for t in threading.enumerate() if t.name == "obswire-watch"])
+    """)
+
+
+@pytest.mark.own_ray
+def test_one_cpu_is_enough_and_exit_is_clean():
+    """Also that a channel starts Ray by itself."""
+    output = run("""
+        import contextlib, functools, sys
+        sys.stderr = sys.stdout
+        ray.init = functools.partial(
+            ray.init, "local", num_cpus=1, object_store_memory=STORE_SIZE, include_dashboard=False
+        )
+        channel = ow.Channel(maxsize=1)
+        assert ray.is_initialized()
+
+        @ray.remote
+        def take(channel, count):
+            return [channel.receive().copy() for _ in range(count)]
+
+        @ray.remote
+        def give(channel, count):
+            for number in range(count):
+                channel.send(number)
+
+        taken = take.remote(channel, 3)
+        eventually(lambda: channel.stats().processes, within=60)
+        give.remote(channel, 3)
+        assert ray.get(taken, timeout=60) == [0, 1, 2]
+
+        @ray.remote
+        def poll(channel):
+            channel.send("polling")
+            channel.receive()
+            while True:
+                with contextlib.suppress(ow.Empty):
+                    return channel.receive(timeout=0.04).copy()
+
+        polled = poll.remote(channel)
+        eventually(lambda: channel.stats().received == 4, within=60)
+        give.remote(channel, 1)
+        assert ray.get(polled, timeout=60) == 0
+
+        give.remote(channel, 3)
+        eventually(lambda: channel.stats().queued, within=60)
+        assert ray.get(take.remote(channel, 3), timeout=60) == [0, 1, 2]
+
+        channel.send(frame())
+        view = channel.receive().value
+        wait = functools.partial(pytest.raises, ow.Broken, channel.receive)
+        threading.Thread(target=wait, daemon=True).start()
+        print("end")
+    """)
+    assert output.endswith("end\n") and "Traceback" not in output and "ray.get" not in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="attaches a second driver to the shared Ray")
+def test_a_driver_that_has_left_writes_no_more(channel):
+    @ray.remote(num_cpus=0)
+    class Lender:
+        def __init__(self, channel):
+            self.channel = channel
+
+        def lend(self):
+            return self.channel
+
+    lender = Lender.options(name="lender", namespace="tests").remote(channel)
+    ray.get(lender.lend.remote())
+    run(
+        """
+        import hashlib, sys
+        ray.init(sys.argv[1], namespace="tests")
+        channel = ray.get(ray.get_actor("lender").lend.remote())
+        arena = ray.get(ray.get(channel._link.keeper.ticket.remote()).memory)
+        for number in range(2):
+            channel.send(frame(number))
+        batch, view = channel.receive(), channel.receive().value
+
+        def flood():
+            with pytest.raises(ow.Broken):
+                while True:
+                    channel.send(np.ones(1_000_000, "u1"))
+                    channel.receive()
+        flooding = threading.Thread(target=flood)
+        flooding.start()
+        time.sleep(0.2)
+        ray.shutdown()
+        time.sleep(1.5)  # for the keeper to clear up after us
+
+        before = hashlib.sha1(arena).digest()
+        flooding.join()
+        batch.release()
+        del view
+        with pytest.raises(ow.Broken):
+            channel.send(1)
+        assert hashlib.sha1(arena).digest() == before
+        """,
+        ray.get_runtime_context().gcs_address,
+    )
+    eventually(lambda: not channel.stats().processes)
+    assert channel.stats().held == channel.stats().busy_bytes == 0

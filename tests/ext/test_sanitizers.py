@@ -1,0 +1,52 @@
+"""The C core's many-thread stress test, in tests/stress, under the compilers' sanitizers."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="the stress test needs POSIX threads"),
+]
+
+STRESS = Path(__file__).parent / "stress"
+CORE = Path(__file__).parents[2] / "ext" / "arena"
+FLAGS = ["-std=c11", "-O1", "-g", "-pthread", "-D_GNU_SOURCE=", "-fno-sanitize-recover=all"]
+WARNINGS = ["-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"]
+SEED, MESSAGES = 1, 1000
+
+
+def run(*command):
+    environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=240, env=environment
+    )
+
+
+def compiler_with(sanitize, folder):
+    """The command of a compiler whose sanitizer runtime is installed, and starts on this kernel."""
+    source, probe = folder / "probe.c", folder / "probe"
+    source.write_text("int main(void) { return 0; }\n")
+    for compiler in filter(shutil.which, ["gcc", "clang"]):
+        command = [compiler, *FLAGS, f"-fsanitize={sanitize}"]
+        if run(*command, source, "-o", probe).returncode == 0 and run(probe).returncode == 0:
+            return command
+    verdict = pytest.fail if os.environ.get("CI") else pytest.skip
+    raise verdict.Exception(f"neither gcc nor clang can build and run with -fsanitize={sanitize}")
+
+
+@pytest.mark.parametrize("sanitize", ["thread", "address,undefined"])
+def test_the_core_passes_the_stress_test(sanitize, tmp_path):
+    program = tmp_path / "stress"
+    options = [*WARNINGS, "-I", CORE, "-include", STRESS / "mortal.h", "-o", program]
+    built = run(
+        *compiler_with(sanitize, tmp_path), *options, *CORE.glob("*.c"), *STRESS.glob("*.c")
+    )
+    assert built.returncode == 0, built.stderr
+
+    done = run(program, SEED, MESSAGES)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr

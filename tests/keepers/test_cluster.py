@@ -1,0 +1,317 @@
+"""Two nodes, and Ray Client."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from samples import assert_same, frame, step
+from support import STORE_SIZE, MiB, eventually, run_program
+
+import obswire as ow
+import obswire.queue
+from obswire._memory.admission import measure_node
+
+pytestmark = [
+    pytest.mark.own_ray,
+    pytest.mark.skipif(sys.platform != "linux", reason="Ray runs clusters only on Linux"),
+]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    ray.shutdown()
+    cluster = Cluster()
+    cluster.add_node(num_cpus=2, object_store_memory=STORE_SIZE, include_dashboard=False)
+    ray.init(cluster.address)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def add_node(nodes):
+    node = nodes.add_node(num_cpus=2, object_store_memory=STORE_SIZE)
+    nodes.wait_for_nodes()
+    return node
+
+
+@ray.remote(num_cpus=0)
+class Agent:
+    def do(self, work, *args):
+        return work(*args)
+
+
+def agent_on(node):
+    strategy = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
+    return Agent.options(scheduling_strategy=strategy).remote()
+
+
+@pytest.fixture(scope="module")
+def far_node(nodes):
+    return add_node(nodes)
+
+
+@pytest.fixture(scope="module")
+def far(far_node):
+    """Runs a function on the other node, and returns its ref."""
+    agent = agent_on(far_node)
+    return lambda work, *args: agent.do.remote(work, *args)
+
+
+def message(number):
+    size = 3 * MiB if number % 500 == 7 else 100_000 if number % 50 == 3 else 10
+    return number, np.full(size, number % 251, "u1")
+
+
+def send_messages(channel, count):
+    for number in range(count):
+        channel.send(message(number))
+
+
+def send_until_full(channel, value):
+    for count in range(100_000):
+        try:
+            channel.send((count, value), timeout=3)
+        except ow.Full:
+            return count
+    raise AssertionError("never full")
+
+
+def test_far_messages_arrive_in_order_and_before_the_close(far, far_node):
+    with ow.Channel() as channel:
+        channel.close_after(far(send_messages, channel, 5000))
+        for number, batch in zip(range(5000), channel, strict=True):
+            assert_same(batch.value, message(number))
+            assert batch.sender.node_id == far_node.node_id
+        stats = channel.stats()
+        assert (stats.sent, stats.received, stats.queued, stats.queued_bytes) == (5000, 5000, 0, 0)
+        assert {row.node_id: row.sent for row in stats.processes}[far_node.node_id] == 5000
+        with pytest.raises(ow.Closed):
+            ray.get(far(send_messages, channel, 1))
+
+
+def test_a_full_channel_blocks_far_senders_and_a_close_waits_for_them(far):
+    def admitted(name):
+        return [(a.capacity, a.transit) for a in measure_node().arenas if a.name == name]
+
+    with ow.Channel(4 * MiB) as channel:
+        count = ray.get(far(send_until_full, channel, frame()))
+        stats = channel.stats()
+        assert stats.queued == count and channel.capacity < stats.queued_bytes
+        assert stats.queued_bytes <= 2 * channel.capacity + channel.max_message_size
+        name, expected = channel._link.address.settings.name, channel.max_message_size
+        assert admitted(name) == ray.get(far(admitted, name)) == [(4 * MiB, expected)]
+        channel.close()
+        assert [batch[0] for batch in channel] == list(range(count))
+    eventually(lambda: not ray.get(far(admitted, name)))
+
+
+def test_maxsize_and_dropping_hold_across_nodes(far):
+    with ow.Channel(4 * MiB, maxsize=3) as channel:
+        assert ray.get(far(send_until_full, channel, None)) <= 9  # each node, and one parcel
+    with ow.Channel(4 * MiB, maxsize=3, on_full="drop_oldest") as channel:
+        ray.get(far(send_messages, channel, 7))
+        eventually(lambda: channel.stats().dropped == 4)
+        channel.close()
+        assert [batch[0] for batch in channel] == [4, 5, 6]
+
+
+def test_a_far_receiver_gets_copies_with_their_handles(far):
+    def echo(channel):
+        with channel.reserve(step()) as slot:
+            slot.value = step(1)
+        channel.send([ray.put("far")])
+        first, second, third = (channel.receive() for _ in range(3))
+        with pytest.raises(ow.Empty):
+            channel.receive(timeout=0)
+        assert not first.zero_copy
+        return first.copy(), second.copy(), ray.get(third.value)
+
+    with ow.Channel() as channel:
+        channel.send(frame(3))
+        assert_same(ray.get(far(echo, channel)), (frame(3), step(1), ["far"]))
+        channel.close_after(far(lambda: 1 / 0))
+        with pytest.raises(ow.Broken, match="ZeroDivisionError"):
+            ray.get(far(lambda channel: list(channel), channel))
+
+
+def test_far_calls_that_are_cancelled_or_killed_change_nothing(far, far_node):
+    def cancel_both_ways(queue):
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(queue.get_async(), 0.3))
+        queue.put("first")
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(queue.put_async("cancelled"), 0.3))
+        time.sleep(0.3)
+        return queue.get(), len(queue)
+
+    queue = obswire.queue.Queue(1)
+    assert ray.get(far(cancel_both_ways, queue)) == ("first", 0)
+
+    doomed = agent_on(far_node)
+    process = psutil.Process(ray.get(doomed.do.remote(os.getpid)))
+    doomed.do.remote(lambda queue: (queue.put("waiting"), queue.get(), queue.get()), queue)
+    eventually(lambda: queue._items.stats().received == 2)
+    process.kill()
+    eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+    time.sleep(0.1)
+    queue.put("for the living")
+    time.sleep(0.2)
+    assert queue.get_nowait() == "for the living"
+    queue.shutdown()
+
+
+def test_near_puts_the_memory_with_the_receiver(far, far_node):
+    def is_lent(channel):
+        return channel.receive(timeout=30).zero_copy
+
+    for near in (far_node.node_id, agent_on(far_node)):
+        with ow.Channel(near=near) as channel:
+            channel.send(frame())
+            assert ray.get(far(is_lent, channel))
+
+
+def test_a_node_without_room_refuses_at_first_use(far, far_node):
+    with ow.Channel(10 * MiB) as channel:
+        with ow.Channel(50 * MiB, near=far_node.node_id), pytest.raises(ow.CapacityError):
+            ray.get(far(send_messages, channel, 1))
+        ray.get(far(send_messages, channel, 1))
+        assert channel.receive(timeout=30)[0] == 0
+
+
+def test_latest_reaches_other_nodes(far):
+    def read(latest, newer_than):
+        version, weights = latest.get(newer_than=newer_than, timeout=30)
+        return version, int(weights[0].max()), ray.get(weights[1]), latest.version
+
+    with ow.Latest() as latest:
+        for number in (1, 2):
+            latest.publish([np.full(MiB, number, "u1"), ray.put(number)])
+        assert ray.get(far(read, latest, 0)) == (2, 2, 2, 2)
+        waiting = far(read, latest, 2)
+        latest.publish([np.full(10, 3), ray.put(3)])
+        assert ray.get(waiting) == (3, 3, 3, 3)
+        assert ray.get(far(lambda latest: latest.publish("from afar"), latest)) == 4
+        assert latest.get() == (4, "from afar")
+        latest.close()
+        with pytest.raises(ow.Closed):
+            ray.get(far(read, latest, 4))
+
+
+def test_a_queue_has_one_size_and_order_for_all_nodes(far):
+    def use(queue):
+        queue.put(2)
+        queue.put_nowait_batch([3, 4])
+        with pytest.raises(obswire.queue.Full):
+            queue.put_nowait_batch([5, 6])
+        with pytest.raises(obswire.queue.Empty):
+            queue.get_nowait_batch(5)
+        return len(queue), queue.get(), queue.get_nowait_batch(2)
+
+    queue = obswire.queue.Queue(5)
+    queue.put(1)
+    assert ray.get(far(use, queue)) == (4, 1, [2, 3])
+    assert queue.get_nowait() == 4
+    queue.shutdown()
+
+
+def test_a_killed_outpost_is_replaced_while_its_parcels_still_wait(far, far_node):
+    def fill(channel):
+        send_until_full(channel, np.zeros(120_000, "u1"))
+        return channel._link.attachment().keeper_process[0]
+
+    with ow.Channel(4 * MiB) as channel:
+        psutil.Process(ray.get(far(fill, channel))).kill()
+        eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)))
+        ray.get(far(lambda channel: channel.send((-1, np.zeros(1_250_000, "u1"))), channel))
+        channel.close()
+        *before, after = (batch[0] for batch in channel)
+        assert (before, after) == (list(range(len(before))), -1)
+        assert channel.stats().lost_nodes == (far_node.node_id,)
+
+
+def test_an_outpost_whose_relay_fails_is_replaced(far, far_node):
+    def break_relay(home):
+        home._branches[0]._note = None
+
+    with ow.Channel() as channel:
+        ray.get(far(send_messages, channel, 1))
+        channel.receive(timeout=30)
+        ray.get(channel._link.keeper.__ray_call__.remote(break_relay))
+        ray.get(far(send_messages, channel, 1))
+        eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)), within=30)
+        ray.get(far(lambda channel: channel.send("again"), channel))
+        assert channel.receive(timeout=30).value == "again"
+
+
+def test_a_ray_client_driver(nodes, far_node):
+    pytest.importorskip("grpc")
+    port = free_port()
+    command = [sys.executable, "-m", "ray.util.client.server", "--mode=legacy"]
+    command += ["--host=127.0.0.1", f"--port={port}", f"--address={nodes.address}"]
+    server = psutil.Popen(command)
+    try:
+        eventually(lambda: any(c.laddr.port == port for c in server.net_connections()), within=90)
+        run_program(
+            """
+            import sys, pytest, ray
+            import obswire as ow
+            from samples import assert_same, frame
+            ray.init(f"ray://127.0.0.1:{sys.argv[1]}")
+
+            @ray.remote
+            class Actor:
+                def run(self, channel, latest):
+                    assert channel.receive().sender.node_id is None
+                    channel.send([latest.get()[1], ray.put("a ref")])
+
+            actor = Actor.remote()
+            with ow.Channel(near=actor) as channel, ow.Latest() as latest:
+                assert (latest.publish(frame(1)), latest.version) == (1, 1)
+                channel.send([frame(), frame()])
+                ray.get(done := actor.run.remote(channel, latest))
+                channel.close_after([done])
+                (got,) = [batch.copy() for batch in channel]
+                assert_same([got[0], ray.get(got[1])], [frame(1), "a ref"])
+                assert channel.stats().received == 2
+            with pytest.raises(ow.Broken):
+                channel.send(1)
+            """,
+            port,
+        )
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_the_channel_goes_on_when_a_node_dies(nodes):
+    doomed = add_node(nodes)
+    agent = agent_on(doomed)
+    with ow.Channel(4 * MiB) as channel, ow.Channel(near=doomed.node_id) as homed_there:
+        count = ray.get(agent.do.remote(send_until_full, channel, frame()))
+        channel.stats()
+        nodes.remove_node(doomed, allow_graceful=False)
+        with pytest.raises(ow.Broken):
+            homed_there.receive(timeout=60)
+        eventually(lambda: channel.stats().lost_nodes == (doomed.node_id,), within=60)
+        assert doomed.node_id in str(channel.stats())
+
+        numbers = [channel.receive()[0] for _ in range(5)]
+        channel.close()
+        numbers += [batch[0] for batch in channel]
+        stats = channel.stats()
+        assert numbers == list(range(len(numbers)))
+        assert (stats.sent, stats.received, stats.queued) == (count, len(numbers), 0)
+        assert stats.lost == count - len(numbers) > 0

@@ -1,0 +1,161 @@
+"""`ReplayBuffer` keeps within its budget, and refuses one that the machine cannot hold."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import MiB, run_program
+
+import obswire as ow
+from obswire._memory import machine
+from obswire._replay import budget
+
+NEXT_OF = {"next_obs": "obs"}
+
+
+def step(i, reward=0):
+    obs, next_obs = np.full((2, 250), [[i], [i + 1]], np.int32)
+    return {"obs": obs, "next_obs": next_obs, "reward": np.asarray(reward)}
+
+
+@pytest.fixture
+def available(monkeypatch):
+    """Set the memory that the machine reports: one figure for each call, the last for good."""
+
+    def report(*figures):
+        figures = iter([*figures, *figures[-1:] * 100])
+        monkeypatch.setattr(machine, "available_memory", lambda: next(figures))
+
+    return report
+
+
+@pytest.mark.parametrize(
+    ("limits", "length"),
+    [
+        ({"max_bytes": 20_080}, 10),
+        ({"max_bytes": 20_079}, 9),
+        ({"max_bytes": "20 kB", "steps": 4}, 4),
+        ({"max_bytes": "20 kB", "steps": 400}, 9),
+    ],
+)
+def test_the_tighter_limit_holds(limits, length):
+    replay = ow.ReplayBuffer(**limits)
+    assert (len(replay), replay.nbytes) == (0, 0)
+    replay.extend(map(step, range(30)))
+    assert (len(replay), replay.nbytes) == (length, length * 2008)
+
+
+def test_a_budget_below_one_step_is_refused():
+    with pytest.raises(ow.CapacityError, match=r"max_bytes is 2,000 bytes.* takes 2,008 bytes"):
+        ow.ReplayBuffer(max_bytes=2000).append(step(0))
+
+
+def test_a_budget_beyond_any_machine_is_refused():
+    with pytest.raises(ow.CapacityError, match=r"needs 1,000,000,000,000,000 bytes"):
+        ow.ReplayBuffer(max_bytes="1000TB")
+    with pytest.raises(ow.CapacityError, match=r"needs 2,008,000,000,000,000,000,000 bytes"):
+        ow.ReplayBuffer(steps=10**18).append(step(0))
+    with pytest.raises(ow.CapacityError, match="cannot number"):
+        ow.ReplayBuffer(steps=2**32, next_of=NEXT_OF).append(step(0))
+
+
+def test_a_refusal_gives_the_numbers_and_the_fix(available):
+    available(100 * MiB)
+    ow.ReplayBuffer(max_bytes="90MiB")
+    numbers = r"\(91.0 MiB\).*\(100.0 MiB\) available.*\(90.0 MiB\) is safe.*lower max_bytes"
+    with pytest.raises(ow.CapacityError, match=numbers):
+        ow.ReplayBuffer(max_bytes="91MiB")
+
+
+def test_steps_are_priced_at_the_first_and_a_refusal_is_not_final(available):
+    available(MiB, 10 * MiB)
+    replay = ow.ReplayBuffer(steps=1000)
+    with pytest.raises(ow.CapacityError, match="1,000 such steps needs 2,008,000 bytes"):
+        replay.append(step(0))
+    assert (len(replay), replay.nbytes) == (0, 0)
+    replay.append(step(0))
+    assert len(replay) == 1
+
+
+def test_next_of_is_priced_for_steps_that_share_nothing(available):
+    available(2_000_000)
+    with pytest.raises(ow.CapacityError, match="share nothing"):
+        ow.ReplayBuffer(steps=1000, next_of=NEXT_OF).append(step(0))
+    replay = ow.ReplayBuffer(steps=1000, max_bytes=1_100_000, next_of=NEXT_OF)
+    replay.extend(map(step, range(1500)))
+    assert len(replay) == 1000
+
+
+def test_loading_is_priced_too(available):
+    replay = ow.ReplayBuffer(steps=1000)
+    replay.append(step(0))
+    available(MiB)
+    with pytest.raises(ow.CapacityError, match="2,008,000 bytes"):
+        pickle.loads(pickle.dumps(replay))
+
+
+def test_a_rival_for_the_same_memory_is_noticed(available, monkeypatch):
+    monkeypatch.setattr(budget, "_SLICE", MiB)
+    available(20 * MiB, 12 * MiB, 4 * MiB)
+    with pytest.raises(ow.CapacityError, match="something else is taking memory"):
+        ow.ReplayBuffer(steps=5000).append(step(0))
+
+
+def test_the_first_step_takes_the_memory():
+    # In a new process, whose heap has no freed pages to use again.
+    growth = run_program("""
+        import numpy as np, psutil
+        import obswire as ow
+
+        replay = ow.ReplayBuffer(max_bytes="128MiB")
+        before = psutil.Process().memory_info().rss
+        replay.append({"obs": np.ones(250, np.int32), "reward": 0})
+        print(psutil.Process().memory_info().rss - before)
+    """)
+    assert int(growth) > 100 * MiB
+
+
+@pytest.mark.parametrize("next_of", [None, NEXT_OF])
+def test_a_wider_dtype_neither_copies_the_rest_nor_breaks_the_budget(next_of):
+    tracemalloc.start()
+    try:
+        replay = ow.ReplayBuffer(max_bytes="4MiB", next_of=next_of, seed=0)
+        replay.extend(step(i, np.zeros(16, np.int8)) for i in range(4500))
+        length, (before, _) = len(replay), tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        replay.append(step(4500, np.full(16, 0.5)))
+        after, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # which traces a resize as a copy
+        assert peak - before < 0.6 * MiB
+    assert after - before < 0.1 * MiB
+    assert 3.9 * MiB < replay.nbytes <= 4 * MiB
+    assert 0.85 * length < len(replay) < length
+    sample = replay.sample(5000)
+    assert sample["obs"].min() > 4500 - len(replay)
+    np.testing.assert_array_equal(sample["obs"] + 1, sample["next_obs"])
+
+
+def test_a_wider_dtype_that_does_not_fit_changes_nothing(available):
+    replay = ow.ReplayBuffer(steps=1000)
+    replay.append(step(0))
+    available(1000)
+    with pytest.raises(ow.CapacityError, match=r"widening step\['reward'\] to float64 needs 8,000"):
+        replay.append(step(1, 0.5))
+    assert (len(replay), replay.sample(1)["reward"].dtype) == (1, np.int64)
+
+
+@pytest.mark.parametrize("next_of", [None, NEXT_OF])
+def test_adding_makes_no_second_copy(next_of):
+    rows = np.arange(501 * 250, dtype=np.int32).reshape(501, 250)
+    batch = {"obs": rows[:-1], "next_obs": rows[1:]}
+    replay = ow.ReplayBuffer(steps=700, next_of=next_of)
+    replay.extend(batch)
+    tracemalloc.start()
+    try:
+        replay.extend(batch)
+        assert tracemalloc.get_traced_memory()[1] < 10_000
+    finally:
+        tracemalloc.stop()

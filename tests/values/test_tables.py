@@ -1,0 +1,189 @@
+import gc
+import weakref
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis.extra import numpy as npst
+from numpy.testing import assert_array_equal
+from support import eventually
+
+import obswire as ow
+from obswire._values.tables import to_table
+
+
+def rollout(fill=0):
+    return {
+        "obs": np.arange(24, dtype=np.uint8).reshape(4, 2, 3) + fill,
+        "reward": np.arange(4, dtype=np.float32) + fill,
+        "done": np.arange(4) == 3,
+    }
+
+
+def rows(value):
+    table = to_table(value)
+    table.validate(full=True)
+    return table.to_pylist()
+
+
+def test_keys_name_the_columns_and_no_column_is_copied():
+    value = rollout()
+    table = to_table(value)
+    assert table.schema == pa.schema(
+        {
+            "obs": pa.fixed_shape_tensor(pa.uint8(), [2, 3]),
+            "reward": pa.float32(),
+            "done": pa.bool8(),
+        }
+    )
+    assert_array_equal(table["obs"].chunk(0).to_numpy_ndarray(), value["obs"], strict=True)
+    for key, array in value.items():
+        assert table[key].chunk(0).buffers()[-1].address == array.ctypes.data
+
+
+def test_a_column_keeps_its_array_alive():
+    array = np.ones((2, 3))
+    alive, column = weakref.ref(array), to_table(array)["value"]
+    del array
+    assert alive() is not None
+    del column
+    assert alive() is None
+
+
+@given(npst.arrays(npst.scalar_dtypes() | npst.array_dtypes(), npst.array_shapes(min_side=0)))
+def test_any_array_gives_a_valid_column_of_its_bytes(array):
+    array = array.T[::-1]
+    table = to_table({"x": array})
+    table.validate(full=True)
+    assert len(table) == len(array)
+    if array.size:
+        found = np.frombuffer(table["x"].chunk(0).buffers()[-1], array.dtype.newbyteorder("="))
+        assert found.astype(array.dtype).tobytes() == array.tobytes()
+
+
+@dataclass
+class Sensors:
+    speed: np.ndarray
+
+
+Pair = namedtuple("Pair", "left right")
+ONE = np.ones(1, int)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (np.arange(2), [{"value": 0}, {"value": 1}]),
+        ({"obs": {"x": ONE}, 7: (ONE,)}, [{"obs": {"x": 1}, "7": {"0": 1}}]),
+        (Pair(ONE, Sensors(ONE)), [{"left": 1, "right": {"speed": 1}}]),
+        ({"x": ONE, "none": None, "info": {}}, [{"x": 1, "none": None}]),
+        ({"x": [1.0, 2.0], "id": np.array(["a", "b"])}, [{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]),
+        ({"info": [{"lives": 3}, {}]}, [{"info": {"lives": 3}}, {"info": {"lives": None}}]),
+        ({"x": np.array([None, {"obs": ONE}])}, [{"x": None}, {"x": {"obs": [1]}}]),
+        ({"agents": [{"x": ONE}, {"x": ONE}]}, [{"agents": {"0": {"x": 1}, "1": {"x": 1}}}]),
+        ({"time": np.array(["NaT"], "M8[s]")}, [{"time": None}]),
+        (ow.Sequences({"x": np.arange(2)}, np.ones((1, 8)), [2]), [{"x": 0}, {"x": 1}]),
+        ({"\ud800": ONE}, [{r"\ud800": 1}]),
+        ({}, []),
+    ],
+)
+def test_a_batch_gives_a_row_per_step(value, expected):
+    assert rows(value) == expected
+
+
+def test_a_value_with_a_scalar_is_one_step():
+    step = {"obs": np.arange(3), "reward": 0.5, "done": True, "task": "lift", "path": [1, 2]}
+    assert rows(step) == [step | {"obs": [0, 1, 2]}]
+    assert rows([np.arange(2), 0.5, np.arange(3)]) == [{"0": [0, 1], "1": 0.5, "2": [0, 1, 2]}]
+
+
+def test_tensors_are_columns_too():
+    torch = pytest.importorskip("torch")
+    value = {"x": torch.ones(1, 2), "y": torch.ones(1, dtype=torch.bfloat16)}
+    assert rows(value) == [{"x": [1, 1], "y": 1}]
+
+
+def test_arrow_data_passes_through():
+    table = pa.table({"x": [1, 2]})
+    assert to_table(table) is table
+    from_batch = to_table(table.to_batches()[0])
+    assert from_batch == table
+    assert from_batch["x"].chunk(0).buffers()[1].address == table["x"].chunk(0).buffers()[1].address
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (
+            {"obs": np.ones(32), "state": [np.ones(4)]},
+            r"value\['state'\]\[0\] has 4 rows, but value\['obs'\] has 32",
+        ),
+        ({"info": {"env": object()}}, r"value\['info'\]\['env'\] is an object, which Arrow cannot"),
+        ({"x": [1, "a"]}, r"value\['x'\] is a list of length 2, which Arrow cannot"),
+        ({"x": 2**70}, r"value\['x'\] is an int, which Arrow cannot"),
+        ({1: ONE, "1": ONE}, "2 keys that read '1'"),
+    ],
+)
+def test_what_makes_no_table_is_named(value, message):
+    with pytest.raises(ow.ShapeError, match=message):
+        to_table(value)
+
+
+def with_pyarrow(batch):
+    column = pa.table(batch)["reward"]
+    return column.to_pylist
+
+
+def with_polars(batch):
+    frame = pytest.importorskip("polars").DataFrame(batch)
+    assert frame.columns == ["obs", "reward", "done"]
+    return lambda: frame["reward"].to_list()
+
+
+def with_duckdb(batch):
+    relation = pytest.importorskip("duckdb").connect().from_arrow(batch.to_arrow())
+    assert relation.filter("done").select("obs[1]").fetchall() == [(18,)]
+    return lambda: [reward for (reward,) in relation.select("reward").fetchall()]
+
+
+def with_a_stream(batch):
+    reader = pa.RecordBatchReader.from_stream(batch)
+    return lambda: reader.read_all()["reward"].to_pylist()
+
+
+@pytest.mark.parametrize("read", [with_pyarrow, with_polars, with_duckdb, with_a_stream])
+def test_the_lease_lasts_as_long_as_a_readers_object(channel, read):
+    channel.send(rollout())
+    batch = channel.receive()
+    rewards = read(batch)
+    assert not batch.release()
+    for fill in range(1, 20):
+        channel.send(rollout(fill))
+        channel.receive().release()
+    assert channel.stats().held_bytes > 0
+    assert rewards() == [0, 1, 2, 3]
+    del rewards
+    gc.collect()
+    eventually(lambda: channel.stats().held_bytes == 0)
+
+
+def test_duckdb_queries_a_batch_by_its_name(channel):
+    duckdb = pytest.importorskip("duckdb")
+    channel.send(rollout())
+    with channel.receive() as batch, duckdb.connect() as database:
+        assert database.sql("SELECT sum(reward) FROM batch WHERE NOT done").fetchall() == [(3,)]
+        assert batch.zero_copy
+
+
+def test_arrow_data_crosses_the_channel_as_views(channel):
+    columns = {"reward": np.arange(4096.0), "task": ["lift"] * 4096}
+    for sent in pa.table(columns), pa.record_batch(columns):
+        channel.send(sent)
+        batch = channel.receive()
+        assert type(batch.value) is type(sent)
+        assert batch.value == sent
+        reward = batch.to_arrow()["reward"].chunk(0).to_numpy()
+        assert np.shares_memory(reward, np.frombuffer(batch.buffer, np.uint8))

@@ -7,13 +7,16 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+
+def _c_files(*patterns: str) -> list[str]:
+    return sorted(path.as_posix() for pattern in patterns for path in Path("ext").glob(pattern))
+
+
 # Every C file compiles on every platform; those for another system compile to nothing.
-SOURCES = {
-    "obswire._core": [
-        "ext/_core.pyx",
-        *sorted(p.as_posix() for p in Path("ext/arena").glob("*.c")),
-    ],
-    "obswire._replay.native": ["src/obswire/_replay/native.pyx"],
+C_SOURCES = {
+    "_codec": _c_files("region/copy.c", "region/os_*.c"),
+    "_transport": _c_files("region/*.c", "arena/*.c"),
+    "_replay": [],  # its .pyx names them
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older
@@ -25,18 +28,18 @@ def extensions() -> list[Extension]:
     return cythonize(
         [
             Extension(
-                name,
-                sources,
+                f"obswire.{package}.native",
+                [f"src/obswire/{package}/native.pyx", *sources],
                 include_dirs=["ext", numpy.get_include()],
                 define_macros=MACROS,
                 extra_compile_args=FLAGS,
                 depends=headers,
                 py_limited_api=True,
             )
-            for name, sources in SOURCES.items()
+            for package, sources in C_SOURCES.items()
         ],
         build_dir="build/cython",
-        include_path=["ext"],
+        include_path=["src"],
     )
 
 

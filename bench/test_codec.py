@@ -9,11 +9,11 @@ import pytest
 import ray
 from messages import MESSAGES
 
-from obswire import _core
+from obswire._codec import native as codec
 
 
 def with_obswire(_like):
-    encode, decode = _core.encode, _core.decode
+    encode, decode = codec.encode, codec.decode
     return lambda value: decode(encode(value))
 
 

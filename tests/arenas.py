@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import ray
 
-from obswire import _core
 from obswire._keepers.keeper import Pins
+from obswire._transport import native
 from obswire._transport.port import Port
 from obswire._transport.waiting import Deadline, run
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 
-# The names that `_core.die_at` takes.
+# The names that `native.die_at` takes.
 STEPS = sorted(
     step
     for source in (Path(__file__).parents[1] / "ext" / "arena").glob("*.c")
@@ -55,7 +55,7 @@ def attachment_of(channel):
 def assert_every_byte_is_free(channel):
     """Only an arena with nothing at all in it has room for three of the largest blocks."""
     arena = attachment_of(channel).arena
-    leases = [_core.Lease(arena) for _ in range(3)]
+    leases = [native.Lease(arena) for _ in range(3)]
     try:
         for lease in leases:
             assert lease.acquire(arena.max_message_size, 0, False, False) is True, "bytes leaked"
@@ -109,7 +109,7 @@ class Forks:
         return code
 
     def _live(self, work, args):
-        port = Port(_core.Arena(self._memory), Pins())
+        port = Port(native.Arena(self._memory), Pins())
 
         def own_port(deadline, *, writing):
             yield from ()

@@ -32,8 +32,8 @@ from arenas import (
 from support import STORE_SIZE, eventually
 
 import obswire as ow
-from obswire import _core
 from obswire._ray.offline import offline_environment
+from obswire._transport import native
 
 SENDERS, RECEIVERS = 4, 2
 CAPACITY = "2MiB"
@@ -65,7 +65,7 @@ class Soak:
         for number in itertools.count():
             self.done[life] = number
             if self.doom[life]:
-                _core.die_at(STEPS[self.doom[life] - 1])
+                native.die_at(STEPS[self.doom[life] - 1])
             yield number
 
     def send(self, channel, life, dice):

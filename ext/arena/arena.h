@@ -9,7 +9,7 @@
 #define OW_ARENA_H
 
 #include "layout.h"
-#include "os.h"
+#include "../region/os.h"
 
 typedef enum {
     OW_OK,

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "arena.h"
-#include "atomics.h"
+#include "../region/atomics.h"
 
 /* A queue this long keeps a receiver busy while a blocked sender naps. */
 #define OW_LONG_QUEUE 128u

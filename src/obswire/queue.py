@@ -8,9 +8,10 @@ import ray
 from ray.util.queue import Empty, Full
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from obswire import _core, _errors
+from obswire import _errors
 from obswire._api.channel import Channel
 from obswire._api.link import Link
+from obswire._codec import native as codec
 from obswire._transport.waiting import Deadline, Expired, run
 from obswire._units import format_size
 
@@ -163,7 +164,7 @@ class _Items(Channel):
         return self._counter("queued")
 
     def send_all(self, values: Iterable[Any]) -> None:
-        packets = [_core.pack(value) for value in values]
+        packets = [codec.pack(value) for value in values]
         self._link.check_size(max((packet.size for packet in packets), default=0))
         try:
             run(run(self._link.port(Deadline(None), writing=True)).send_all(packets))
@@ -175,7 +176,7 @@ class _Items(Channel):
             messages = run(run(self._link.port(Deadline(None), writing=False)).receive_all(count))
         except Expired:
             raise _errors.Empty from None
-        return [_core.batch_of(each.lease, each.handles, False).copy() for each in messages]
+        return [codec.batch_of(each.lease, each.handles, False).copy() for each in messages]
 
 
 def _node_in(actor_options: dict[str, Any]) -> str | None:

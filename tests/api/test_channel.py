@@ -255,11 +255,12 @@ def test_stats_say_who_holds_what(channel):
 
 
 def test_an_arena_of_another_layout_is_refused_by_name():
-    from obswire import _core
+    from obswire._codec import native as codec
+    from obswire._transport import native
 
-    memory = np.frombuffer(_core.private_lease(MiB), "u1")
+    memory = np.frombuffer(codec.private_buffer(MiB), "u1")
     memory[:] = 0
-    _core.format_arena(memory, 1, "block", 0)
+    native.format_arena(memory, 1, "block", 0)
     memory[8] = 99
     with pytest.raises(ow.Broken, match=r"layout version 99.*same obswire release"):
-        _core.Arena(memory)
+        native.Arena(memory)

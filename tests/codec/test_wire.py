@@ -17,13 +17,13 @@ from hypothesis.extra import numpy as npst
 from samples import COMPILED, PICKLED, Holder, arrays_in, assert_same, step
 
 import obswire as ow
-from obswire import _core
+from obswire._codec import native as codec
 
 DATA = Path(__file__).parents[1] / "data"
 
 
 def encode(value):
-    return bytes(_core.encode(value))
+    return bytes(codec.encode(value))
 
 
 def round_trip(value):
@@ -38,7 +38,7 @@ def round_trip(value):
 @pytest.mark.parametrize("name", COMPILED | PICKLED)
 def test_a_value_comes_back_exactly(name):
     value = (COMPILED | PICKLED)[name]
-    assert _core.pack(value).pickled == (name in PICKLED)
+    assert codec.pack(value).pickled == (name in PICKLED)
     got = round_trip(value)
     assert_same(got, value)
     for array in arrays_in(got):
@@ -111,7 +111,7 @@ def test_cycles_work_as_in_pickle():
     loop = {"items": [np.arange(3)]}
     loop["items"].append(loop)
     got = round_trip(loop)
-    assert got["items"][1] is got and not _core.pack(loop).pickled
+    assert got["items"][1] is got and not codec.pack(loop).pickled
 
     through_tuple = ([],)
     through_tuple[0].append(through_tuple)
@@ -131,22 +131,22 @@ def nested(depth, leaf):
 
 
 def test_the_limit_on_depth():
-    got = round_trip(nested(_core.MAX_DEPTH, 7))
-    for _ in range(_core.MAX_DEPTH):
+    got = round_trip(nested(codec.MAX_DEPTH, 7))
+    for _ in range(codec.MAX_DEPTH):
         (got,) = got
     assert got == 7
     with pytest.raises(ow.TooLarge, match="more than 500 levels"):
-        encode(nested(_core.MAX_DEPTH + 1, 7))
+        encode(nested(codec.MAX_DEPTH + 1, 7))
     with pytest.raises(ow.TooLarge, match="too deeply"):
         encode(Holder(deep=nested(100_000, 7)))
 
 
 def test_the_limit_on_leaves():
-    for count in (10_000, _core.MAX_LEAVES):
+    for count in (10_000, codec.MAX_LEAVES):
         value = ["a"] * count
         assert round_trip(value) == value
     with pytest.raises(ow.TooLarge, match="more than 1,000,000 leaves"):
-        encode([None] * (_core.MAX_LEAVES + 1))
+        encode([None] * (codec.MAX_LEAVES + 1))
     assert len(round_trip([0.5] * 2_000_000)) == 2_000_000  # a list of numbers is one leaf
 
 
@@ -194,16 +194,16 @@ def test_packing_keeps_no_reference(wrap):
 
 def test_an_array_that_is_resized_before_it_is_copied_is_refused():
     array = np.ones(10)
-    packet = _core.pack(array)
+    packet = codec.pack(array)
     array.resize(1000, refcheck=False)
     with pytest.raises(RuntimeError, match="changed"):
-        packet.write(_core.private_lease(packet.size))
+        packet.write(codec.private_buffer(packet.size))
 
 
 def test_a_message_holds_nothing_of_what_its_memory_held_before():
     for value in (COMPILED["odd leaf first"], PICKLED["arrays in an object"]):
-        packet = _core.pack(value)
-        dirty = _core.private_lease(packet.size)
+        packet = codec.pack(value)
+        dirty = codec.private_buffer(packet.size)
         dirty.fill(b"\xaa" * packet.size)
         packet.write(dirty)
         assert b"\xaa\xaa" not in bytes(dirty)
@@ -213,7 +213,7 @@ def test_caches_level_off_when_keys_keep_changing():
     def peak_over(numbers):
         tracemalloc.reset_peak()
         for number in numbers:
-            _core.decode(_core.encode({f"key {number}": np.ones((1, number))}))
+            codec.decode(codec.encode({f"key {number}": np.ones((1, number))}))
         return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()
@@ -238,12 +238,12 @@ def test_damage_gives_errors_and_never_a_view_outside_the_message():
                 number = chance.choice([*extremes, chance.randrange(256)])
                 width = chance.choice([1, 4, 8])
                 damaged[at : at + width] = number.to_bytes(8, "little")[:width]
-            message = _core.private_lease(len(damaged))
+            message = codec.private_buffer(len(damaged))
             message.fill(damaged)
             start = np.frombuffer(message, "u1").ctypes.data
             tried += 1
             try:
-                arrays = list(arrays_in(_core.decode(message)))
+                arrays = list(arrays_in(codec.decode(message)))
             except ValueError:
                 refused += 1
                 continue

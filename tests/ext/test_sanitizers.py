@@ -44,7 +44,10 @@ def test_the_core_passes_the_stress_test(sanitize, tmp_path):
     program = tmp_path / "stress"
     options = [*WARNINGS, "-I", CORE, "-include", STRESS / "mortal.h", "-o", program]
     built = run(
-        *compiler_with(sanitize, tmp_path), *options, *CORE.glob("*.c"), *STRESS.glob("*.c")
+        *compiler_with(sanitize, tmp_path),
+        *options,
+        *CORE.parent.glob("*/*.c"),
+        *STRESS.glob("*.c"),
     )
     assert built.returncode == 0, built.stderr
 

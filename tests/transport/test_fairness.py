@@ -21,7 +21,8 @@ from arenas import (
 from support import MiB, eventually
 
 import obswire as ow
-from obswire import _core
+from obswire._codec import native as codec
+from obswire._transport import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 forking = pytest.mark.skipif(not CAN_FORK, reason="so many processes must be forked")
@@ -34,10 +35,10 @@ PATIENCE, LAPSE = 0.001, 2.0  # as in ext/arena/line.c
 
 def smallest_arena(on_full="block"):
     """An arena in private memory."""
-    memory = np.frombuffer(_core.private_lease(64 * 1024), np.uint8)
+    memory = np.frombuffer(codec.private_buffer(64 * 1024), np.uint8)
     memory[:] = 0
-    _core.format_arena(memory, int.from_bytes(os.urandom(7)), on_full, 0)
-    return _core.Arena(memory)
+    native.format_arena(memory, int.from_bytes(os.urandom(7)), on_full, 0)
+    return native.Arena(memory)
 
 
 def acquire(lease, size):
@@ -45,12 +46,12 @@ def acquire(lease, size):
 
 
 def try_to_queue(arena, size):
-    lease = _core.Lease(arena)
+    lease = native.Lease(arena)
     return acquire(lease, size) is True and lease.commit(0)
 
 
 def take(arena):
-    lease = _core.Lease(arena)
+    lease = native.Lease(arena)
     assert lease.take(False) is True
     return lease
 
@@ -66,7 +67,7 @@ def test_room_is_saved_up_for_the_sender_at_the_front():
     arena = smallest_arena()
     while try_to_queue(arena, 1024):
         pass
-    large = _core.Lease(arena)
+    large = native.Lease(arena)
     while acquire(large, arena.max_message_size) is not True:
         time.sleep(2 * PATIENCE)
         take(arena).free()
@@ -78,7 +79,7 @@ def test_a_sender_that_stopped_in_line_loses_its_turn_and_may_come_back():
     arena = smallest_arena()
     while try_to_queue(arena, 1024):
         pass
-    stopped, running, large = _core.Lease(arena), _core.Lease(arena), arena.max_message_size
+    stopped, running, large = native.Lease(arena), native.Lease(arena), arena.max_message_size
     assert acquire(stopped, 1024) is not True
     time.sleep(LAPSE + 0.1)
 
@@ -91,8 +92,8 @@ def test_a_sender_that_stopped_in_line_loses_its_turn_and_may_come_back():
 
 def test_a_message_put_back_wakes_a_sender_that_can_drop_it():
     arena = smallest_arena("drop_oldest")
-    large, sender = arena.max_message_size, _core.Lease(arena)
-    being_copied = [_core.Lease(arena), _core.Lease(arena)]
+    large, sender = arena.max_message_size, native.Lease(arena)
+    being_copied = [native.Lease(arena), native.Lease(arena)]
     for lease in being_copied:
         assert try_to_queue(arena, large) and lease.take(True) is True
     wait = acquire(sender, large)
@@ -104,7 +105,7 @@ def test_a_message_put_back_wakes_a_sender_that_can_drop_it():
 def test_senders_and_receivers_together_cannot_keep_every_descriptor():
     arena = smallest_arena()
     slots = []
-    while acquire(slot := _core.Lease(arena), 64) is True and slot.lendable:
+    while acquire(slot := native.Lease(arena), 64) is True and slot.lendable:
         slots.append(slot)
     slot.free()
     batches = []

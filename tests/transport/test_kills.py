@@ -23,7 +23,7 @@ from arenas import (
 from support import MiB, eventually
 
 import obswire as ow
-from obswire import _core
+from obswire._transport import native
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,7 @@ class Victim:
         del self.views[-1]
 
     def die_at(self, step, action):
-        _core.die_at(step)
+        native.die_at(step)
         getattr(self, action)()
 
     def send_another(self):
@@ -128,7 +128,7 @@ def process(victim):
 
 def assert_is_cleared_away(channel, process):
     arena = attachment_of(channel).arena
-    eventually(lambda: not _core.is_alive(process.pid, 0))
+    eventually(lambda: not native.is_alive(process.pid, 0))
     eventually(lambda: not arena.has_peer(process.pid), within=COMES_BACK_WITHIN)
     stats = channel.stats()
     assert stats.held == stats.busy_bytes == 0
@@ -211,11 +211,11 @@ def test_death_while_joining(channel, victim, process):
 
 
 def is_copying(census):
-    return not isinstance(census, _core.Wait) and census[0]["busy_bytes"] > 0
+    return not isinstance(census, native.Wait) and census[0]["busy_bytes"] > 0
 
 
 def has_the_lock(census):
-    return isinstance(census, _core.Wait)
+    return isinstance(census, native.Wait)
 
 
 def pause_when(is_there, channel, process):
@@ -288,7 +288,7 @@ def kill_from_outside(channel):
 
 def kill_with_the_lock(channel):
     keeper = channel._link.keeper
-    ray.get(keeper.__ray_call__.remote(lambda _: _core.die_at("receive: locked")))
+    ray.get(keeper.__ray_call__.remote(lambda _: native.die_at("receive: locked")))
     keeper.receive.remote()
 
 
@@ -318,5 +318,5 @@ def test_the_death_of_the_creator_ends_the_channel_and_spares_views(victim, proc
     process.kill()
     with pytest.raises(ow.Broken, match="the process that created it ended"):
         channel.receive(timeout=30)
-    assert not _core.is_alive(*keeper_process)
+    assert not native.is_alive(*keeper_process)
     assert identify(kept) == (VICTIM, 0)

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import ray
 
-from obswire import _core
 from obswire._api.handle import Handle
 from obswire._api.link import Link
 from obswire._api.reservation import Reservation, measure_model
 from obswire._api.slot import Slot
+from obswire._codec import native as codec
 from obswire._codec.batch import Batch
 from obswire._errors import Broken, Closed, Empty, Full
+from obswire._transport import native
 from obswire._transport.port import Message, Port
 from obswire._transport.proxy import RemotePort
 from obswire._transport.stats import Stats
@@ -79,7 +80,7 @@ class Channel(Handle):
         """`send`, without blocking the event loop. If it is cancelled, nothing was sent."""
         deadline = Deadline(timeout)
         await asyncio.sleep(0)
-        await run_async(self._send(_core.pack(value), deadline))
+        await run_async(self._send(codec.pack(value), deadline))
 
     @contextlib.contextmanager
     def reserve(self, like: Any, *, timeout: float | None = None) -> Iterator[Slot]:
@@ -154,7 +155,7 @@ class Channel(Handle):
 
     def __iter__(self) -> Iterator[Batch]:
         """Batches until the channel is closed and empty, each released when the loop moves on."""
-        return _core.Batches(self.receive, lambda: self._inbox)
+        return native.Batches(self.receive, lambda: self._inbox)
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
         while True:
@@ -180,7 +181,7 @@ class Channel(Handle):
                 f"Nothing arrived within {deadline.timeout:g} s, and the channel is still open. "
                 "Allow a longer `timeout`, or see whether senders are running in `channel.stats()`."
             ) from None
-        return _core.batch_of(received.lease, received.handles, writable)
+        return codec.batch_of(received.lease, received.handles, writable)
 
     # ---- Ending, and diagnosis ----
 

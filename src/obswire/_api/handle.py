@@ -3,9 +3,9 @@
 import contextlib
 from typing import Self
 
-from obswire import _core
 from obswire._api.link import Link
 from obswire._errors import Broken
+from obswire._transport import native
 from obswire._transport.proxy import RemotePort
 from obswire._transport.waiting import Deadline, run
 from obswire._units import format_size
@@ -17,7 +17,7 @@ class Handle:
     _link: Link
     _is_creator = False
     # The arenas that the extension tries first, without any Python.
-    _outbox = _inbox = _core.Arena()
+    _outbox = _inbox = native.Arena()
 
     def __getstate__(self) -> Link:
         return self._link
@@ -58,7 +58,7 @@ class Handle:
         state = ", gone" if address.fate else ""
         if attachment is not None:
             with contextlib.suppress(Broken):
-                state = ", closed" if attachment.arena.flags & _core.SHUT else state
+                state = ", closed" if attachment.arena.flags & native.SHUT else state
         return f"<{address.settings.name}: {format_size(address.capacity)}{state}>"
 
     def __enter__(self) -> Self:

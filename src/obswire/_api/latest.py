@@ -3,9 +3,9 @@
 import operator
 from typing import Any
 
-from obswire import _core
 from obswire._api.handle import Handle
 from obswire._api.link import Link
+from obswire._codec import native as codec
 from obswire._errors import Empty
 from obswire._transport.port import Port, Received
 from obswire._transport.proxy import RemotePort
@@ -42,7 +42,7 @@ class Latest(Handle):
             Closed: `close` was called.
             Broken: It is gone.
         """
-        packet, deadline = _core.pack(value), Deadline(None)
+        packet, deadline = codec.pack(value), Deadline(None)
         self._link.check_size(packet.size)
         port = run(self._link.port(deadline, writing=True))
         return run(port.send(packet, deadline))
@@ -70,7 +70,7 @@ class Latest(Handle):
                 f"No version above {newer_than} was published within {deadline.timeout:g} s. "
                 "Go on with the one you have, or allow a longer `timeout`."
             ) from None
-        return received.order, _core.decode(received.lease, received.handles, _DETACH_BELOW)
+        return received.order, codec.decode(received.lease, received.handles, _DETACH_BELOW)
 
     @property
     def version(self) -> int:

@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import ray
 
-from obswire import _core, _ray
+from obswire import _ray
 from obswire._errors import Broken, TooLarge
 from obswire._keepers.home import Home
 from obswire._keepers.keeper import Settings, Ticket, start
 from obswire._memory import sizing
-from obswire._transport import session, stats
+from obswire._transport import native, session, stats
 from obswire._transport.calls import KEEPER_GONE, RemoteKeeper, answer
 from obswire._transport.port import Port
 from obswire._transport.proxy import RemotePort
@@ -114,7 +114,7 @@ class Link:
         asked = keeper.ticket_for.remote(self._session.node)
         ticket: Ticket = yield from answer(asked, deadline.left(_JOIN_GRACE))
         local_keeper = ticket.outpost or keeper
-        if not _core.is_alive(*ticket.keeper_process):
+        if not native.is_alive(*ticket.keeper_process):
             # If it answers, we are in another container, and it would take us for dead too.
             yield from answer(local_keeper.ticket.remote(), deadline.left(_JOIN_GRACE))
             self._is_unmappable = True
@@ -152,7 +152,7 @@ class Link:
 
     def raise_if_failed(self, port: Port | RemotePort) -> Steps[None]:
         """For a receiver at the end of the channel: was it a failed task that ended it?"""
-        if isinstance(port, Port) and not port.arena.flags & _core.FAILED:
+        if isinstance(port, Port) and not port.arena.flags & native.FAILED:
             return
         if failure := (yield from self.ask("failure")):
             text, pickled = pickle.loads(failure)
@@ -169,10 +169,10 @@ class Link:
         address = self.address
         if address.keeper is None:
             return
-        self.address = replace(address, keeper=None, fate=_core.DESTROYED_FATE)
+        self.address = replace(address, keeper=None, fate=native.DESTROYED_FATE)
         if (attachment := self.attachment()) is not None:
-            attachment.arena.raise_flags(_core.DESTROYED)
-            self._session.drop(address.settings.name, attachment, _core.DESTROYED_FATE)
+            attachment.arena.raise_flags(native.DESTROYED)
+            self._session.drop(address.settings.name, attachment, native.DESTROYED_FATE)
         self._session.unclaimed.pop(address.settings.name, None)
         if ray.is_initialized():  # a Ray Client driver may have disconnected
             try:

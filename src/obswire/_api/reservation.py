@@ -4,17 +4,18 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
-from obswire import _core
 from obswire._api.slot import Slot
+from obswire._codec import native as codec
 from obswire._errors import Broken, TooLarge
+from obswire._transport import native
 from obswire._transport.port import Message, Packed, Port, bytes_of, commit, persist
 from obswire._transport.proxy import RemotePort
 from obswire._transport.waiting import Deadline, Steps, run
 
 
-def measure_model(like: Any) -> _core.Packet:
+def measure_model(like: Any) -> codec.Draft:
     """`like`, measured so that each of its arrays gets room of its own."""
-    packet = _core.pack(like, merge_repeats=False)
+    packet = codec.pack(like, merge_repeats=False)
     if packet.pickled:
         raise TypeError(
             "`reserve` takes dicts, lists and tuples of plain numpy arrays, numbers and strings. "
@@ -26,18 +27,18 @@ def measure_model(like: Any) -> _core.Packet:
 class Reservation:
     """The slot is the block itself if that may be kept, and otherwise private memory."""
 
-    def __init__(self, block: _core.Lease | None, model: _core.Packet) -> None:
+    def __init__(self, block: native.Lease | None, model: codec.Draft) -> None:
         self._block = block
-        self._memory = block if block and block.lendable else _core.private_lease(model.size)
+        self._memory = block if block and block.lendable else codec.private_buffer(model.size)
         model.write(self._memory, False)
         self.slot = Slot(self._memory)
 
     @classmethod
-    def at_once(cls, arena: _core.Arena, model: _core.Packet) -> Self | None:
+    def at_once(cls, arena: native.Arena, model: codec.Draft) -> Self | None:
         """The common case of `make`: None if there is anything to wait for or to explain."""
         if not arena.is_attached:
             return None
-        block = _core.Lease(arena)
+        block = native.Lease(arena)
         try:
             if block.acquire(model.size, 0, False, False) is True:
                 return cls(block, model)
@@ -47,7 +48,7 @@ class Reservation:
         return None
 
     @classmethod
-    def make(cls, port: Port | RemotePort, model: _core.Packet, deadline: Deadline) -> Steps[Self]:
+    def make(cls, port: Port | RemotePort, model: codec.Draft, deadline: Deadline) -> Steps[Self]:
         block = (yield from port.acquire(model, deadline)) if isinstance(port, Port) else None
         return cls(block, model)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from obswire import _core
+from obswire._codec import native as codec
 from obswire._errors import Released, ShapeError
 from obswire._values.arrays import as_array, describe
 from obswire._values.tree import KeyPath, children, format_path
@@ -19,8 +19,8 @@ class Slot:
 
     __module__ = "obswire"
 
-    def __init__(self, message: _core.Lease) -> None:
-        self._arrays = _core.decode_slot(message)
+    def __init__(self, message: codec.Buffer) -> None:
+        self._arrays = codec.decode_slot(message)
         self._shown = None  # the same arrays, in containers whose items cannot be rebound
 
     @property

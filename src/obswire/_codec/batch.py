@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from obswire import _core
-from obswire._codec import header, pickling
+from obswire._codec import header, native, pickling
 from obswire._errors import Released
 from obswire._units import format_size
 from obswire._values.lent import Lent
@@ -21,7 +20,7 @@ class Sender(NamedTuple):
     pid: int
 
 
-class Batch(_core.BatchBase, Lent):
+class Batch(native.BatchBase, Lent):
     """One message, lent until `release()`, the end of a `with` block, or the last reference.
 
     Its memory is never changed or reused while an array, tensor or Arrow table made from it is
@@ -44,9 +43,9 @@ class Batch(_core.BatchBase, Lent):
             ValueError: The bytes are not a message. Damage may only show when `value` is read.
         """
         source = memoryview(data)
-        message = _core.private_lease(source.nbytes)
+        message = native.private_buffer(source.nbytes)
         message.fill(source)
-        return _core.batch_of(message, None, writable)
+        return native.batch_of(message, None, writable)
 
     @property
     def sender(self) -> Sender:
@@ -83,7 +82,7 @@ class Batch(_core.BatchBase, Lent):
         return f"<Batch: {state}>"
 
 
-_core.install(
+native.install(
     batch=Batch,
     head=header.head,
     dtype_text=header.dtype_text,

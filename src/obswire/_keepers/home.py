@@ -9,14 +9,13 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
-from obswire import _core
 from obswire._errors import Broken, Closed
 from obswire._keepers import keeper, metrics
 from obswire._keepers.keeper import Keeper, Settings, Ticket
 from obswire._keepers.outpost import Outpost
 from obswire._keepers.relay import Branch, Budget, Inbound, Outbound, Shared
 from obswire._memory import admission
-from obswire._transport import stats
+from obswire._transport import native, stats
 from obswire._transport.port import Packed
 from obswire._transport.waiting import Deadline, Expired, run_async
 
@@ -68,8 +67,8 @@ class Home(Keeper):
         if isinstance(branch, Outbound):
             await branch.catch_up()
             self._spawn(branch.run())
-        elif self._arena.flags & _core.SHUT:
-            raise Closed(_core.CLOSED_FATE)
+        elif self._arena.flags & native.SHUT:
+            raise Closed(native.CLOSED_FATE)
         else:
             self._relays[node] = self._spawn(branch.run(after=self._relays.get(node)))
         self._branches.append(branch)
@@ -126,18 +125,18 @@ class Home(Keeper):
 
     async def close(self) -> None:
         """Refuse senders on all nodes now. Receivers are told once all that was sent is here."""
-        self._arena.raise_flags(_core.SHUT)
+        self._arena.raise_flags(native.SHUT)
         if self._relays:
             self._spawn(self._seal_after_relays())
             await asyncio.gather(
-                *(b.raise_flags(_core.SHUT | _core.SEALED) for b in self._living())
+                *(b.raise_flags(native.SHUT | native.SEALED) for b in self._living())
             )
         else:
-            self._arena.raise_flags(_core.SEALED)
+            self._arena.raise_flags(native.SEALED)
 
     async def _seal_after_relays(self) -> None:
         await asyncio.wait(self._relays.values())
-        self._arena.raise_flags(_core.SEALED)
+        self._arena.raise_flags(native.SEALED)
 
     async def close_after(self, refs: list[ray.ObjectRef]) -> bool:
         """False if it was called before."""
@@ -150,9 +149,9 @@ class Home(Keeper):
         for ending in asyncio.as_completed([_failure_of(ref) for ref in refs]):
             if (error := await ending) is not None:
                 # A task that fails after a close has most likely just been told of it.
-                if self._arena.is_attached and not self._arena.flags & _core.SHUT:
+                if self._arena.is_attached and not self._arena.flags & native.SHUT:
                     self._failure = _pickled(error)
-                    self._arena.raise_flags(_core.FAILED)
+                    self._arena.raise_flags(native.FAILED)
                 break
         await self.close()
 
@@ -161,9 +160,9 @@ class Home(Keeper):
         return self._failure
 
     async def destroy(self) -> None:
-        self._arena.raise_flags(_core.DESTROYED)
+        self._arena.raise_flags(native.DESTROYED)
         await asyncio.gather(
-            *(branch.raise_flags(_core.DESTROYED, _DESTROY_PATIENCE) for branch in self._living())
+            *(branch.raise_flags(native.DESTROYED, _DESTROY_PATIENCE) for branch in self._living())
         )
 
     # ---- Diagnosis ----

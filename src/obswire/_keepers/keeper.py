@@ -12,10 +12,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from obswire import _core, _ray
+from obswire import _ray
 from obswire._errors import Broken
 from obswire._memory import admission
-from obswire._transport import session, stats
+from obswire._transport import native, session, stats
 from obswire._transport.port import Port
 from obswire._transport.waiting import DOZE, Deadline, Expired, Nap, Steps, run, run_async
 
@@ -69,7 +69,7 @@ class Pins:
         yield from ()
         return self.by_token.get(token)
 
-    def dozer(self, wait: _core.Wait) -> None:
+    def dozer(self, wait: native.Wait) -> None:
         """A keeper has no CPU to give up."""
 
 
@@ -80,10 +80,10 @@ class Keeper:
         self._memory, view = await asyncio.to_thread(
             admission.allocate, settings.name, settings.capacity, transit=transit
         )
-        _core.format_arena(view, secrets.randbits(63), settings.on_full, settings.maxsize)
+        native.format_arena(view, secrets.randbits(63), settings.on_full, settings.maxsize)
         self._settings = settings
         self._node = str(_ray.node_id())
-        self._arena = session.current().join(settings.name, _core.this_process(), view)
+        self._arena = session.current().join(settings.name, native.this_process(), view)
         self._pins = Pins()
         self._port = Port(self._arena, self._pins)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -110,7 +110,7 @@ class Keeper:
                 del self._pins.by_token[token]
 
     async def ticket(self) -> Ticket:
-        return Ticket(self._memory, _core.this_process())
+        return Ticket(self._memory, native.this_process())
 
     async def sees(self, pid: int) -> bool:
         """Whether the row that a process wrote on joining shows here: is the memory shared?"""

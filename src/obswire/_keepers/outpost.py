@@ -10,9 +10,9 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from obswire import _core
 from obswire._errors import Closed
 from obswire._keepers.keeper import Keeper, Settings
+from obswire._transport import native
 from obswire._transport.port import Packed, put_back
 from obswire._transport.proxy import INLINE_LIMIT
 from obswire._transport.waiting import Deadline, Expired, run_async
@@ -60,8 +60,8 @@ class Outpost(Keeper):
 
     async def collect(self, limit: int) -> Parcel | None:
         """Up to `limit` bytes of messages, as soon as there are any. None once none will come."""
-        leases: list[_core.Lease] = []
-        lease = _core.Lease(self._arena)
+        leases: list[native.Lease] = []
+        lease = native.Lease(self._arena)
         room = limit
         try:
             first = self._port.persist(lambda: lease.take(True, room), Deadline(_POLL))
@@ -76,7 +76,7 @@ class Outpost(Keeper):
                 room -= lease.size
                 if len(leases) == self._settings.maxsize:
                     break
-                lease = _core.Lease(self._arena)
+                lease = native.Lease(self._arena)
                 taken = lease.take(True, room)
 
         cargo = await self._load(leases, limit - room) if leases else None
@@ -87,7 +87,7 @@ class Outpost(Keeper):
             cargo, count, nbytes, next_size, arena.queued_bytes, arena.sent, arena.dropped
         )
 
-    async def _load(self, leases: list[_core.Lease], nbytes: int) -> Cargo | ray.ObjectRef | None:
+    async def _load(self, leases: list[native.Lease], nbytes: int) -> Cargo | ray.ObjectRef | None:
         """Move messages out of the arena. If Ray has no room for them, they stay."""
         is_inline = nbytes <= INLINE_LIMIT
         is_joined = is_inline or nbytes < _JOIN_BELOW * len(leases)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import ray
 
-from obswire import _core
 from obswire._errors import Broken, Closed
 from obswire._keepers.outpost import Cargo, Parcel
-from obswire._transport import stats
+from obswire._transport import native, stats
 from obswire._transport.calls import answer
 from obswire._transport.port import Packed, Port
 from obswire._transport.proxy import INLINE_LIMIT
@@ -215,7 +214,7 @@ class Outbound(Branch):
             self._version = version
 
     async def run(self) -> None:
-        def has_news() -> bool | _core.Wait:
+        def has_news() -> bool | native.Wait:
             return self._port.arena.has_newer(self._version)
 
         with self._serving():
@@ -223,4 +222,4 @@ class Outbound(Branch):
                 while await run_async(self._port.persist(has_news, Deadline(None))):
                     await self.catch_up()
             except Closed:
-                await self.raise_flags(_core.SHUT | _core.SEALED)
+                await self.raise_flags(native.SHUT | native.SEALED)

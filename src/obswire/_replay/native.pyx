@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-# distutils: sources = ext/arena/copy.c ext/arena/os_linux.c ext/arena/os_macos.c ext/arena/os_posix.c ext/arena/os_windows.c
+# distutils: sources = ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
 """The hot loops of `ReplayBuffer`: a ring of steps, stored by column.
 
 Nothing here explains a refusal or takes a lock. A value that does not fit is answered with
@@ -27,7 +27,7 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, const cnp.npy_intp*, cnp.PyArray_Descr*, int)
 
-cdef extern from "arena/copy.h" nogil:
+cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import ray
 
-from obswire import _core
 from obswire._errors import Broken, ObswireError
+from obswire._transport import native
 from obswire._transport.waiting import Call, Deadline, Steps
 
 # Even a timeout of 0 allows a keeper this long to answer what it need not wait for.
@@ -47,7 +47,7 @@ class RemoteKeeper:
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
         return answer(self.actor.pinned.remote(token), _patience(deadline))
 
-    def dozer(self, wait: _core.Wait) -> Callable[[], ray.ObjectRef]:
+    def dozer(self, wait: native.Wait) -> Callable[[], ray.ObjectRef]:
         return lambda: self.actor.doze.remote(wait.bell)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from obswire import _core
+from obswire._codec import native as codec
+from obswire._transport import native
 from obswire._transport.waiting import SLICE, Copy, Deadline, Expired, Nap, Steps
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ T = TypeVar("T")
 _LOCK_GRACE = 0.25
 
 
-def bytes_of(lease: _core.Lease) -> NDArray[np.uint8]:
+def bytes_of(lease: codec.Buffer) -> NDArray[np.uint8]:
     return np.frombuffer(memoryview(lease), np.uint8)
 
 
@@ -37,7 +38,7 @@ class Packed:
     def of(cls, message: "Message") -> "Packed":
         if isinstance(message, Packed):
             return message
-        lease = _core.private_lease(message.size)
+        lease = codec.private_buffer(message.size)
         message.write(lease)
         return cls(bytes_of(lease), message.handles, message.pickled)
 
@@ -45,18 +46,18 @@ class Packed:
     def size(self) -> int:
         return self.data.nbytes
 
-    def write(self, lease: _core.Lease) -> None:
+    def write(self, lease: codec.Buffer) -> None:
         lease.fill(self.data)
 
 
-Message = _core.Packet | Packed
+Message = codec.Draft | Packed
 
 
 @dataclass(frozen=True)
 class Received:
     """A message's memory, which is now this process's, and the Ray handles in it."""
 
-    lease: _core.Lease
+    lease: codec.Buffer
     handles: list[Any] | None
     order: int
 
@@ -71,19 +72,19 @@ class Keeper(Protocol):
 
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]: ...
 
-    def dozer(self, wait: _core.Wait) -> Callable[[], ray.ObjectRef] | None: ...
+    def dozer(self, wait: native.Wait) -> Callable[[], ray.ObjectRef] | None: ...
 
 
 @dataclass(frozen=True)
 class Port:
     """Every method raises `Expired` at its deadline, and then has changed nothing."""
 
-    arena: _core.Arena
+    arena: native.Arena
     keeper: Keeper
     # Called before a copy is handed out because too much is kept. If it raises, nothing is taken.
     on_crowded: Callable[[], None] | None = None
 
-    def persist(self, attempt: Callable[[], T | _core.Wait], deadline: Deadline) -> Steps[T]:
+    def persist(self, attempt: Callable[[], T | native.Wait], deadline: Deadline) -> Steps[T]:
         return persist(attempt, deadline, self.keeper)
 
     def send(
@@ -99,7 +100,7 @@ class Port:
 
     def send_all(self, messages: Sequence[Message]) -> Steps[None]:
         """Queue all of the messages if there is room for all at once, and otherwise none."""
-        leases: list[_core.Lease] = []
+        leases: list[native.Lease] = []
         try:
             for message in messages:
                 leases.append((yield from self.acquire(message, Deadline(0))))
@@ -112,10 +113,10 @@ class Port:
 
     def acquire(
         self, message: Message, deadline: Deadline, relayed: bool = False
-    ) -> Steps[_core.Lease]:
+    ) -> Steps[native.Lease]:
         """Room for a message. The caller must commit it or free it."""
         token = secrets.randbits(63) + 1 if message.handles else 0
-        lease = _core.Lease(self.arena)
+        lease = native.Lease(self.arena)
         try:
             yield from self.persist(
                 lambda: lease.acquire(message.size, token, message.pickled, relayed), deadline
@@ -129,7 +130,7 @@ class Port:
 
     def receive(self, deadline: Deadline, *, to_copy: bool = False) -> Steps[Received]:
         """The oldest message: lent if that cannot block senders, and otherwise a copy."""
-        lease = _core.Lease(self.arena)
+        lease = native.Lease(self.arena)
         try:
             yield from self.persist(lambda: lease.take(to_copy), deadline)
             if lease.crowded and self.on_crowded:
@@ -146,7 +147,7 @@ class Port:
         """Copies of the `count` oldest messages if there are that many, and otherwise none."""
         if self.arena.queued < count:
             raise Expired
-        leases = [_core.Lease(self.arena) for _ in range(count)]
+        leases = [native.Lease(self.arena) for _ in range(count)]
         received = []
         try:
             for lease in leases:
@@ -161,31 +162,32 @@ class Port:
             lease.free()
         return received
 
-    def _claim(self, lease: _core.Lease, deadline: Deadline) -> Steps[Received]:
+    def _claim(self, lease: native.Lease, deadline: Deadline) -> Steps[Received]:
         """A message that was taken, with its handles, in memory that may be kept."""
         handles = (yield from self.keeper.pinned(lease.token, deadline)) if lease.token else None
         if lease.lendable:
             return Received(lease, handles, lease.order)
-        copy = _core.private_lease(lease.size)
+        copy = codec.private_buffer(lease.size)
         yield Copy(partial(copy.fill, lease), lease.size)
         return Received(copy, handles, lease.order)
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         """A copy of the newest message, which stays where it is."""
         while True:
-            copy = yield from self.persist(lambda: self.arena.copy_newest(newer_than), deadline)
-            if copy is False:
+            found = yield from self.persist(lambda: self.arena.copy_newest(newer_than), deadline)
+            if found is False:
                 continue
-            handles = (yield from self.keeper.pinned(copy.token, deadline)) if copy.token else None
-            if handles or not copy.token:  # or else it was replaced, and its handles let go
-                return Received(copy, handles, copy.order)
+            copy, order, token = found
+            handles = (yield from self.keeper.pinned(token, deadline)) if token else None
+            if handles or not token:  # or else it was replaced, and its handles let go
+                return Received(copy, handles, order)
 
 
 def persist(
-    attempt: Callable[[], T | _core.Wait], deadline: Deadline, keeper: Keeper | None = None
+    attempt: Callable[[], T | native.Wait], deadline: Deadline, keeper: Keeper | None = None
 ) -> Steps[T]:
     """Repeat an attempt until it has an answer. Waiting for the lock alone needs no keeper."""
-    while isinstance(outcome := attempt(), _core.Wait):
+    while isinstance(outcome := attempt(), native.Wait):
         left = deadline.left(_LOCK_GRACE if outcome.for_lock else 0)
         if left <= 0:
             raise Expired
@@ -194,16 +196,16 @@ def persist(
     return outcome
 
 
-def commit(lease: _core.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
+def commit(lease: native.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
     # The message is written, so the lock gets its grace afresh.
     rest = Deadline(max(deadline.left(), 0))
     yield from persist(lambda: lease.commit(order), rest)
     return lease.order
 
 
-def put_back(lease: _core.Lease) -> None:
+def put_back(lease: native.Lease) -> None:
     """Return a lease's message to the queue, if it has one and the channel is still there."""
     with contextlib.suppress(Exception):
-        while isinstance(wait := lease.put_back(), _core.Wait):
+        while isinstance(wait := lease.put_back(), native.Wait):
             wait.sleep(SLICE)
     lease.free()

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from obswire import _core
+from obswire._codec import native as codec
 from obswire._transport.calls import ANSWER_GRACE, answer
 from obswire._transport.port import Message, Packed, Received
 from obswire._transport.waiting import Copy, Deadline, Expired, Steps
@@ -81,7 +81,7 @@ class RemotePort:
 
 def _unpacked(packed: Packed) -> Steps[Received]:
     """Copied, so that keeping it does not pin Ray's store."""
-    lease = _core.private_lease(packed.size)
+    lease = codec.private_buffer(packed.size)
     yield Copy(lambda: packed.write(lease), packed.size)
     return Received(lease, packed.handles, packed.order)
 

@@ -17,9 +17,11 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from obswire import _core, _ray
+from obswire import _ray
+from obswire._codec import native as codec
 from obswire._errors import Broken, RetentionWarning
 from obswire._memory import admission
+from obswire._transport import native
 from obswire._transport.calls import KEEPER_GONE
 from obswire._units import format_size
 
@@ -36,7 +38,7 @@ RAY_SHUT_DOWN = (
 class Attachment:
     """It has no handle to the home keeper, which would keep the channel alive."""
 
-    arena: _core.Arena
+    arena: native.Arena
     keeper_process: tuple[int, int]
     outpost: Any = None  # the keeper's handle, on a node other than the channel's own
     has_warned: bool = False
@@ -70,7 +72,7 @@ class Session:
     # Calls for a message from another node whose callers stopped waiting, by channel.
     unclaimed: dict[str, deque[ray.ObjectRef]] = field(default_factory=dict)
     # All that are still mapped, by their keeper's process.
-    arenas: MutableMapping[tuple[int, int], _core.Arena] = field(
+    arenas: MutableMapping[tuple[int, int], native.Arena] = field(
         default_factory=weakref.WeakValueDictionary
     )
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -82,16 +84,16 @@ class Session:
         """None on Ray Client. Asking also has this process's messages name it."""
         if self.known_node is None:
             self.known_node = _ray.node_id()
-            _core.set_sender(bytes.fromhex(self.known_node or ""))
+            codec.set_sender(os.getpid(), bytes.fromhex(self.known_node or ""))
         return self.known_node
 
-    def join(self, name: str, keeper: tuple[int, int], memory: NDArray[np.uint8]) -> _core.Arena:
+    def join(self, name: str, keeper: tuple[int, int], memory: NDArray[np.uint8]) -> native.Arena:
         """Take a place in an arena: one, however many threads and coroutines ask at once."""
         with self.lock:
             if self is not current():
                 raise Broken(RAY_SHUT_DOWN)
             if (arena := self.arenas.get(keeper)) is None:
-                arena = self.arenas[keeper] = _core.Arena(memory)
+                arena = self.arenas[keeper] = native.Arena(memory)
                 admission.record_mapping(name, memory)
         return arena
 
@@ -123,9 +125,9 @@ class Session:
     def _drop_ended(self) -> None:
         for name, attachment in list(self.attachments.items()):
             with contextlib.suppress(Broken):
-                if attachment.arena.flags & _core.DESTROYED:
-                    self.drop(name, attachment, _core.DESTROYED_FATE)
-            if not _core.is_alive(*attachment.keeper_process):
+                if attachment.arena.flags & native.DESTROYED:
+                    self.drop(name, attachment, native.DESTROYED_FATE)
+            if not native.is_alive(*attachment.keeper_process):
                 self.drop(name, attachment, KEEPER_GONE)
 
 

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 import ray
 
-from obswire import _core, _ray
+from obswire import _ray
+from obswire._transport import native
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class Deadline:
     """When a user's timeout runs out."""
 
     def __init__(self, timeout: float | None) -> None:
-        self.timeout = _core.seconds_of(timeout)
+        self.timeout = native.seconds_of(timeout)
         self._start = time.monotonic()
 
     def elapsed(self) -> float:
@@ -50,7 +51,7 @@ class Deadline:
 class Nap:
     """Sleep on an arena, for one slice at most of the `seconds` that are left."""
 
-    wait: _core.Wait
+    wait: native.Wait
     seconds: float
     # Starts a Ray call that ends when the sleep would, for a task that should give up its CPU.
     in_ray: Callable[[], ray.ObjectRef] | None = None

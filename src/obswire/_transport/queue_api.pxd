@@ -71,7 +71,3 @@ cdef extern from "arena/arena.h" nogil:
     uint64_t ow_os_start_time()
     bint ow_os_alive(uint32_t pid, uint64_t start_time)
     void ow_os_on_fork(void (*in_child)() noexcept nogil)
-
-cdef extern from "arena/copy.h" nogil:
-    void ow_copy_init()
-    void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)

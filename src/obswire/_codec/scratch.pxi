@@ -1,10 +1,5 @@
 # The packer's working memory, which is reused from one message to the next.
 
-cdef struct Scratch:
-    char* data
-    size_t size, capacity
-
-
 cdef int grow(Scratch* scratch, size_t needed) except -1:
     cdef size_t capacity = max(2 * needed, <size_t>256)
     cdef void* data = PyMem_Realloc(scratch.data, capacity)
@@ -37,17 +32,6 @@ cdef inline int put_text(Scratch* scratch, const char* text, uint8_t size) excep
     target[0] = <char>size
     memcpy(target + 1, text, size)
     return 0
-
-
-# The objects met so far, by address: a hash table that is never more than half full.
-cdef struct Sighting:
-    void* address
-    uint32_t number
-    bint unfinished  # a tuple whose items are still being packed
-
-cdef struct Memo:
-    Sighting* slots
-    size_t count, capacity
 
 
 cdef inline Sighting* find(Memo* memo, void* address) noexcept:

@@ -16,28 +16,16 @@ cdef struct Leaf:
 cdef Preamble sender  # only its pid and node are used
 
 
-def set_sender(bytes node):
+def set_sender(uint32_t pid, bytes node):
     """Name this process in the messages that it packs from now on."""
-    sender.pid = ow_os_pid()
+    sender.pid = pid
     memcpy(sender.node, PyBytes_AsString(node.ljust(NODE_ID_SIZE, b"\0")), NODE_ID_SIZE)
 
 
 @cython.final
 @cython.no_gc
-cdef class Packet:
+cdef class Draft:
     """A value that has been measured. Its arrays are referred to, not yet copied."""
-
-    cdef readonly uint64_t size
-    cdef readonly bint pickled
-    cdef readonly list handles  # the object refs and actor handles in it, or None
-    cdef Plan plan
-    cdef Scratch signature, table, leaves
-    cdef Memo memo
-    cdef size_t leaf_count, column_count
-    cdef bint merges_repeats, has_repeats
-    # Set only while a plan is being made.
-    cdef list columns
-    cdef str name
 
     def __dealloc__(self):
         self.clear()
@@ -77,7 +65,7 @@ cdef class Packet:
         self.size += END_OF_STREAM
         return 0
 
-    cdef inline bint needs_pickle(self) noexcept:
+    cdef bint needs_pickle(self) noexcept:
         return (self.pickled or self.column_count > COLUMN_LIMIT
                 or self.signature.size > SIGNATURE_LIMIT)
 
@@ -92,7 +80,7 @@ cdef class Packet:
             return self.add_array(value)
         return self.add_atom(value)
 
-    cdef inline int count_leaf(self) except -1:
+    cdef int count_leaf(self) except -1:
         self.leaf_count += 1
         if self.leaf_count > LEAF_LIMIT:
             raise TooLarge(f"The value has more than {MAX_LEAVES:,} leaves. Put its numbers in "
@@ -127,7 +115,7 @@ cdef class Packet:
             self.pickled = True
         return 0
 
-    cdef inline char* add_scalar(self, Tag tag, int code, size_t size) except NULL:
+    cdef char* add_scalar(self, Tag tag, int code, size_t size) except NULL:
         put_u8(&self.signature, tag)
         self.column_count += 1
         if self.columns is not None:
@@ -202,8 +190,8 @@ cdef class Packet:
         return self.add_leaf(value, rows, rows * row_items,
                              rows * row_items * dtype_size(dtype), True)
 
-    cdef inline int add_leaf(self, source, uint64_t rows, uint64_t items, uint64_t size,
-                             bint is_array) except -1:
+    cdef int add_leaf(self, source, uint64_t rows, uint64_t items, uint64_t size,
+                      bint is_array) except -1:
         cdef uint64_t* offsets = <uint64_t*>extend(&self.table, 16)
         offsets[0], offsets[1] = 0, rows
         (<Leaf*>extend(&self.leaves, sizeof(Leaf)))[0] = Leaf(<PyObject*>source, rows, items, size,
@@ -305,7 +293,7 @@ cdef class Packet:
             self.describe("bytes", None, ())
         return self.add_leaf(buffers, total, total, total, False)
 
-    cdef inline bint enter(self, container, Py_ssize_t length, int depth) except -1:
+    cdef bint enter(self, container, Py_ssize_t length, int depth) except -1:
         """Whether a container's items are still to be added."""
         if depth > DEPTH_LIMIT:
             raise TooLarge(f"The value is nested more than {MAX_DEPTH} levels deep. Flatten it.")
@@ -313,7 +301,7 @@ cdef class Packet:
             self.count_leaf()
         return not self.is_repeat(container)
 
-    cdef inline bint is_repeat(self, value) except -1:
+    cdef bint is_repeat(self, value) except -1:
         """Refer to `value` if it was added before. If not, remember it."""
         if not self.merges_repeats:
             return False
@@ -363,13 +351,13 @@ cdef class Packet:
         store(body + at, 0xFFFFFFFFULL)
         return 0
 
-    def write(self, Lease lease not None, bint with_arrays=True):
-        """Write the message into a lease of its size."""
-        lease.begin_write(self.size)
+    def write(self, Buffer buffer not None, bint with_arrays=True):
+        """Write the message into a buffer of its size."""
+        buffer.begin_write(self.size)
         try:
-            self.write_to(lease.data, lease.claim.backlog, with_arrays)
+            self.write_to(buffer.data, buffer.backlog, with_arrays)
         finally:
-            lease.end_write()
+            buffer.end_write()
 
 
 cdef object FLEXIBLE = np.flexible
@@ -423,27 +411,27 @@ cdef uint64_t write_leaf(char* target, source, uint64_t size, uint64_t backlog) 
     return taken
 
 
-cdef Packet spare_packet = None
+cdef Draft spare_draft = None
 
 
-cdef inline Packet measured(value, bint merges_repeats):
-    global spare_packet
-    cdef Packet packet = spare_packet
-    if packet is None:
-        packet = Packet.__new__(Packet)
-    spare_packet = None
-    packet.merges_repeats = merges_repeats
-    packet.measure(value)
-    return packet
+cdef Draft measured(value, bint merges_repeats):
+    global spare_draft
+    cdef Draft draft = spare_draft
+    if draft is None:
+        draft = Draft.__new__(Draft)
+    spare_draft = None
+    draft.merges_repeats = merges_repeats
+    draft.measure(value)
+    return draft
 
 
-cdef inline void recycle(Packet packet) noexcept:
-    """Keep the working memory of a packet that nobody else has seen."""
-    global spare_packet
-    if packet.signature.capacity + packet.memo.capacity * sizeof(Sighting) < REUSE_LIMIT:
-        packet.clear()
-        packet.handles = None
-        spare_packet = packet
+cdef void recycle(Draft draft) noexcept:
+    """Keep the working memory of a draft that nobody else has seen."""
+    global spare_draft
+    if draft.signature.capacity + draft.memo.capacity * sizeof(Sighting) < REUSE_LIMIT:
+        draft.clear()
+        draft.handles = None
+        spare_draft = draft
 
 
 def pack(value, bint merge_repeats=True):
@@ -453,8 +441,8 @@ def pack(value, bint merge_repeats=True):
 
 def encode(value):
     """`value` as a message in private memory."""
-    cdef Packet packet = measured(value, True)
-    cdef Lease lease = private_lease(packet.size)
-    packet.write_to(lease.data, 0, True)
-    recycle(packet)
-    return lease
+    cdef Draft draft = measured(value, True)
+    cdef Buffer buffer = private_buffer(draft.size)
+    draft.write_to(buffer.data, 0, True)
+    recycle(draft)
+    return buffer

@@ -285,12 +285,12 @@ cdef object array_of(Reader* reader, const char* data, uint64_t size, dtype, int
                      npy_intp* shape):
     if size >= reader.detach_below:
         return view_of(reader, data, dtype, ndim, shape)
-    cdef Lease own
+    cdef Buffer own
     cdef char* target
     if reader.detach_below == DETACH_ALL:  # an ordinary array, as from ndarray.copy
         array = array_over(NULL, dtype, ndim, shape, True)
     else:  # one that is aligned like its siblings
-        own = private_lease(size)
+        own = private_buffer(size)
         own.writable = reader.writable
         array = array_over(own.data, dtype, ndim, shape, reader.writable)
         set_base(array, <PyObject*>own)
@@ -303,18 +303,18 @@ cdef object array_of(Reader* reader, const char* data, uint64_t size, dtype, int
     return array
 
 
-def decode(Lease message not None, handles=None, uint64_t detach_below=0):
+def decode(Buffer message not None, handles=None, uint64_t detach_below=0):
     """The value in a message, as views of it, except for arrays under `detach_below` bytes."""
     cdef Reader reader
     reader.base, reader.writable = <PyObject*>message, message.writable
     reader.detach_below, reader.as_slot = detach_below, False
-    return unpack(&reader, message.data, message.claim.size, handles)
+    return unpack(&reader, message.data, message.size, handles)
 
 
-def decode_slot(Lease message not None):
+def decode_slot(Buffer message not None):
     """Writable arrays for all the numbers in a message. `message.exports` is 1 while any lives."""
     base = memoryview(message)
     cdef Reader reader
     reader.base, reader.writable = <PyObject*>base, True
     reader.detach_below, reader.as_slot = 0, True
-    return unpack(&reader, message.data, message.claim.size, None)
+    return unpack(&reader, message.data, message.size, None)

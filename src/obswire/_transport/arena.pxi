@@ -173,9 +173,9 @@ cdef class Arena:
 
     # ---- The common case, start to finish ----
 
-    cdef bint deliver(self, ow_claim* claim, Packet packet, const char* data,
+    cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1:
-        """Queue `packet`, or else the bytes at `data`. False leaves no trace."""
+        """Queue `draft`, or else the bytes at `data`. False leaves no trace."""
         if not self.is_usable() or claim.size > self.arena.max_message:
             return False
         cdef ow_wait wait
@@ -186,10 +186,10 @@ cdef class Arena:
             while (status := ow_acquire(&self.arena, claim, &wait)) != OW_OK:
                 if not self.sleep_briefly(status, &wait, patience, &deadline):
                     return False
-            if packet is None:
+            if draft is None:
                 copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
             else:
-                packet.write_to(self.base + claim.offset, claim.backlog, True)
+                draft.write_to(self.base + claim.offset, claim.backlog, True)
             if not self.is_usable():
                 return False
             deadline = 0
@@ -203,15 +203,15 @@ cdef class Arena:
             self.end_call()
 
     def send(self, value, timeout):
-        """Send `value` and return None. If that takes anything more, return it as a Packet."""
+        """Send `value` and return None. If that takes anything more, return it as a Draft."""
         cdef uint64_t patience = patience_for(timeout)
-        cdef Packet packet = measured(value, True)
+        cdef Draft draft = measured(value, True)
         cdef ow_claim claim
         memset(&claim, 0, sizeof(claim))
-        claim.size, claim.pickled = packet.size, packet.pickled
-        if packet.handles is not None or not self.deliver(&claim, packet, NULL, patience):
-            return packet
-        recycle(packet)
+        claim.size, claim.pickled = draft.size, draft.pickled
+        if draft.handles is not None or not self.deliver(&claim, draft, NULL, patience):
+            return draft
+        recycle(draft)
 
     def forward(self, message):
         """Queue the bytes of a message from another node, if there is room at once."""
@@ -243,7 +243,8 @@ cdef class Arena:
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return None
         lease.join(self)
-        lease.data, lease.writable = self.base + claim.offset, writable
+        lease.open()
+        lease.writable = writable
         return batch
 
     # ---- Single attempts, which return a Wait if they should be made again ----
@@ -255,9 +256,8 @@ cdef class Arena:
         cdef ow_status status = ow_peek(self.checked(), newer_than, &glimpse, &wait)
         if status != OW_OK:
             return self.outcome(status, &wait)
-        cdef Lease copy = private_lease(glimpse.size, self.spares)
+        cdef Buffer copy = private_buffer(glimpse.size, self.spares)
         cdef uint64_t deadline = 0
-        copy.claim.order, copy.claim.token = glimpse.order, glimpse.token
         self.checked()
         self.calls += 1
         copy_bytes(copy.data, self.base + glimpse.offset, glimpse.size, 0)
@@ -265,7 +265,7 @@ cdef class Arena:
         while (status := ow_confirm(self.checked(), &glimpse, &wait)) != OW_OK:
             if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
                 return self.outcome(status, &wait)
-        return copy
+        return copy, glimpse.order, glimpse.token
 
     def has_newer(self, uint64_t order):
         """True, once there is a message after that one."""

@@ -4,22 +4,10 @@ cdef enum:
     PLAN_COUNT_LIMIT = 1024
     PLAN_BYTES_LIMIT = 32 * 1024 * 1024
 
-# Where in the head Arrow wants one leaf's lengths, or 0 where it wants none.
-cdef struct Patch:
-    uint32_t rows, items, extent
-
-
 @cython.final
 @cython.no_gc
-@cython.internal
 cdef class Plan:
-    cdef bytearray head_owner
-    cdef bytes patches_owner
-    cdef const Preamble* head
-    cdef const Patch* patches
-    cdef uint32_t body_size_at
-
-    cdef inline bint fits(self, Scratch* signature) noexcept:
+    cdef bint fits(self, Scratch* signature) noexcept:
         return (self.head.signature_size == signature.size
                 and memcmp(self.head + 1, signature.data, signature.size) == 0)
 

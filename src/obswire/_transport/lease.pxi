@@ -2,35 +2,23 @@
 
 @cython.final
 @cython.no_gc
-cdef class Lease:
-    """A block of an arena, or private memory. It is the base of every view, and is freed with it.
+cdef class Lease(Buffer):
+    """A block of an arena, which is released when this object is freed.
 
     The methods that change a block's state make one attempt, and may return a Wait.
     """
 
-    cdef Arena arena  # None for private memory, and once freed
+    cdef Arena arena  # None once freed
     cdef ow_claim claim
-    cdef char* data  # NULL while there are no bytes
-    cdef void* allocation
-    cdef object large_allocation
-    cdef list spares  # where that goes after us, if anywhere
-    cdef bint* alive  # a flag in our batch, to clear when we go
-    cdef public bint writable
-    cdef readonly Py_ssize_t exports
 
     def __init__(self, Arena arena not None):
         self.join(arena)
 
     def __dealloc__(self):
-        if self.alive != NULL:
-            self.alive[0] = False
         self.leave()
-        PyMem_Free(self.allocation)
-        if self.spares is not None and not self.spares:
-            self.spares.append(self.large_allocation)
 
     cdef inline void join(self, Arena arena) noexcept:
-        self.arena = arena
+        self.arena, self.is_shared = arena, True
         arena.leases += 1
 
     cdef void leave(self) noexcept:
@@ -48,35 +36,32 @@ cdef class Lease:
             raise Released("This lease has no block.")
         return self.arena.checked()
 
+    cdef inline void open(self) noexcept:
+        """Show the bytes of the block that was just claimed."""
+        self.data = self.arena.base + self.claim.offset
+        self.size, self.backlog = self.claim.size, self.claim.backlog
+
     cdef object finish(self, ow_status status, ow_wait* wait, bint has_bytes):
-        if status == OW_OK:
-            self.data = self.arena.base + self.claim.offset if has_bytes else NULL
+        self.size = self.claim.size
+        if status == OW_OK and has_bytes:
+            self.open()
+        elif status == OW_OK:
+            self.data = NULL
         return self.arena.outcome(status, wait)
 
     cdef int begin_write(self, uint64_t size) except -1:
-        if self.data == NULL or size != self.claim.size:
-            raise ValueError(f"This lease has no room for exactly {size} bytes.")
-        if self.arena is not None:
-            self.arena.checked()
-            self.arena.calls += 1
+        Buffer.begin_write(self, size)
+        self.arena.checked()
+        self.arena.calls += 1
         return 0
 
     cdef void end_write(self) noexcept:
-        if self.arena is not None:
-            self.arena.end_call()
+        self.arena.end_call()
 
-    def __getbuffer__(self, Py_buffer* buffer, int flags):
-        if self.data == NULL:
-            raise BufferError("This lease has no bytes.")
-        PyBuffer_FillInfo(buffer, self, self.data, self.claim.size, not self.writable, flags)
-        self.exports += 1
-
-    def __releasebuffer__(self, Py_buffer* buffer):
-        self.exports -= 1
-
-    @property
-    def size(self):
-        return self.claim.size
+    cdef int check_readable(self) except -1:
+        if not self.arena.is_member():
+            raise Broken(f"This batch's memory is no longer ours to read. {self.arena.fate}")
+        return 0
 
     @property
     def order(self):
@@ -130,40 +115,7 @@ cdef class Lease:
         cdef ow_wait wait
         return self.finish(ow_put_back(self.checked(True), &self.claim, &wait), &wait, False)
 
-    def fill(self, source):
-        """Copy in the bytes of a whole message."""
-        cdef Py_buffer buffer
-        PyObject_GetBuffer(source, &buffer, PyBUF_SIMPLE)
-        try:
-            self.begin_write(buffer.len)
-            copy_bytes(self.data, <const char*>buffer.buf, buffer.len, self.claim.backlog)
-            self.end_write()
-        finally:
-            PyBuffer_Release(&buffer)
-
     def free(self):
         """Give the block back now, or, if it is exported, when the last reference goes."""
         if not self.exports:
             self.leave()
-
-
-cpdef Lease private_lease(uint64_t size, list spares=None):
-    """Uninitialised, writable, aligned memory of this process's own.
-
-    Touching new pages costs more than a copy, so a large one may be passed on through `spares`.
-    """
-    cdef Lease lease = Lease.__new__(Lease)
-    cdef void* start
-    if size < UNLOCKED_COPY_FROM:
-        start = lease.allocation = PyMem_Malloc(size + ALIGNMENT)
-        if start == NULL:
-            raise MemoryError
-    else:  # numpy asks for huge pages, which are much quicker to touch
-        spare = spares.pop() if spares else ()
-        fits = size + ALIGNMENT <= <uint64_t>len(spare) < 2 * size
-        lease.large_allocation = spare if fits else np.empty(size + ALIGNMENT, np.uint8)
-        lease.spares = spares
-        start = PyArray_BYTES(<PyArrayObject*>lease.large_allocation)
-    lease.data = <char*><size_t>padded(<size_t>start, ALIGNMENT)
-    lease.claim.size, lease.writable = size, True
-    return lease

@@ -1,26 +1,28 @@
 # cython: language_level=3, auto_pickle=False, binding=False, always_allow_keywords=False
 # cython: cdivision=True, wraparound=False, annotation_typing=False
-"""The hot path: packing values into messages, and moving them through an arena.
+"""The hot path of the codec: packing a value into a message, and unpacking it as views.
 
-Each call here makes one attempt, or waits a few milliseconds at most. Timeouts, Ray and all that
-is rare are left to Python. The GIL is what keeps calls on one arena from overlapping.
+The classes are declared in native.pxd, and each included file holds one part of the work.
 """
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
-from core.arena_api cimport *
-from core.python_api cimport *
+from obswire._codec.python_api cimport *
 
 import numpy as np
 
-from obswire._errors import Broken, Closed, Released, TooLarge
+from obswire._errors import Released, TooLarge
+
+cdef extern from "region/copy.h" nogil:
+    void ow_copy_init()
+    void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
 
 import_array()
 ow_copy_init()
 
-# The cold paths, which Python installs since imports point from it to here.
+# The rare cases are written in Python. Those modules import this one, so they install themselves.
 cdef object batch_class, make_head, dtype_to_text, dtype_from_text, to_pickle, from_pickle
 
 
@@ -31,12 +33,10 @@ def install(*, batch, head, dtype_text, text_dtype, dumps, loads):
     to_pickle, from_pickle = dumps, loads
 
 
-include "core/wire.pxi"
-include "core/scratch.pxi"
-include "core/plan.pxi"
-include "core/pack.pxi"
-include "core/unpack.pxi"
-include "core/process.pxi"
-include "core/arena.pxi"
-include "core/lease.pxi"
-include "core/batch.pxi"
+include "wire.pxi"
+include "buffer.pxi"
+include "scratch.pxi"
+include "plan.pxi"
+include "pack.pxi"
+include "unpack.pxi"
+include "batch.pxi"

@@ -1,0 +1,104 @@
+# The part of a Batch that every message pays for. batch.py adds the rest.
+
+cdef object UNREAD = object()
+
+
+@cython.no_gc_clear
+cdef class BatchBase:
+    def __dealloc__(self):
+        if self.memory_alive:
+            (<Buffer>self.watched).alive = NULL
+
+    cdef Buffer checked(self):
+        if self.memory is None:
+            raise Released(
+                "This batch was released, by `release()`, by the end of its `with` block, or by "
+                "the `for` loop moving on. To keep its value, call `batch.copy()` before that."
+            )
+        return self.memory
+
+    cdef void end(self) noexcept:
+        self.memory = None
+        self.unpacked = self.handles = None
+
+    cdef object read(self, bint as_copy):
+        cdef Buffer memory = self.checked()
+        cdef Reader reader
+        memory.check_readable()
+        reader.base, reader.writable, reader.as_slot = <PyObject*>memory, memory.writable, False
+        # In a private copy, a small array that is kept should not keep the large ones too.
+        reader.detach_below = DETACH_ALL if as_copy else 0 if self.lent else memory.size // 8
+        return unpack(&reader, memory.data, memory.size, self.handles)
+
+    cdef object current_value(self):
+        if self.unpacked is not UNREAD and self.memory is not None:
+            return self.unpacked
+        value = self.read(False)
+        if self.memory is not None:  # unpickling runs other code, which may have released us
+            self.unpacked = value
+        return value
+
+    @property
+    def value(self):
+        """What was sent. Its arrays are 64-byte aligned views, read-only unless asked otherwise."""
+        return self.current_value()
+
+    def __getitem__(self, key):
+        return self.current_value()[key]
+
+    def copy(self):
+        """The value in private, writable memory, which may be kept for any time."""
+        return self.read(True)
+
+    def release(self):
+        """End the lease, and return whether the block is free now. Never raises.
+
+        It is not free while an array, tensor or Arrow table made from this batch is alive. Those
+        stay valid, and the block is freed when the last of them goes.
+        """
+        self.end()
+        return not (self.lent and self.memory_alive)
+
+    def __enter__(self):
+        self.checked()
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.end()
+
+    @property
+    def buffer(self):
+        """The message's bytes, read-only: a valid Arrow IPC stream."""
+        return memoryview(self.checked()).toreadonly()
+
+    @property
+    def nbytes(self):
+        """The size of the message, with its metadata."""
+        return self.checked().size
+
+    @property
+    def zero_copy(self):
+        """Whether the message was lent, rather than copied."""
+        self.checked()
+        return self.lent
+
+    def _origin(self):
+        cdef Buffer memory = self.checked()
+        cdef const Preamble* head = checked_preamble(memory.data, memory.size)
+        return PyBytes_FromStringAndSize(<const char*>head.node, NODE_ID_SIZE), head.pid
+
+
+cdef BatchBase new_batch(Buffer memory):
+    cdef BatchBase batch = <BatchBase>allocate(batch_class, ())
+    batch.memory, batch.watched, batch.unpacked = memory, <PyObject*>memory, UNREAD
+    batch.memory_alive = batch.lent = True
+    memory.alive = &batch.memory_alive
+    return batch
+
+
+def batch_of(Buffer memory not None, handles, bint writable):
+    """The Batch for a message that no other Batch has."""
+    checked_preamble(memory.data, memory.size if memory.data != NULL else 0)
+    cdef BatchBase batch = new_batch(memory)
+    batch.handles, batch.lent, memory.writable = handles, memory.is_shared, writable
+    return batch

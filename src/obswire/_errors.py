@@ -49,5 +49,9 @@ class ShapeError(ObswireError, ValueError):
         self.consumed = [] if consumed is None else consumed
 
 
+class NoItems(ShapeError, Closed):
+    """`stack` or `concat` was given nothing, as by a channel that is closed and empty."""
+
+
 class RetentionWarning(UserWarning):
     """Kept views crowd a channel, so `receive` has begun to hand out copies."""

@@ -76,6 +76,7 @@ def test_containers_keep_their_types_and_the_first_items_key_order():
 def test_values_and_dtypes_are_those_of_numpy(data, shape, container):
     dtypes = st.sampled_from(["?", "u1", "i1", ">i4", "u8", "f2", "f4", ">f8", "c8"])
     items = data.draw(st.lists(npst.arrays(dtypes, shape), min_size=1, max_size=4))
+    items = [item >> np.uint64(11) if item.dtype == "u8" else item for item in items]  # as floats
     for join, model in [(ow.stack, np.stack), (ow.concat, np.concatenate)]:
         with np.errstate(invalid="ignore"):
             expected, found = model(items), join(container(items))

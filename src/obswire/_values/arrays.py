@@ -2,13 +2,11 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from obswire._values.tree import leaves
 
 if TYPE_CHECKING:
     import torch
@@ -18,32 +16,53 @@ def is_tensor(leaf: object) -> bool:
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_jagged(leaf: Any) -> bool:
+    """Whether `leaf` is a nested tensor, whose rows may differ in length."""
+    return is_tensor(leaf) and leaf.is_nested
+
+
+def is_masked(leaf: object) -> bool:
+    return isinstance(leaf, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+
+
+@lru_cache(maxsize=1024)
+def _offers_array(kind: type) -> bool:
+    # A data frame offers one too, but the array would lack the names of its columns.
+    if issubclass(kind, np.generic) or hasattr(kind, "columns"):
+        return False
+    return hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+
+
 def is_array(leaf: object) -> bool:
-    """Whether `leaf` is a numpy array or a tensor."""
-    return isinstance(leaf, np.ndarray) or is_tensor(leaf)
+    """Whether `leaf` is a numpy array, a tensor, or another object with `__array__` or DLPack."""
+    kind: type = type(leaf)
+    return _offers_array(kind)
+
+
+def unwrap(leaf: Any) -> Any:
+    """The numpy array that a foreign array offers. Any other leaf is returned as it is."""
+    if isinstance(leaf, np.ndarray) or not is_array(leaf) or is_tensor(leaf):
+        return leaf
+    return np.asarray(leaf) if hasattr(leaf, "__array__") else np.from_dlpack(leaf)
+
+
+def count_rows(leaf: Any) -> int | None:
+    """The length of the first axis of an array, or None for a leaf that has no such axis."""
+    if not is_array(leaf) or (array := unwrap(leaf)).ndim == 0:
+        return None
+    return int(array.size(0)) if is_jagged(array) else len(array)
 
 
 def has_rows(leaf: Any) -> bool:
-    """Whether `leaf` is a numpy array or a tensor, with a first axis."""
-    return is_array(leaf) and leaf.ndim > 0
-
-
-def lists_steps(node: Any) -> bool:
-    """Whether `node` is a list with an entry per step, as of rewards or infos, and so a column.
-
-    It is if it holds no arrays, or if it lists mappings that hold more than arrays.
-    """
-    if not isinstance(node, list):
-        return False
-    are_arrays = [has_rows(leaf) for _, leaf in leaves(node) if leaf is not None]
-    if not any(are_arrays):
-        return True
-    return not all(are_arrays) and all(isinstance(entry, Mapping) for entry in node)
+    """Whether `leaf` is an array with a first axis."""
+    return count_rows(leaf) is not None
 
 
 def describe(node: Any) -> str:
     """What `node` is, for an error: "an array of shape (4,)", "a list of length 2"."""
-    if is_array(node):
+    if is_jagged(node):
+        return f"a jagged tensor of {node.size(0)} rows"
+    if isinstance(node, np.ndarray) or is_tensor(node):
         return f"{'a tensor' if is_tensor(node) else 'an array'} of shape {tuple(node.shape)}"
     if node is None:
         return "None"
@@ -56,15 +75,39 @@ def as_array(leaf: Any) -> NDArray[Any]:
     """`leaf` as an array, without a copy where numpy can view it.
 
     Floats that only torch has become float32. What is no array, number or text becomes a 0-d
-    object array; so does `bytes`, whose trailing zeros numpy would drop.
+    object array. So do jagged and sparse tensors, and so do `bytes` and a string that ends in a
+    zero, since numpy would drop trailing zeros.
     """
-    if isinstance(leaf, np.ndarray | np.generic | int | float | complex | str):
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
         return np.asarray(leaf)
+    if isinstance(leaf, str) and not leaf.endswith("\0"):
+        return np.asarray(str.__str__(leaf))  # For a member of an enum, this is its value.
     if is_tensor(leaf):
-        return np.asarray((leaf.float() if _is_torch_only(leaf) else leaf).numpy(force=True))
-    boxed = np.empty((), object)
-    boxed[()] = leaf
-    return boxed
+        if is_dense(leaf):
+            return np.asarray((leaf.float() if _is_torch_only(leaf) else leaf).numpy(force=True))
+    elif is_array(leaf):
+        return np.asarray(unwrap(leaf))
+    return object_array([leaf]).reshape(())
+
+
+def object_array(entries: list[Any]) -> NDArray[Any]:
+    """A 1-d array of the `entries` themselves, even if they are arrays or lists."""
+    return np.fromiter(entries, object, len(entries))
+
+
+def dtype_of(leaf: Any) -> np.dtype[Any]:
+    """The numpy dtype that holds the elements of `leaf`. A tensor stays on its device."""
+    return _numpy_dtype(leaf.dtype) if is_tensor(leaf) else as_array(leaf).dtype
+
+
+@cache
+def _numpy_dtype(dtype: "torch.dtype") -> np.dtype[Any]:
+    return as_array(sys.modules["torch"].empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def is_dense(tensor: "torch.Tensor") -> bool:
+    """Whether `tensor` is neither jagged nor sparse."""
+    return tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
 
 
 def shares_with_numpy(tensor: "torch.Tensor") -> bool:

@@ -44,6 +44,11 @@ class Sequences:
         _check_rows(self.steps, "steps", total, f"seq_lens sums to {total}", "step")
         _check_rows(self.state, "state", count, f"seq_lens has {count} entries", "sequence")
 
+    def _counts(self) -> tuple[int, int]:
+        """The number of steps, and the number of sequences."""
+        lengths = as_array(self.seq_lens)
+        return int(lengths.sum()), len(lengths)
+
     def __reduce__(self) -> tuple[type[Self], tuple[Any, Any, Any]]:
         self._check()  # Its parts may have changed, and it is the sender who must hear of that.
         return type(self), (self.steps, self.state, self.seq_lens)

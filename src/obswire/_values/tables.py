@@ -10,8 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
-from obswire._values.arrays import as_array, describe, has_rows, is_array, lists_steps
+from obswire._values.arrays import as_array, describe, has_rows, is_array
 from obswire._values.arrow_types import arrow_type, tensor_type
+from obswire._values.lists import is_plainly_column
 from obswire._values.sequences import Sequences
 from obswire._values.tree import KeyPath, children, format_path, map_leaves
 
@@ -38,7 +39,9 @@ def to_table(value: Any) -> pa.Table:
 
 def _members(node: Any) -> list[tuple[Any, Any]] | None:
     """The parts of `node` that become columns, or None if it is a column itself."""
-    pairs = None if lists_steps(node) and node else children(node)
+    pairs = (
+        None if isinstance(node, list) and node and is_plainly_column(node, ()) else children(node)
+    )
     return None if pairs is None else list(pairs)
 
 

@@ -23,7 +23,7 @@ def to_tensors(value: Any, device: Any = None) -> Any:
     if isinstance(value, Sequences):
         return type(value)(convert(value.steps), convert(value.state), as_tensor(value.seq_lens))
     if children(value) is not None:
-        return map_children(convert, value)
+        return map_children(lambda _, child: convert(child), value)
     if not (is_array(value) or isinstance(value, np.generic)):
         return value
     try:

@@ -1,0 +1,146 @@
+"""The leaves of `out=`, into which each part is copied as it comes."""
+
+from typing import Any
+
+import numpy as np
+
+from obswire._values.arrays import (
+    as_array,
+    as_tensor,
+    describe,
+    dtype_of,
+    is_dense,
+    is_masked,
+    is_tensor,
+    object_array,
+    private_copy,
+    shares_with_numpy,
+    unwrap,
+)
+from obswire._values.collectors import Collector, Gathered, Options
+from obswire._values.dtypes import NUMBERS, fits
+from obswire._values.lists import Rows
+from obswire._values.tree import KeyPath, format_path, map_leaves
+
+
+class Written(Collector):
+    """Copies each leaf straight to its rows in a leaf of `out`."""
+
+    def __init__(self, path: KeyPath, options: Options, target: Any) -> None:
+        super().__init__(path, options)
+        self._name = format_path(path, "out")
+        is_usable = isinstance(target, np.ndarray) or (is_tensor(target) and is_dense(target))
+        if not is_usable or target.ndim == 0:
+            raise TypeError(
+                f"{self._name} is {describe(target)}: give an array or tensor with rows"
+            )
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
+            raise ValueError(f"{self._name} is read-only: give a writable array")
+        self._target = target
+        self._is_stacking = options.axis is not None
+        self._axis = self.axis_for(target.ndim - 1)
+        self._is_torch_only = is_tensor(target) and not shares_with_numpy(target)
+        self._dtype = dtype_of(target)
+        # This is the memory of the target, seen with the axis of the items first.
+        if self._is_torch_only:
+            self._memory = target.detach().movedim(self._axis, 0)
+        else:
+            memory = target if is_masked(target) else as_array(target)
+            self._memory = np.moveaxis(memory, self._axis, 0) if self._axis else memory
+        self._shape = tuple(self._memory.shape[1:])
+        self._model = f"the rows of {self._name} have shape {self._shape}"
+        takes_scalars = self._is_stacking and not self._shape and not self._is_torch_only
+        self._takes_anything = takes_scalars and self._dtype.kind == "O"
+        self._scalars = _scalar_ranges(self._dtype) if takes_scalars else {}
+        is_plain = self._is_stacking and not (self._is_torch_only or self._dtype.hasobject)
+        self._plain_shape = self._shape if is_plain else None
+        self._starts = [0]
+
+    def add(self, part: Any, rows: Rows) -> None:
+        if type(part) is np.ndarray:
+            is_ready = part.shape == self._plain_shape and part.dtype == self._dtype
+        elif is_ready := type(part) in self._scalars:
+            limits = self._scalars[type(part)]
+            is_ready = limits is None or limits[0] <= part <= limits[1]
+        if not is_ready:
+            part = self._converted(part)
+        start = self._starts[-1]
+        stop = start + (1 if self._is_stacking else len(part))
+        if stop > len(self._memory):
+            raise self.error(
+                f"makes {stop} rows, but {self._name} has {len(self._memory)}: "
+                "take fewer items, as with islice, or enlarge `out`"
+            )
+        self._memory[start if self._is_stacking else slice(start, stop)] = part
+        self._starts.append(stop)
+
+    def _converted(self, part: Any) -> Any:
+        if self._takes_anything:
+            return map_leaves(private_copy, part)
+        is_column = isinstance(part, list) and not self._is_stacking
+        part = self._list_as_array(part) if is_column else unwrap(part)
+        self.check_shape(part, self._shape, self._model)
+        if is_tensor(part) and not is_dense(part):
+            part = part.to_dense()
+        if is_masked(part) and part.mask.any() and not is_masked(self._target):
+            raise self.error(f"has masked values, but {self._name} has no mask: fill them first")
+        if dtype_of(part) != self._dtype and not self._fits(part):
+            raise self.error(
+                f"has {dtype_of(part)} values that {self._name}, of dtype {self._target.dtype}, "
+                "cannot hold: give it a wider dtype"
+            )
+        if self._is_torch_only:
+            return as_tensor(part).detach()
+        source = part if is_masked(part) else as_array(part)
+        return private_copy(source) if self._dtype.hasobject else source
+
+    def _fits(self, part: Any) -> bool:
+        array = as_array(part)
+        if not fits(array, self._dtype):
+            return False
+        if self._is_torch_only and array.dtype.kind in "iu":
+            # A dtype such as bfloat16 holds fewer integers than the float32 that stands for it.
+            return np.array_equal(as_array(as_tensor(array).to(self._target.dtype)), array)
+        return True
+
+    def _list_as_array(self, entries: list[Any]) -> Any:
+        if not entries:
+            return np.empty((0, *self._shape), self._dtype)
+        if self._dtype.kind == "O" and not self._shape:
+            return object_array(entries)
+        # numpy would round a list such as [2**53 + 1, 0.5], or spell its numbers out as text.
+        try:
+            arrays = [np.asarray(e) if isinstance(e, list | tuple) else unwrap(e) for e in entries]
+            is_even = len({getattr(array, "shape", ()) for array in arrays}) == 1
+        except ValueError:
+            is_even = False
+        if not is_even:
+            raise self.error(f"is a list of uneven entries, but {self._model}")
+        column: Collector = Gathered(self.path, Options(axis=0, borrow=True), arrays[0])
+        for array in arrays:
+            column = column.add(array, frozenset()) or column
+        return column.result()
+
+    def taken(self, index: int) -> Any:
+        start, stop = self._starts[index : index + 2]
+        return self._rows(start if self._is_stacking else slice(start, stop))
+
+    def result(self) -> Any:
+        rows = self._starts[-1]
+        return self._target if rows == len(self._memory) else self._rows(slice(rows))
+
+    def _rows(self, rows: int | slice) -> Any:
+        return self._target[(*[slice(None)] * self._axis, rows)]
+
+
+def _scalar_ranges(dtype: np.dtype[Any]) -> dict[type, tuple[float, float] | None]:
+    """The types of scalar that surely fit `dtype`: within some limits, or else all their values."""
+    if dtype.kind not in NUMBERS:
+        return {}
+    ranges: dict[type, tuple[float, float] | None] = {dtype.type: None, bool: None}
+    if dtype.kind in "iu":
+        ranges[int] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif dtype.kind == "f":
+        largest, exact = float(np.finfo(dtype).max), 2 ** (np.finfo(dtype).nmant + 1)
+        ranges |= {float: (-largest, largest), int: (-exact, exact)}
+    return ranges

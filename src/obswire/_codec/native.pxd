@@ -70,7 +70,7 @@ cdef struct Scratch:
 
 # The objects met so far, by address: a hash table that is never more than half full.
 cdef struct Sighting:
-    void* address
+    void* address  # It is owned, or another object could take the address and pass for a repeat.
     uint32_t number
     bint unfinished  # a tuple whose items are still being packed
 

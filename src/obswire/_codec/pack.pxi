@@ -38,9 +38,8 @@ cdef class Draft:
         while self.leaves.size:
             self.leaves.size -= sizeof(Leaf)
             Py_DecRef((<Leaf*>(self.leaves.data + self.leaves.size)).source)
-        if self.memo.count:
-            memset(self.memo.slots, 0, self.memo.capacity * sizeof(Sighting))
-        self.signature.size = self.table.size = self.memo.count = 0
+        forget(&self.memo)
+        self.signature.size = self.table.size = 0
         self.size = self.leaf_count = self.column_count = 0
         self.pickled = self.has_repeats = False
 
@@ -218,8 +217,9 @@ cdef class Draft:
         for index in range(length):
             if self.columns is not None:
                 self.name = child_name(name, index)
-            self.add(<object>(PyList_GetItem(value, index) if is_list
-                              else PyTuple_GetItem(value, index)), depth)
+            item = <object>(PyList_GetItem(value, index) if is_list
+                            else PyTuple_GetItem(value, index))
+            self.add(item, depth)
         if self.merges_repeats and not is_list:
             find(&self.memo, <void*>value).unfinished = False
         return 0
@@ -310,6 +310,7 @@ cdef class Draft:
         cdef Sighting* slot = find(&self.memo, <void*>value)
         if slot.address == NULL:
             slot[0] = Sighting(<void*>value, <uint32_t>self.memo.count, False)
+            Py_INCREF(value)
             self.memo.count += 1
             return False
         self.pickled |= slot.unfinished  # a tuple cannot be made before its items

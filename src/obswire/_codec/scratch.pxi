@@ -44,6 +44,16 @@ cdef inline Sighting* find(Memo* memo, void* address) noexcept:
     return slot
 
 
+cdef inline void forget(Memo* memo) noexcept:
+    cdef Sighting* slot = memo.slots
+    while memo.count:
+        if slot.address != NULL:
+            Py_DecRef(<PyObject*>slot.address)
+            slot.address = NULL
+            memo.count -= 1
+        slot += 1
+
+
 cdef int grow_memo(Memo* memo) except -1:
     cdef Memo old = memo[0]
     cdef size_t at, capacity = max(4 * old.capacity, <size_t>16)

@@ -18,6 +18,7 @@ from obswire._errors import (
 )
 from obswire._memory.admission import safe_capacity, safe_store_size
 from obswire._replay.buffer import ReplayBuffer
+from obswire._replay.draws import Draw, NStep
 from obswire._transport.stats import ProcessStats, Stats
 from obswire._values.combine import concat, stack
 from obswire._values.sequences import Sequences
@@ -28,9 +29,11 @@ __all__ = [
     "CapacityError",
     "Channel",
     "Closed",
+    "Draw",
     "Empty",
     "Full",
     "Latest",
+    "NStep",
     "ObswireError",
     "ProcessStats",
     "Released",

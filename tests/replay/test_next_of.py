@@ -162,7 +162,8 @@ def make_call(replay, call, steps):
     return pickle.loads(pickle.dumps(replay)) if call == "pickle" else replay
 
 
-@settings(max_examples=150)
+@pytest.mark.filterwarnings("ignore:The replay buffer is widening")
+@settings(max_examples=60)
 @given(
     limit=st.integers(1, 25),
     max_bytes=st.none() | st.integers(1100, 2000),

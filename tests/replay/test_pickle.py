@@ -77,13 +77,13 @@ def restore(state):
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match=r"saved in format 2.*reads format 1: upgrade"):
-        restore({"format": 2})
+    with pytest.raises(ValueError, match=r"saved in format 3.*reads formats up to 2: upgrade"):
+        restore({"format": 3})
 
 
 def test_a_reference_to_no_row_is_refused():
     state = played().__getstate__()
     saved = state["store"]
-    saved["columns"][saved["pools"][0]["columns"][0]][0][0] = 1000
+    saved["columns"][min(saved["groups"][0]["axes"])][0][0] = 1000
     with pytest.raises(ValueError, match="damaged"):
         restore(state)

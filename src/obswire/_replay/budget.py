@@ -1,5 +1,6 @@
-"""How many steps a replay buffer's budget buys, and whether the machine can pay it."""
+"""How much room a replay buffer's budget buys, and whether the machine can pay for it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,81 +12,106 @@ from obswire._errors import CapacityError
 from obswire._memory import machine
 from obswire._units import exact_size
 
-SLOT = np.dtype(np.uint32)  # what a column holds in place of a shared row
-COUNTER_BYTES = 1  # for each shared row, to count its uses
-BUCKET = (4, 2)  # four hints, each a digest and a slot
-_BUCKET_BYTES = 32
-_MOST_BUCKETS = 2**14
+BUCKET = (4, 2)
+"""The shape of a bucket of hints: four of them, each a digest and a slot as uint32."""
+BUCKET_BYTES = 32
 _MOST_SLOTS = 2**32 - 1
-_SAFE_SHARE = 0.9  # of the available memory; the rest is for samples and for Ray
+_SAFE_SHARE = 0.9  # The rest of the available memory is left for draws and for Ray.
 _SLICE = 2**28
 
 
 @dataclass(frozen=True)
-class Shared:
-    """Rows of `width` bytes that `sharers` columns have in common."""
+class PoolPrice:
+    """What steps take of one pool.
+
+    Attributes:
+        width: The bytes in a slot.
+        usual: The slots that a step is expected to add.
+        most: The slots that a step adds if it shares nothing and does not compress.
+        is_lazy: Whether its memory is taken as it is needed, and not at the first step.
+    """
 
     width: int
-    sharers: int
+    usual: float
+    most: int
+    is_lazy: bool
+
+    @property
+    def slot_bytes(self) -> int:
+        """With the byte that counts the slot's uses."""
+        return self.width + 1
+
+    def buckets(self, steps: int) -> int:
+        """Hints for the frames that wait for a later step: 2 to 16 bytes of them for each step."""
+        each = min(max(self.usual * self.width / 32, 2), 16)
+        return max(min(steps, 32), int(steps * each) // BUCKET_BYTES)
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The steps that there is room for, and the slots and the hint buckets of each pool."""
+class Room:
+    """The steps that a table has room for, and the most slots and the buckets of each pool."""
 
     capacity: int
-    slots: Sequence[int]
+    limits: Sequence[int]
     buckets: Sequence[int]
 
 
 @dataclass(frozen=True)
-class Budget:
-    """The limits that the user gave; at least one is not None."""
+class Price:
+    """The bytes that a table takes: `step` for each row of its ring, `fixed` once, and `pools`."""
 
-    steps: int | None
-    max_bytes: int | None
+    step: int
+    fixed: int
+    pools: Sequence[PoolPrice]
 
-    def plan(
-        self, width: int, pools: Sequence[Shared], buckets: Sequence[int] | None = None
-    ) -> Plan:
-        """The most room within the limits, for steps that have `width` bytes outside `pools`.
+    @property
+    def usual(self) -> float:
+        """What a step is expected to take in all."""
+        return self.step + sum(pool.usual * pool.slot_bytes for pool in self.pools)
 
-        Where `max_bytes` allows, the pools can hold every step even if no row is ever shared.
+    def total(self, room: Room, slots: Sequence[int]) -> int:
+        """The bytes of a table with `room`, when its pools have memory for `slots`."""
+        pools = sum(n * pool.slot_bytes for n, pool in zip(slots, self.pools, strict=True))
+        return room.capacity * self.step + self.fixed + sum(room.buckets) * BUCKET_BYTES + pools
+
+    def room(
+        self, steps: int | None, max_bytes: int | None, buckets: Sequence[int] | None = None
+    ) -> Room:
+        """The most room within both limits, of which one may be None.
+
+        Where `max_bytes` allows, the pools can hold every step even if nothing is ever shared.
         """
-        width += sum(pool.sharers for pool in pools) * SLOT.itemsize
-        shared = sum(pool.width + COUNTER_BYTES for pool in pools)
         if buckets is None:
-            steps = self._steps(max(1, width + shared))
-            buckets = [_buckets(pool, steps) for pool in pools]
-        # Even one step needs a slot for each column that shares a pool.
-        fixed = sum((pool.sharers - 1) * (pool.width + COUNTER_BYTES) for pool in pools)
-        fixed += sum(buckets) * _BUCKET_BYTES
-        if self.max_bytes is not None and self.max_bytes < fixed + width + shared:
+            buckets = [pool.buckets(_steps(steps, max_bytes, self.usual)) for pool in self.pools]
+        # The first step is priced at its worst, so that any step fits on its own.
+        one = self.total(Room(1, [], buckets), [pool.most for pool in self.pools])
+        if max_bytes is not None and max_bytes < one:
             raise CapacityError(
-                f"max_bytes is {exact_size(self.max_bytes)}, but a buffer of one such step takes "
-                f"{exact_size(fixed + width + shared)}: raise max_bytes"
+                f"max_bytes is {exact_size(max_bytes)}, but a buffer of one such step takes "
+                f"{exact_size(one)}: raise max_bytes"
             )
-        # Each reset costs a slot more. Spare slots are bought at an eighth of a step's own bytes.
-        capacity = self._steps(max(1, width + shared + min(shared, width // 8)), fixed)
-        slots = [pool.sharers * capacity for pool in pools]
-        if pools and self.max_bytes is not None:
-            bought = (self.max_bytes - fixed - capacity * width) // shared
-            slots = [min(pool.sharers * capacity, bought + pool.sharers - 1) for pool in pools]
-        if max(slots, default=0) > _MOST_SLOTS:
-            raise CapacityError(
-                f"next_of cannot number {max(slots):,} observations, only {_MOST_SLOTS:,}: "
-                "lower steps or max_bytes"
-            )
-        return Plan(capacity, slots, buckets)
+        left = None if max_bytes is None else max_bytes - one
+        shared = self.usual - self.step
+        # Each reset costs a frame more. Spare slots are bought at an eighth of a step's own bytes.
+        each = self.usual + min(shared, self.step // 8)
+        capacity = _steps(steps, None if left is None else left + self.usual, each)
+        limits = [pool.most * capacity for pool in self.pools]
+        if self.pools and left is not None:
+            further = (left - (capacity - 1) * self.step) / shared
+            bought = [pool.most + math.floor(further * pool.usual) for pool in self.pools]
+            limits = list(map(min, limits, bought))
+        for pool, limit in zip(self.pools, limits, strict=True):
+            if limit > _MOST_SLOTS and not pool.is_lazy:
+                raise CapacityError(
+                    f"a replay buffer cannot number {limit:,} frames or blocks, only "
+                    f"{_MOST_SLOTS:,}: lower steps or max_bytes"
+                )
+        return Room(capacity, [min(limit, _MOST_SLOTS) for limit in limits], buckets)
 
-    def _steps(self, each: int, fixed: int = 0) -> int:
-        bought = None if self.max_bytes is None else max(1, (self.max_bytes - fixed) // each)
-        return min(limit for limit in (self.steps, bought) if limit is not None)
 
-
-def _buckets(pool: Shared, steps: int) -> int:
-    """Hints for the rows that wait for a later step: a 64th of the pool's bytes, within limits."""
-    return min(steps, _MOST_BUCKETS, max(32, steps * pool.width // (64 * _BUCKET_BYTES)))
+def _steps(steps: int | None, nbytes: float | None, each: float) -> int:
+    bought = None if nbytes is None else max(1, int(nbytes // max(1, each)))
+    return min(limit for limit in (steps, bought) if limit is not None)
 
 
 def admit(nbytes: int, purpose: str, fix: str) -> None:

@@ -1,33 +1,46 @@
 """`ReplayBuffer`: the newest steps, within a fixed budget. Pickles name this module."""
 
-import operator
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from obswire._errors import Empty
-from obswire._replay import storage as store
-from obswire._replay.budget import Budget, admit
-from obswire._replay.native import Nest, Ring
-from obswire._replay.schema import fields_of, links_of, read_rows, widened
-from obswire._units import format_size, parse_size
+from obswire._errors import Empty, ShapeError
+from obswire._replay import draws, intake, saving, tables
+from obswire._replay.budget import admit
+from obswire._replay.draws import Draw, NStep
+from obswire._replay.native import Table
+from obswire._replay.options import (
+    Options,
+    checked_ids,
+    checked_int,
+    checked_priorities,
+    checked_real,
+)
+from obswire._units import format_size
 from obswire._values.arrays import describe, is_array
 from obswire._values.lent import Lent
-from obswire._values.tree import children
+from obswire._values.tree import node_class
 
-_FORMAT = 1
+Priorities = NDArray[np.float64] | None
 
 
 class ReplayBuffer:
-    """A private store of the newest steps, to sample from. The oldest step leaves first.
+    """A private store of the newest steps, to draw from. The oldest step leaves first.
 
     A step is arrays, tensors and numbers, nested in dicts, tuples, lists and dataclasses. The
     first one fixes the keys and shapes, and takes the buffer's memory. Dtypes promote as in numpy,
     so that no value is ever truncated. Threads may share a buffer, but none may add to it while
     it is being pickled.
+
+    Example:
+        >>> replay = ReplayBuffer(max_bytes="2GiB", alpha=0.6, order=("episode", "t"),
+        ...                       frames={"obs": 0, "next_obs": 0}, compress=True)
+        >>> replay.extend(steps)
+        >>> drawn = replay.draw(32, beta=0.4, n_step=NStep(3, gamma=0.99))
+        >>> replay.update_priorities(drawn.ids, learn(drawn.value, drawn.weights, drawn.discounts))
 
     Args:
         steps: The most steps to hold.
@@ -35,8 +48,16 @@ class ReplayBuffer:
             `steps`, or both.
         next_of: Keys that repeat another step's data, such as `{"next_obs": "obs"}`. Equal
             observations are then stored once. They are compared byte for byte, so steps may
-            come from any actor in any order, and no sample is changed.
-        seed: Makes `sample` repeatable.
+            come from any actor in any order, and no draw is changed.
+        seed: Makes draws repeatable.
+        alpha: Steps are drawn in proportion to `priority ** alpha`. With None, uniformly.
+        order: The keys of a step's episode and time. Its successor is the step with the same
+            episode and the next time, whenever that arrives. `n_step` and `length` need this.
+        frames: Keys whose leaves are stacks of frames, each with the axis of the stack. Equal
+            frames are stored once, and are compared as for `next_of`.
+        compress: Store leaves and frames of 1 KiB or more in LZ4, which is lossless.
+        dtypes: Keys with the dtype to store them in. Floats may be rounded to it, and any other
+            value that it cannot hold is refused.
 
     Raises:
         CapacityError: The machine or container cannot hold `max_bytes`. What `steps` costs is
@@ -50,78 +71,146 @@ class ReplayBuffer:
         max_bytes: int | str | None = None,
         next_of: Mapping[Any, Any] | None = None,
         seed: int | None = None,
+        alpha: float | None = None,
+        order: tuple[Any, Any] | None = None,
+        frames: Mapping[Any, int] | None = None,
+        compress: bool = False,
+        dtypes: Mapping[Any, DTypeLike] | None = None,
     ) -> None:
-        if steps is None and max_bytes is None:
-            raise ValueError(
-                'a replay buffer needs a limit, such as steps=10**5 or max_bytes="2GiB"'
-            )
-        self._budget = Budget(
-            None if steps is None else _count(steps, "steps", least=1),
-            None if max_bytes is None else parse_size(max_bytes, "max_bytes"),
+        self._options = Options.checked(
+            steps=steps,
+            max_bytes=max_bytes,
+            next_of=next_of,
+            alpha=alpha,
+            order=order,
+            frames=frames,
+            compress=compress,
+            dtypes=dtypes,
         )
-        self._links = links_of(next_of)
-        self._random = np.random.Generator(np.random.PCG64(seed))
+        self._generator = np.random.PCG64(seed)
         self._lock = threading.Lock()
-        self._ring: Ring | None = None
-        if self._budget.max_bytes is not None:
-            admit(self._budget.max_bytes, f"max_bytes={max_bytes!r}", "lower max_bytes")
+        self._table: Table | None = None
+        if self._options.max_bytes is not None:
+            admit(self._options.max_bytes, f"max_bytes={max_bytes!r}", "lower max_bytes")
 
     def __len__(self) -> int:
-        return 0 if self._ring is None else self._ring.length
+        return 0 if self._table is None else self._table.ring.length
 
     @property
     def nbytes(self) -> int:
         """The memory taken, with all bookkeeping: 0 at first, and never over `max_bytes`."""
         with self._lock:
-            return 0 if self._ring is None else store.nbytes_of(self._ring)
+            return 0 if self._table is None else tables.nbytes_of(self._table)
 
-    def append(self, step: Any) -> None:
+    def append(self, step: Any, *, priority: float | None = None) -> None:
         """Copy in one step, or a `Batch` that holds one. After an error, nothing has changed.
+
+        A part that is None, where other steps have data, is stored as zeros. The default
+        `priority` is the highest given so far, or 1 before any.
+
+        Example:
+            >>> replay.append({"obs": obs, "action": 1, "reward": 0.5}, priority=2.0)
 
         Raises:
             ShapeError: Its keys or shapes differ from those of the first step.
             TypeError: It holds an object that is not plain data.
-            CapacityError: It is the first step, and the machine cannot hold a buffer of them.
+            ValueError: The priority is bad, or a step with its episode and time is held already.
+            CapacityError: The machine cannot give the memory that the buffer needs for it.
         """
-        step = _value_of(step)
+        if isinstance(step, Lent):
+            step = step.value
+        given = None if priority is None else self._priorities(priority, "priority")
         with self._lock:
-            if self._ring is None or not self._ring.put(step, False):
-                self._adapt({"step": step}, batched=False).put(step, False)
+            if self._table is None or not self._table.put(step, False, given):
+                self._adapt_and_put({"step": step}, given)
 
-    def extend(self, steps: Any) -> None:
+    def extend(self, steps: Any, *, priorities: Any = None) -> None:
         """Copy in many steps, oldest first. It raises what `append` does.
+
+        Example:
+            >>> replay.extend({"obs": np.zeros((64, 4)), "reward": np.ones(64)})
 
         Args:
             steps: A value or `Batch` that is nested like a step, and whose arrays have a row for
                 each step; or a list or iterator of what `append` takes. After an error nothing
                 has changed, except that the steps that an iterator gave before it are stored.
+            priorities: One for each step.
         """
-        steps = _value_of(steps)
-        if isinstance(steps, list) and self._lists_steps(steps):
-            self._extend_by_list([_value_of(step) for step in steps])
-        elif children(steps) is not None or is_array(steps):
-            self._extend_by_columns(steps)
+        if isinstance(steps, Lent):
+            steps = steps.value
+        given = None if priorities is None else self._priorities(priorities, "priorities")
+        if isinstance(steps, list) and intake.lists_steps(self._table, steps):
+            self._extend_by_list([s.value if isinstance(s, Lent) else s for s in steps], given)
+        elif node_class(steps.__class__) is not None or is_array(steps):
+            with self._lock:
+                if self._table is None or not self._table.put(steps, True, given):
+                    self._extend_by_odd_columns(steps, given)
         elif isinstance(steps, Iterable):
-            for step in steps:
-                self.append(step)
+            self._extend_by_iterable(steps, given)
         else:
             raise TypeError(
                 f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
             )
 
     def sample(self, n: int) -> Any:
-        """`n` steps drawn uniformly with replacement, nested like a step.
+        """`draw(n).value`: `n` steps, nested like a step. Each leaf is a new array of `n` rows.
 
-        Each leaf is a new, writable numpy array with `n` rows.
+        Example:
+            >>> replay.sample(256)["obs"].shape
+            (256, 4)
 
         Raises:
-            Empty: The buffer has no steps yet.
+            Empty: The buffer has no step that can be drawn.
         """
-        n = _count(n, "n", least=0)
+        n = checked_int(n, "n", least=0)
         with self._lock:
-            if self._ring is None or self._ring.length == 0:
-                raise Empty("the replay buffer has no steps to sample yet: check len() first")
-            return self._ring.take(self._random.integers(self._ring.length, size=n))
+            table = self._filled_table()
+            return table.storage.take(draws.pick(table, n))
+
+    def draw(
+        self, n: int, *, beta: float = 1.0, n_step: NStep | None = None, length: int | None = None
+    ) -> Draw:
+        """Draw `n` steps or sequences with replacement, with their ids and importance weights.
+
+        Example:
+            >>> replay.draw(16, length=80).value["obs"].shape
+            (16, 80, 4)
+
+        Args:
+            beta: The weight of a step that has the chance `P` among `N` is `(N * P) ** -beta`,
+                over the largest such weight in the buffer.
+            n_step: Turns each step into an n-step transition.
+            length: Draws that many steps in a row from one episode, by the priority of the first.
+
+        Raises:
+            Empty: The buffer has no step or sequence that can be drawn.
+        """
+        n, beta = checked_int(n, "n", least=0), checked_real(beta, "beta")
+        if n_step is not None or length is not None:
+            length = draws.check_windows(self._options, n_step, length)
+        with self._lock:
+            return draws.draw(self._filled_table(), n, beta, n_step, length)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Give new priorities to the steps of a draw. Those that have left since are ignored.
+
+        If an id is repeated, its last priority holds. After an error, nothing has changed.
+
+        Example:
+            >>> replay.update_priorities(drawn.ids, abs(td_errors) + 1e-6)
+        """
+        given, ids = self._priorities(priorities, "priorities"), checked_ids(ids)
+        if len(ids) != len(given):
+            raise ShapeError(
+                f"there are {len(given):,} priorities for {len(ids):,} ids: give one for each"
+            )
+        with self._lock:
+            selector = None if self._table is None else self._table.prioritized
+            if len(ids) and (selector is None or not selector.update(ids, given)):
+                raise ValueError(
+                    f"ids runs from {ids.min()} to {ids.max()}, and not all of those have named a "
+                    "step of this buffer: give the ids of one of its draws"
+                )
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer of {len(self):,} steps in {format_size(self.nbytes)}>"
@@ -129,89 +218,65 @@ class ReplayBuffer:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             return {
-                "format": _FORMAT,
-                "options": asdict(self._budget) | {"next_of": self._links},
-                "random": self._random.bit_generator.state,
-                "store": None if self._ring is None else store.save(self._ring),
+                "format": saving.FORMAT,
+                "options": dict(vars(self._options)),
+                "random": self._generator.state,
+                "store": None if self._table is None else saving.save(self._table),
             }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        if state["format"] != _FORMAT:
+        if state["format"] not in (1, saving.FORMAT):
             raise ValueError(
                 f"this replay buffer was saved in format {state['format']}, and this release of "
-                f"obswire reads format {_FORMAT}: upgrade obswire"
+                f"obswire reads formats up to {saving.FORMAT}: upgrade obswire"
             )
         ReplayBuffer.__init__(self, **state["options"])
-        self._random.bit_generator.state = state["random"]
-        self._ring = None if state["store"] is None else store.load(state["store"])
+        self._generator.state = state["random"]
+        if (store := state["store"]) is not None:
+            store = saving.from_format_1(store) if state["format"] == 1 else store
+            self._table = saving.load(store, self._options, self._generator)
 
-    def _lists_steps(self, items: list[Any]) -> bool:
-        """Whether `items` are steps, rather than the columns of steps that are themselves lists."""
-        if not items or isinstance(items[0], Lent):
-            return True
-        if self._ring is None:
-            return all(children(item) is not None for item in items)
-        return not _is_nested_like(self._ring.nest, items)
+    def _priorities(self, given: Any, name: str) -> NDArray[np.float64]:
+        return checked_priorities(given, name, self._options.alpha)
 
-    def _extend_by_list(self, steps: Sequence[Any]) -> None:
+    def _filled_table(self) -> Table:
+        if self._table is None or self._table.ring.length == 0:
+            raise Empty("the replay buffer has no steps to sample yet: check len() first")
+        return self._table
+
+    def _extend_by_list(self, steps: list[Any], priorities: Priorities) -> None:
         with self._lock:
-            if not steps:
-                return
-            ring = self._ring
-            if ring is None or not all(map(ring.fits, steps)):
-                ring = self._adapt({f"steps[{i}]": s for i, s in enumerate(steps)}, batched=False)
-            for step in steps:
-                ring.put(step, False)
+            if self._table is None or not steps or not self._table.put_each(steps, priorities):
+                self._adapt_and_put({f"steps[{i}]": s for i, s in enumerate(steps)}, priorities)
 
-    def _extend_by_columns(self, steps: Any) -> None:
-        with self._lock:
-            if self._ring is None or not self._ring.put(steps, True):
-                rows = read_rows(self._nest_for(steps), steps, "steps", batched=True)
-                if any(map(len, rows.values())):
-                    self._adapt({"steps": steps}, batched=True).put(steps, True)
+    def _extend_by_odd_columns(self, steps: Any, priorities: Priorities) -> None:
+        steps = intake.without_holes(steps, self._options)
+        if self._table is None or not self._table.put(steps, True, priorities):
+            self._adapt_and_put({"steps": steps}, priorities, batched=True)
 
-    def _nest_for(self, first: Any) -> Nest:
-        return Nest(first) if self._ring is None else self._ring.nest
-
-    def _adapt(self, values: Mapping[str, Any], *, batched: bool) -> Ring:
-        """Make or widen the ring so that it takes all `values`, or raise and change nothing.
-
-        The keys of `values` are what errors call them.
-        """
-        nest = self._nest_for(next(iter(values.values())))
-        rows = {name: read_rows(nest, v, name, batched=batched) for name, v in values.items()}
-        if self._ring is None:
-            layout = store.Layout.linking(fields_of(next(iter(rows.values()))), self._links)
-        else:
-            layout = store.layout_of(self._ring)
-        for name, arrays in rows.items():
-            layout = replace(
-                layout, fields=[widened(f, arrays[f.path], name) for f in layout.fields]
+    def _extend_by_iterable(self, steps: Iterable[Any], priorities: Priorities) -> None:
+        count = 0
+        for count, step in enumerate(steps, 1):
+            if priorities is not None and count > len(priorities):
+                break
+            self.append(step, priority=None if priorities is None else priorities[count - 1])
+        if priorities is not None and count != len(priorities):
+            raise ShapeError(
+                f"there are {len(priorities):,} priorities, and the iterator has "
+                f"{'more' if count > len(priorities) else 'fewer'} steps: give one for each"
             )
-        for field, dtype in zip(layout.fields, layout.stored_dtypes(), strict=True):
-            for name, arrays in rows.items():
-                store.check_exact(arrays[field.path], field, dtype, name)
-        if self._ring is None:
-            self._ring = store.create(nest, layout, self._budget)
-        else:
-            store.widen(self._ring, layout, self._budget)
-        return self._ring
 
-
-def _value_of(item: Any) -> Any:
-    return item.value if isinstance(item, Lent) else item
-
-
-def _is_nested_like(nest: Nest, value: Any) -> bool:
-    parts = zip(nest.keys, nest.parts, strict=True)
-    return nest.matches(value) and all(
-        _is_nested_like(part, nest.child(value, key)) for key, part in parts
-    )
-
-
-def _count(number: Any, name: str, *, least: int) -> int:
-    if isinstance(number, bool) or not hasattr(number, "__index__"):
-        raise TypeError(f"{name}={number!r} is {describe(number)}: give an int")
-    if number < least:
-        raise ValueError(f"{name}={number!r} must be at least {least}")
-    return operator.index(number)
+    def _adapt_and_put(
+        self, values: Mapping[str, Any], priorities: Priorities, *, batched: bool = False
+    ) -> None:
+        """Store what the table has refused, or say why not. Errors use the keys of `values`."""
+        table = intake.adapt(
+            self._table, self._options, self._generator, values, batched, priorities
+        )
+        if table is None:
+            return
+        self._table, items = table, list(values.values())
+        if not (
+            table.put(items[0], True, priorities) if batched else table.put_each(items, priorities)
+        ):
+            raise RuntimeError("the steps were changed while they were being stored")

@@ -1,6 +1,7 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-# distutils: sources = ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
-"""The hot loops of `ReplayBuffer`: a ring of steps, stored by column.
+# cython: autotestdict=False
+# distutils: sources = ext/replay/lz4.c ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
+"""The hot loops of `ReplayBuffer`. native.pxd shows its classes, and parts/ has their code.
 
 Nothing here explains a refusal or takes a lock. A value that does not fit is answered with
 False, before anything has changed, and the Python layer finds out why.
@@ -9,15 +10,17 @@ False, before anything has changed, and the Python layer finds out why.
 cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF, PyObject
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy, memmove
+from libc.float cimport DBL_MIN, FLT_MAX
+from libc.math cimport INFINITY, fabs, pow
+from libc.string cimport memcmp, memcpy, memmove, memset
 
-from collections.abc import Mapping
+from math import prod
 
 import numpy as np
 
-from obswire._values.tree import children, default_factory, rebuild
+from obswire._values.tree import node_of
 
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject*)
@@ -31,11 +34,27 @@ cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
 
+cdef extern from "replay/lz4.h" nogil:
+    enum: OW_LZ4_SLACK
+    size_t ow_lz4_compress(void* target, size_t room, const void* source, size_t size)
+    bint ow_lz4_decompress(void* target, size_t size, const void* source, size_t source_size)
+
+cdef extern from "replay/transpose.h" nogil:
+    void ow_transpose(char* target, const char* source, size_t rows, size_t columns, size_t size)
+
 cnp.import_array()
 ow_copy_init()
 
-include "nest.pxi"
-include "rows.pxi"
-include "pool.pxi"
-include "column.pxi"
-include "ring.pxi"
+include "parts/rows.pxi"
+include "parts/digest.pxi"
+include "parts/ring.pxi"
+include "parts/nest.pxi"
+include "parts/slab.pxi"
+include "parts/pool.pxi"
+include "parts/compressed.pxi"
+include "parts/column.pxi"
+include "parts/storage.pxi"
+include "parts/links.pxi"
+include "parts/sum_tree.pxi"
+include "parts/selectors.pxi"
+include "parts/table.pxi"

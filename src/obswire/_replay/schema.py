@@ -1,6 +1,6 @@
 """What a replay buffer's steps must have in common, and what to say when one differs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -10,27 +10,34 @@ from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
 from obswire._replay.native import Nest
-from obswire._values.arrays import as_array, describe
-from obswire._values.tree import KeyPath, format_path, key_difference
+from obswire._values.arrays import as_array, describe, is_masked
+from obswire._values.dtypes import common_dtype, fits, is_exact
+from obswire._values.tree import KeyPath, format_path, node_class
 
-_NUMBERS = "biufc"
+Rows = dict[KeyPath, NDArray[Any]]
+"""The leaves of a value, each as an array with a row for every step."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """One leaf of a step."""
+    """One leaf of a step. If it is pinned, the user has chosen its dtype."""
 
     path: KeyPath
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    is_pinned: bool = False
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def name(self) -> str:
+        return format_path(self.path, "step")
 
-def read_rows(nest: Nest, value: Any, name: str, *, batched: bool) -> dict[KeyPath, NDArray[Any]]:
-    """The leaves of `value` as arrays with a row for each step. Errors call the value `name`."""
+
+def read_rows(nest: Nest, value: Any, name: str, *, batched: bool) -> Rows:
+    """The leaves of `value`, apart from those that are None. Errors call the value `name`."""
     rows = {}
     for path, leaf in _walk(nest, value, name, ()):
         array = _plain_array(leaf)
@@ -45,20 +52,16 @@ def read_rows(nest: Nest, value: Any, name: str, *, batched: bool) -> dict[KeyPa
                 "row for each step: use append for one step, and np.asarray for a list of numbers"
             )
         rows[path] = array if batched else array[np.newaxis]
-    if not rows:
+    if not rows and (batched or value is None or nest.size == 0):
         raise ShapeError(f"{name} holds no arrays or numbers, so there is nothing to store")
-    first, *others = rows
-    for path in others:
+    first = next(iter(rows), ())
+    for path in rows:
         if len(rows[path]) != len(rows[first]):
             raise ShapeError(
                 f"{format_path(path, name)} has {len(rows[path])} rows, but "
                 f"{format_path(first, name)} has {len(rows[first])}: give each a row for every step"
             )
     return rows
-
-
-def fields_of(rows: Mapping[KeyPath, NDArray[Any]]) -> list[Field]:
-    return [Field(path, array.shape[1:], array.dtype) for path, array in rows.items()]
 
 
 def widened(field: Field, rows: NDArray[Any], name: str) -> Field:
@@ -69,128 +72,109 @@ def widened(field: Field, rows: NDArray[Any], name: str) -> Field:
             f"{where} has shape {rows.shape[1:]} for a step, but earlier steps have {field.shape}: "
             "give every step the same shapes"
         )
+    if field.is_pinned:
+        if not fits(rows, field.dtype):
+            raise ShapeError(
+                f"{where} has a value of dtype {rows.dtype} that {field.dtype} cannot hold, and "
+                "dtypes= pins it to that: convert the value, or pin a wider dtype"
+            )
+        return field
     dtype = common_dtype(field.dtype, rows.dtype)
     if dtype is None:
         raise ShapeError(
             f"{where} has dtype {rows.dtype}, but earlier steps have {field.dtype}, and no dtype "
             "holds both: give every step the same kind of data"
         )
-    return replace(field, dtype=dtype)
+    return field if dtype == field.dtype else replace(field, dtype=dtype)
 
 
-def common_dtype(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | None:
-    """Numpy's promotion, except that numbers, text and dates never turn into each other."""
-    if one == other:
-        return one
-    both_numbers = one.kind in _NUMBERS and other.kind in _NUMBERS
-    if both_numbers or (one.kind == other.kind and one.kind != "V"):
-        try:
-            return np.promote_types(one, other)
-        except TypeError:  # such as months with seconds
-            pass
-    return None
+def check_exact(rows: NDArray[Any], field: Field, stored: np.dtype[Any], whose: str) -> None:
+    """Raise unless `rows` keep their values when the column of `field` is stored as `stored`."""
+    if not is_exact(rows.astype(field.dtype, copy=False) if field.is_pinned else rows, stored):
+        raise ShapeError(
+            f"{field.name} must be stored as {stored} to hold every step, which would change a "
+            f"value of dtype {rows.dtype} in {whose}: give it one dtype"
+        )
 
 
-def may_lose(dtype: np.dtype[Any], wider: np.dtype[Any]) -> bool:
-    """Whether promotion can change a value: a large integer rounds, a distant date overflows."""
-    is_long = dtype.kind in "iu" and dtype.itemsize == 8
-    return (is_long and wider.kind in "fc") or (dtype.kind in "mM" and dtype != wider)
-
-
-def is_exact(array: NDArray[Any], wider: np.dtype[Any]) -> bool:
-    """Whether every value of `array` survives promotion to `wider`."""
-    if not may_lose(array.dtype, wider):
-        return True
-    with np.errstate(invalid="ignore"):
-        return array.astype(wider).real.astype(array.dtype).tobytes() == array.tobytes()
-
-
-def convert(leaf: Any, dtype: np.dtype[Any], stored: np.dtype[Any]) -> NDArray[Any] | None:
-    """`leaf` as a contiguous array of `stored`, or None if a column of `dtype` cannot hold it."""
+def convert(field: Field, stored: np.dtype[Any], leaf: Any) -> NDArray[Any] | None:
+    """`leaf` as a contiguous array of `stored`, or None if `field` cannot hold it."""
     array = _plain_array(leaf)
     if array is None:
         return None
-    common = common_dtype(dtype, array.dtype)
-    if common is None or common != dtype or not is_exact(array, stored):
+    if field.is_pinned:
+        if not fits(array, field.dtype):
+            return None
+        array = array.astype(field.dtype, copy=False)
+    elif (common := common_dtype(field.dtype, array.dtype)) is None or common != field.dtype:
         return None
-    return np.asarray(array, stored, order="C")
+    return np.asarray(array, stored, order="C") if is_exact(array, stored) else None
 
 
-def links_of(next_of: Mapping[Any, Any] | None) -> dict[Any, Any]:
-    """`next_of`, with each chain such as `{"c": "b", "b": "a"}` followed to its end."""
-    if not isinstance(next_of, Mapping | None):
-        raise TypeError(
-            f'next_of is {describe(next_of)}: give a dict such as {{"next_obs": "obs"}}'
-        )
-    links = dict(next_of or {})
-    for key in links:
-        chain = [key]
-        while links[key] in links:
-            if links[key] in chain:
-                raise ValueError(
-                    f"next_of={next_of!r} makes {links[key]!r} follow itself: "
-                    'map each later key to an earlier one, as in {"next_obs": "obs"}'
-                )
-            chain.append(links[key])
-            links[key] = links[links[key]]
-    return links
+def ends(nest: Nest, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Nest]]:
+    """Each leaf and each gap with its path, depth first."""
+    if nest.node is None:
+        yield path, nest
+    for key, part in zip(nest.keys, nest.parts, strict=True):
+        yield from ends(part, (*path, key))
 
 
-def linked_fields(fields: Sequence[Field], links: Mapping[Any, Any]) -> list[list[int]]:
-    """The indices of the fields that `links` joins, in groups that hold the same observations."""
-    groups: dict[int, list[int]] = {}
-    for later_key, earlier_key in links.items():
-        later, earlier = _under(fields, later_key), _under(fields, earlier_key)
-        shapes = [{path: fields[i].shape for path, i in side.items()} for side in (later, earlier)]
-        if shapes[0] != shapes[1]:
-            raise ShapeError(
-                f"next_of joins {_shapes(later_key, shapes[0])} to "
-                f"{_shapes(earlier_key, shapes[1])}: give both the same keys and shapes"
-            )
-        for path, index in earlier.items():
-            groups.setdefault(index, [index]).append(later[path])
-    members = [index for group in groups.values() for index in group]
-    if len(members) != len(set(members)):
-        raise ShapeError(f"the keys of next_of={links!r} overlap: name each part of a step once")
-    return [sorted(group) for group in groups.values()]
+def leaf_paths(nest: Nest) -> list[KeyPath]:
+    return [path for path, end in ends(nest) if not end.is_gap]
 
 
-def _under(fields: Sequence[Field], key: Any) -> dict[KeyPath, int]:
-    """The indices of the fields below `key`, which may be a path, by their paths from there."""
-    for prefix in [(key,), key] if isinstance(key, tuple) else [(key,)]:
-        depth = len(prefix)
-        if found := {f.path[depth:]: i for i, f in enumerate(fields) if f.path[:depth] == prefix}:
+def columns_under(nest: Nest, key: Any, option: str) -> dict[KeyPath, int | None]:
+    """The index of each leaf below `key`, by its path from there. A gap has None.
+
+    `key` is a key, a field's name or a position, or a tuple of those that leads further down.
+    `option` is what errors blame.
+    """
+    for names in [(key,), key] if isinstance(key, tuple) else [(key,)]:
+        part, first = nest, 0
+        for name in names:
+            if part.is_gap:
+                break
+            if part.node is None or (index := part.node.index(name)) is None:
+                part = Nest({})
+                break
+            first += sum(earlier.size for earlier in part.parts[:index])
+            part = part.parts[index]
+        indices = iter(range(first, nest.size))
+        if found := {path: None if end.is_gap else next(indices) for path, end in ends(part)}:
             return found
-    keys = list(dict.fromkeys(field.path[0] for field in fields if field.path))
-    raise ShapeError(f"next_of names {key!r}, but a step has data under {keys}: name one of those")
+    known = [] if nest.node is None else list(nest.node.names)
+    raise ShapeError(
+        f"{option} names {key!r}, but a step has data under {known}: name one of those"
+    )
 
 
-def _shapes(key: Any, shapes: Mapping[KeyPath, tuple[int, ...]]) -> str:
-    return ", ".join(f"{format_path(p, repr(key))} of shape {shape}" for p, shape in shapes.items())
+def by_column(nest: Nest, settings: Mapping[Any, Any], option: str) -> dict[int, Any]:
+    """The setting of each leaf that is below a key of `settings`. The nearest key decides."""
+    found = [(columns_under(nest, key, option), setting) for key, setting in settings.items()]
+    found.sort(key=lambda pair: -len(pair[0]))
+    return {i: setting for columns, setting in found for i in columns.values() if i is not None}
 
 
 def _plain_array(leaf: Any) -> NDArray[Any] | None:
     """`leaf` as an array, unless the array's bytes would not be all there is to it."""
     array = as_array(leaf)
-    return None if array.dtype.hasobject or isinstance(leaf, np.ma.MaskedArray) else array
+    return None if array.dtype.hasobject or is_masked(leaf) else array
 
 
 def _walk(nest: Nest, value: Any, name: str, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    if not nest.matches(value):
-        raise ShapeError(f"{format_path(path, name)} {_difference(nest, value)}")
-    if nest.kind is None:
+    if value is None:
+        return
+    if nest.node is None:
+        if node_class(value.__class__) is not None:
+            raise ShapeError(
+                f"{format_path(path, name)} is {describe(value)}, but earlier steps have an array "
+                "or a number: nest every step in one way"
+            )
         yield path, value
-    for key, part in zip(nest.keys, nest.parts, strict=True):
-        yield from _walk(part, nest.child(value, key), name, (*path, key))
-
-
-def _difference(nest: Nest, value: Any) -> str:
-    if nest.kind is None:
-        expected = "an array or a number"
-    elif nest.kind is type(None):
-        expected = "None"
-    elif issubclass(nest.kind, Mapping) and isinstance(value, Mapping):
-        return f"{key_difference(value, nest.keys)}: give every step the keys of the first"
-    else:
-        expected = f"a {nest.kind.__name__} of length {len(nest.keys)}"
-    return f"is {describe(value)}, but earlier steps have {expected}: nest every step in one way"
+        return
+    children = nest.node.parts(value)
+    if children is None:
+        difference = nest.node.difference(value, "the first step")
+        raise ShapeError(f"{format_path(path, name)} {difference}: nest every step in one way")
+    for key, part, child in zip(nest.keys, nest.parts, children, strict=True):
+        yield from _walk(part, child, name, (*path, key))

@@ -1,17 +1,16 @@
-# An array seen as rows of bytes.
+# An array seen as rows of bytes, and the copies in and out of it.
 
 # Smaller copies end sooner than it takes to get the GIL back from a busy thread.
 cdef enum:
     RELEASE_GIL_FROM = 1 << 22
 
 
+@cython.final
 cdef class Rows:
-    """The owner of a C-contiguous array."""
+    """The owner of a C-contiguous array that has at least one row."""
 
-    cdef readonly cnp.ndarray array
-    cdef readonly Py_ssize_t width  # the bytes of a row
-    cdef char* base
-    cdef size_t size
+    def __init__(self, array):
+        self.hold(array)
 
     cdef hold(self, cnp.ndarray array):
         if not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_CARRAY) or array.dtype.hasobject:
@@ -21,12 +20,18 @@ cdef class Rows:
         self.base = cnp.PyArray_BYTES(array)
         self.size = array.nbytes
 
-    cdef shorten(self, Py_ssize_t count):
-        """Give back the memory past `count` rows, unless someone has a view of it."""
+    cdef resize(self, Py_ssize_t count):
+        """Keep the first `count` rows, or add rows of zeros."""
         shape = (count, *(<object>self.array).shape[1:])
-        if count < len(self.array) and Py_REFCNT(<PyObject*>self.array) == 1:
+        if count == len(self.array):
+            return
+        if Py_REFCNT(<PyObject*>self.array) == 1:
             self.array.resize(shape, refcheck=False)
             self.hold(self.array)
+        else:  # Someone has a view, such as a pickle's, which must stay valid.
+            array = np.zeros(shape, self.array.dtype)
+            array[: len(self.array)] = self.array[:count]
+            self.hold(array)
 
     cdef inline char* row(self, Py_ssize_t index) noexcept nogil:
         return self.base + index * self.width
@@ -39,31 +44,25 @@ cdef class Rows:
             with nogil:
                 store_bytes(self.row(index), source, size, self.size)
 
-    cdef cnp.ndarray gather(self, const int64_t* indices, Py_ssize_t count):
-        """A new array of the rows at `indices`."""
-        cdef cnp.npy_intp[64] shape  # the most axes that numpy allows
-        cdef int axes = cnp.PyArray_NDIM(self.array)
-        memcpy(shape, cnp.PyArray_DIMS(self.array), axes * sizeof(cnp.npy_intp))
-        shape[0] = count
-        dtype = self.array.dtype
-        Py_INCREF(dtype)  # PyArray_Empty steals it
-        cdef cnp.ndarray out = PyArray_Empty(axes, shape, <cnp.PyArray_Descr*>dtype, 0)
-        cdef char* target = cnp.PyArray_BYTES(out)
+    cdef void gather(self, char* target, const int64_t* indices, Py_ssize_t count) noexcept:
+        """Copy out the rows at `indices`."""
         if count * self.width < RELEASE_GIL_FROM:
             gather_rows(target, self.base, self.width, indices, count)
         else:
             with nogil:
                 gather_rows(target, self.base, self.width, indices, count)
-        return out
 
 
 cdef inline void store_bytes(
     char* target, const char* source, size_t size, size_t among
 ) noexcept nogil:
     """Copy into an array of `among` bytes; past the cache, if the array would not stay there."""
-    cdef size_t to_line = min(size, <size_t>(64 - <size_t>target % 64))
-    memcpy(target, source, to_line)
-    ow_copy(target + to_line, source + to_line, size - to_line, among)
+    cdef size_t to_line = <size_t>(64 - <size_t>target % 64)
+    if size <= 4096:
+        memcpy(target, source, size)
+    else:
+        memcpy(target, source, to_line)
+        ow_copy(target + to_line, source + to_line, size - to_line, among)
 
 
 cdef void gather_rows(
@@ -86,3 +85,21 @@ cdef inline void copy_each(
     cdef Py_ssize_t i
     for i in range(count):
         memcpy(target + i * width, base + indices[i] * width, width)
+
+
+cdef inline cnp.ndarray new_vector(Py_ssize_t count, int dtype):
+    cdef cnp.npy_intp length = count
+    return cnp.PyArray_EMPTY(1, &length, dtype, 0)
+
+
+cdef inline int64_t* int64s(cnp.ndarray array) noexcept:
+    return <int64_t*>cnp.PyArray_DATA(array)
+
+
+cdef inline double* doubles(cnp.ndarray array) noexcept:
+    return <double*>cnp.PyArray_DATA(array)
+
+
+cdef inline cnp.ndarray contiguous(values, int dtype):
+    """`values` as an array that C can read, which is `values` itself if possible."""
+    return cnp.PyArray_FROM_OTF(values, dtype, cnp.NPY_ARRAY_IN_ARRAY)

@@ -1,0 +1,269 @@
+# The classes of the replay extension. A table is made of four parts:
+#
+#     Table ─┬─ Ring        which steps are held, and in which rows
+#            ├─ Storage     their data: Nest, and a Column for each leaf
+#            │                 a Column may keep its frames in a Pool, whose memory is a Slab
+#            ├─ Links       which step follows which
+#            └─ Selector    which steps a draw takes; Prioritized does that with a SumTree
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+cdef extern from "numpy/random/bitgen.h":
+    ctypedef struct bitgen_t:
+        void* state
+        uint64_t (*next_uint64)(void* state) noexcept
+        uint32_t (*next_uint32)(void* state) noexcept
+        double (*next_double)(void* state) noexcept
+
+
+@cython.final
+cdef class Rows:
+    cdef readonly cnp.ndarray array
+    cdef Py_ssize_t width  # The bytes of a row.
+    cdef char* base
+    cdef size_t size
+
+    cdef hold(self, cnp.ndarray array)
+    cdef resize(self, Py_ssize_t count)
+    cdef char* row(self, Py_ssize_t index) noexcept nogil
+    cdef void write(self, Py_ssize_t index, const char* source, Py_ssize_t count) noexcept
+    cdef void gather(self, char* target, const int64_t* indices, Py_ssize_t count) noexcept
+
+
+@cython.final
+cdef class Ring:
+    cdef readonly Py_ssize_t capacity
+    cdef readonly Py_ssize_t length
+    cdef readonly Py_ssize_t start  # The position of the oldest step.
+    cdef readonly int64_t first_id  # The id of the oldest step.
+
+    cdef Py_ssize_t position(self, Py_ssize_t index) noexcept nogil
+    cdef Py_ssize_t index(self, Py_ssize_t position) noexcept
+    cdef Py_ssize_t before_wrap(self) noexcept
+    cdef void drop(self, Py_ssize_t count) noexcept
+    cdef cnp.ndarray checked(self, indices)
+    cdef cnp.ndarray positions(self, indices)
+
+
+@cython.final
+cdef class Nest:
+    cdef readonly object node  # The container, or None for a leaf or a gap.
+    cdef readonly tuple keys
+    cdef readonly tuple parts
+    cdef readonly bint is_gap
+    cdef readonly Py_ssize_t size  # How many leaves there are.
+    cdef object kind
+    cdef bint has_gaps
+
+    cdef set_parts(self, list parts)
+    cdef bint flatten(self, value, list leaves) except -1
+    cpdef build(self, leaves)
+
+
+@cython.final
+cdef class Slab:
+    cdef readonly Py_ssize_t width
+    cdef readonly Py_ssize_t limit  # No slot from here on may be used.
+    cdef Py_ssize_t allocated  # No slot from here on has memory yet.
+    cdef readonly Py_ssize_t reached  # No slot from here on has been used yet.
+    cdef readonly Py_ssize_t live  # How many slots are in use.
+    cdef uint32_t first_free
+    cdef int shift  # A full segment has `1 << shift` slots.
+    cdef list segments
+    cdef char** bases  # The address of each segment, kept in `addresses`.
+    cdef uint8_t* uses  # The count of each slot, kept in `counts`.
+    cdef cnp.ndarray addresses, counts
+    cdef object admit
+
+    cdef int allocate(self, Py_ssize_t count) except -1
+    cdef fit_segments(self, Py_ssize_t count)
+    cdef char* row(self, Py_ssize_t slot) noexcept nogil
+    cdef uint32_t take(self, uint8_t uses) noexcept
+    cdef void free(self, uint32_t slot) noexcept
+    cdef void link_free_slots(self) noexcept
+    cdef void vacate(self, Py_ssize_t limit) noexcept
+    cdef uint32_t forward(self, uint32_t slot, Py_ssize_t limit) noexcept
+    cdef set_limit(self, Py_ssize_t limit)
+    cdef uint32_t link(self, Py_ssize_t slot) noexcept nogil
+    cdef void set_link(self, Py_ssize_t slot, uint32_t target) noexcept
+
+
+ctypedef struct Hint:
+    uint32_t digest  # This is 0 only in a hint that is unused.
+    uint32_t slot
+
+
+cdef class Pool:
+    cdef readonly Slab slab
+    cdef readonly cnp.ndarray hints
+    cdef Hint newest
+    cdef uint8_t sharers
+    cdef Py_ssize_t step_slots  # The most slots that one step can need.
+
+    @cython.final
+    cdef uint32_t share(self, const char* frame, Py_ssize_t size, uint32_t* digest) noexcept
+    @cython.final
+    cdef bint offers(self, uint32_t slot, const char* frame, Py_ssize_t size) noexcept
+    @cython.final
+    cdef Hint* bucket(self, uint32_t digest) noexcept
+    @cython.final
+    cdef void remember(self, Hint hint) noexcept
+    @cython.final
+    cdef void forget(self, Hint hint) noexcept
+
+    cdef Py_ssize_t most_slots(self, Py_ssize_t size) except -1
+    cdef Py_ssize_t prepare(self, const char* frame, Py_ssize_t size) noexcept
+    cdef uint32_t add(self, const char* frame, Py_ssize_t size) noexcept
+    cdef const char* view(self, uint32_t slot, Py_ssize_t size) noexcept nogil
+    cdef void remove(self, uint32_t slot) noexcept
+    cdef adopt(self, uint32_t slot)
+    cdef void vacate(self, Py_ssize_t limit) noexcept
+
+
+ctypedef struct Decoded:
+    uint32_t slot
+    uint32_t size  # This is 0 if the row of the scratch holds no frame.
+
+
+@cython.final
+cdef class CompressedPool(Pool):
+    cdef Py_ssize_t widest
+    cdef Py_ssize_t recent
+    cdef Rows scratch  # A row for each recent frame, and a last one for `record`.
+    cdef char* record
+    cdef Decoded* decoded  # Which frame each row has, kept in `labels`.
+    cdef cnp.ndarray labels
+    cdef Py_ssize_t turn  # The row that was filled last.
+
+    cdef char* payload(self, uint32_t block) noexcept nogil
+    cdef Py_ssize_t claim(self, uint32_t slot, Py_ssize_t size) noexcept nogil
+
+
+ctypedef union Scalar:
+    double real
+    float single
+    int64_t integer
+    uint8_t truth
+
+
+@cython.final
+cdef class Column:
+    cdef readonly Rows cells
+    cdef readonly Pool pool
+    cdef cnp.ndarray like
+    cdef object dtype
+    cdef object convert
+    cdef object scalar_type  # The numpy scalars that are stored as they are.
+    cdef bint rounds
+    cdef bint is_widened  # Whether leaves are stored in a wider dtype than they are drawn in.
+    cdef bint is_required  # Whether None is refused, and not stored as zeros.
+    cdef Py_ssize_t leaf_bytes, frames, frame_bytes
+    cdef Py_ssize_t pieces  # In how many runs of bytes a frame lies in its leaf.
+    cdef Rows unstacked  # Room for one leaf's frames, if they lie in pieces.
+    cdef const char* source  # The bytes that were last staged.
+    cdef Scalar scalar
+
+    cdef uint32_t* slots(self, Py_ssize_t position) noexcept nogil
+    cdef bint stage_scalar(self, leaf) except -1
+    cdef cnp.ndarray stage_array(self, leaf, bint batched)
+    cdef cnp.ndarray stage_zeros(self, Py_ssize_t count)
+    cdef const char* staged_frames(self, Py_ssize_t index) noexcept
+    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions)
+    cdef bint assemble(self, char* leaf, Py_ssize_t position) noexcept nogil
+
+
+@cython.final
+cdef class Storage:
+    cdef Ring ring
+    cdef Nest nest
+    cdef readonly tuple columns
+    cdef readonly tuple pools
+    cdef tuple plain  # The columns that have no pool.
+    cdef tuple pooled
+    cdef Py_ssize_t staged  # How many steps were last staged.
+
+    cdef adopt(self)
+    cdef check_limits(self, limits)
+    cdef list stage(self, value, bint batched)
+    cdef bint stage_leaves(self, list leaves, bint batched) except -1
+    cdef int reserve(self, Py_ssize_t count) except -1
+    cdef void write(self, Py_ssize_t first, Py_ssize_t count) noexcept
+    cdef void write_frames(self, Column column, const char* frame, uint32_t* slots) noexcept
+    cdef void evict(self, Py_ssize_t count) noexcept
+    cdef list gather(self, tuple columns, list positions)
+    cdef evict_to_fit(self, Py_ssize_t capacity, limits)
+    cdef limit_pool(self, Pool pool, Py_ssize_t limit)
+    cdef resize(self, Py_ssize_t capacity)
+
+
+@cython.final
+cdef class Links:
+    cdef Ring ring
+    cdef Column episodes, times
+    cdef bint is_signed
+    cdef cnp.ndarray memory  # The three arrays below.
+    cdef uint32_t* newest  # For each bucket, the low bits of the id of its newest step.
+    cdef uint32_t* to_earlier  # For each position, the distance back along its bucket, or 0.
+    cdef int32_t* to_successor  # For each position, the distance to its successor, or 0.
+
+    cdef rebuild(self)
+    cdef void add(self, Py_ssize_t first) noexcept
+    cdef Py_ssize_t find(
+        self, const char* episode, uint32_t digest, uint64_t time, Py_ssize_t linked
+    ) noexcept
+    cdef bint repeats(self, const char* episodes, const char* times, Py_ssize_t count) except -1
+    cdef bint is_step(
+        self, const char* episodes, const char* times, Py_ssize_t row, const char* episode,
+        uint64_t time,
+    ) noexcept
+    cdef uint64_t read_time(self, const char* cell) noexcept
+    cdef Py_ssize_t successor(self, Py_ssize_t index) noexcept
+
+
+@cython.final
+cdef class SumTree:
+    cdef cnp.ndarray leaves  # A view of the lowest level, which keeps all levels alive.
+    cdef Py_ssize_t levels
+    cdef double* sums[24]  # For each level, from the leaves up.
+    cdef double* leasts[24]
+    cdef double total, least
+
+    cdef void recompute(self, Py_ssize_t level, Py_ssize_t node) noexcept
+    cdef void refresh_range(self, Py_ssize_t start, Py_ssize_t stop) noexcept
+    cdef void refresh_each(self, int64_t* nodes, Py_ssize_t count) noexcept
+    cdef void locate(self, double* points, int64_t* nodes, Py_ssize_t count) noexcept
+
+
+cdef class Selector:
+    cdef Ring ring
+    cdef readonly object generator  # The owner of `random`.
+    cdef bitgen_t* random
+
+
+@cython.final
+cdef class Prioritized(Selector):
+    cdef SumTree tree
+    cdef double alpha
+    cdef readonly double highest
+
+    cdef void replace(
+        self, Py_ssize_t start, Py_ssize_t evicted, const double* priorities, Py_ssize_t count
+    ) noexcept
+    cdef void refresh_run(self, Py_ssize_t start, Py_ssize_t count) noexcept
+    cdef double mass_of(self, double priority) noexcept
+
+
+@cython.final
+cdef class Table:
+    cdef readonly object layout
+    cdef readonly Ring ring
+    cdef readonly Storage storage
+    cdef readonly Links links
+    cdef readonly Selector selector
+    cdef readonly Prioritized prioritized  # The selector again, if it has priorities.
+    cdef readonly int64_t next_review
+
+    cdef int store(self, const double* priorities, Py_ssize_t staged) except -1
+    cdef review(self)

@@ -1,0 +1,132 @@
+# One leaf of every step.
+
+cdef object BOOL = np.bool_, INT64 = np.int64, FLOAT32 = np.float32, FLOAT64 = np.float64
+cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
+
+
+@cython.final
+cdef class Column:
+    """The leaves themselves in `cells`; or, with a `pool`, the uint32 slots of their frames.
+
+    Args:
+        like: An array of no leaves, with their shape and stored dtype.
+        dtype: That of drawn leaves. The stored one is wider if the columns of a pool differ.
+        convert: Is given each leaf that cannot be copied as it is. It returns a C-contiguous
+            array of the stored dtype, or None if the column cannot hold the leaf.
+        rounds: Whether floats may be rounded to `dtype`.
+        axis: That of the leaf along which frames are stacked. With None, a leaf is one frame.
+    """
+
+    def __init__(
+        self, Rows cells not None, cnp.ndarray like not None, dtype, convert, bint rounds,
+        Pool pool=None, axis=None,
+    ):
+        shape = (<object>like).shape[1:]
+        self.cells = cells
+        self.like = like
+        self.dtype = dtype
+        self.convert = convert
+        self.rounds = rounds
+        self.pool = pool
+        self.is_widened = dtype != like.dtype
+        self.leaf_bytes = prod(shape) * like.itemsize
+        self.frames = 1 if axis is None else shape[axis]
+        self.frame_bytes = self.leaf_bytes // max(1, self.frames)
+        self.pieces = 1 if axis is None else prod(shape[:axis])
+        if cells.width != (self.leaf_bytes if pool is None else 4 * self.frames):
+            raise ValueError(f"cells of {cells.width} bytes are not for leaves of shape {shape}")
+        if self.pieces > 1:
+            self.unstacked = Rows(np.zeros((self.frames, self.frame_bytes), np.uint8))
+        is_small_number = dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8
+        self.scalar_type = dtype.type if is_small_number and pool is None and not shape else None
+
+    cdef inline uint32_t* slots(self, Py_ssize_t position) noexcept nogil:
+        return <uint32_t*>self.cells.row(position)
+
+    cdef bint stage_scalar(self, leaf) except -1:
+        """Accept a number that needs no array."""
+        cdef int overflow = 0
+        cdef int64_t integer
+        kind = type(leaf)
+        if kind is self.scalar_type:
+            cnp.PyArray_ScalarAsCtype(leaf, &self.scalar)
+        elif kind is float and self.scalar_type is FLOAT64:
+            self.scalar.real = leaf
+        elif kind is bool and self.scalar_type is BOOL:
+            self.scalar.truth = leaf is True
+        elif kind is int:
+            integer = PyLong_AsLongLongAndOverflow(leaf, &overflow)
+            if self.scalar_type is INT64:
+                self.scalar.integer = integer
+            elif self.scalar_type is FLOAT64 and -EXACT_IN_DOUBLE <= integer <= EXACT_IN_DOUBLE:
+                self.scalar.real = <double>integer
+            else:
+                return False
+        elif kind is float and self.rounds and self.scalar_type is FLOAT32:
+            if not fabs(<double>leaf) <= FLT_MAX:
+                return False
+            self.scalar.single = <float><double>leaf
+        else:
+            return False
+        self.source = <const char*>&self.scalar
+        return not overflow
+
+    cdef cnp.ndarray stage_array(self, leaf, bint batched):
+        """Accept a leaf, and return the array that `source` points into; or return None."""
+        if self.is_widened or not (
+            cnp.PyArray_CheckExact(leaf)
+            and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>leaf)
+            and cnp.PyArray_EquivArrTypes(<cnp.ndarray>leaf, self.like)
+        ):
+            leaf = self.convert(leaf)
+            if leaf is None:
+                return None
+        cdef cnp.ndarray array = leaf
+        cdef int axis, axes = cnp.PyArray_NDIM(self.like) - 1
+        if cnp.PyArray_NDIM(array) != axes + batched:
+            return None
+        for axis in range(axes):
+            if cnp.PyArray_DIM(array, axis + batched) != cnp.PyArray_DIM(self.like, axis + 1):
+                return None
+        self.source = cnp.PyArray_BYTES(array)
+        return array
+
+    cdef cnp.ndarray stage_zeros(self, Py_ssize_t count):
+        """Accept `count` leaves of zeros, and return the array that `source` points into."""
+        cdef cnp.ndarray array = np.zeros(count * self.leaf_bytes, np.uint8)
+        self.source = cnp.PyArray_BYTES(array)
+        return array
+
+    cdef inline const char* staged_frames(self, Py_ssize_t index) noexcept:
+        """The frames of one staged leaf, one after another."""
+        cdef const char* leaf = self.source + index * self.leaf_bytes
+        if self.pieces == 1:
+            return leaf
+        ow_transpose(
+            self.unstacked.base, leaf, self.pieces, self.frames, self.frame_bytes // self.pieces
+        )
+        return self.unstacked.base
+
+    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions):
+        """An array with room for a leaf in the place of each position."""
+        cdef cnp.npy_intp[128] shape  # Each of the two arrays has at most 64 axes.
+        cdef int outer = cnp.PyArray_NDIM(positions), inner = cnp.PyArray_NDIM(self.like) - 1
+        memcpy(shape, cnp.PyArray_DIMS(positions), outer * sizeof(cnp.npy_intp))
+        memcpy(shape + outer, cnp.PyArray_DIMS(self.like) + 1, inner * sizeof(cnp.npy_intp))
+        dtype = self.like.descr
+        Py_INCREF(dtype)  # PyArray_Empty steals a reference.
+        return PyArray_Empty(outer + inner, shape, <cnp.PyArray_Descr*>dtype, 0)
+
+    cdef inline bint assemble(self, char* leaf, Py_ssize_t position) noexcept nogil:
+        """Put a leaf together from its frames. Return False if one of them is damaged."""
+        cdef char* frames = leaf if self.pieces == 1 else self.unstacked.base
+        cdef const char* frame
+        cdef Py_ssize_t i
+        for i in range(self.frames):
+            frame = self.pool.view(self.slots(position)[i], self.frame_bytes)
+            if frame == NULL:
+                return False
+            memcpy(frames + i * self.frame_bytes, frame, self.frame_bytes)
+        if self.pieces > 1:
+            ow_transpose(leaf, frames, self.frames, self.pieces, self.frame_bytes // self.pieces)
+        return True

@@ -1,0 +1,132 @@
+# The parts of a replay buffer, kept in step with each other.
+
+@cython.final
+cdef class Table:
+    """Storage, a selector and perhaps links, which all have the same ring.
+
+    `layout` belongs to the Python layer. From the step with id `next_review` on, the table calls
+    `layout.review(table)`, which returns a new `next_review` and perhaps new room.
+    """
+
+    def __init__(
+        self, layout, Storage storage not None, Links links, Selector selector not None,
+        int64_t next_review,
+    ):
+        self.ring = storage.ring
+        if selector.ring is not self.ring or (links is not None and links.ring is not self.ring):
+            raise ValueError("the parts of a table need the same ring")
+        self.layout = layout
+        self.storage = storage
+        self.links = links
+        self.selector = selector
+        self.prioritized = selector if isinstance(selector, Prioritized) else None
+        self.next_review = next_review
+
+    def put(self, value, bint batched, cnp.ndarray priorities=None):
+        """Store one step, or one for each row of the leaves. If any does not fit, store none."""
+        sources = self.storage.stage(value, batched)
+        cdef Py_ssize_t count = self.storage.staged
+        if sources is None or not is_for_each(priorities, count):
+            return False
+        if self.links is not None and self.links.repeats(
+            self.links.episodes.source, self.links.times.source, count
+        ):
+            return False
+        self.store(NULL if priorities is None else doubles(priorities), count)
+        return True
+
+    def put_each(self, list steps not None, cnp.ndarray priorities=None):
+        """Store each of `steps`. If any does not fit, store none."""
+        cdef Py_ssize_t i, count = len(steps)
+        cdef Rows episodes, times
+        if not is_for_each(priorities, count):
+            return False
+        if self.links is not None:
+            episodes = Rows(np.empty((count, self.links.episodes.leaf_bytes), np.uint8))
+            times = Rows(np.empty((count, self.links.times.leaf_bytes), np.uint8))
+        for i in range(count):
+            sources = self.storage.stage(steps[i], False)
+            if sources is None:
+                return False
+            if self.links is not None:
+                episodes.write(i, self.links.episodes.source, 1)
+                times.write(i, self.links.times.source, 1)
+        if self.links is not None and self.links.repeats(episodes.base, times.base, count):
+            return False
+        self.storage.reserve(count)
+        for i in range(count):
+            sources = self.storage.stage(steps[i], False)
+            if sources is None:
+                raise RuntimeError(f"steps[{i}] was changed while it was being stored")
+            self.store(NULL if priorities is None else doubles(priorities) + i, 1)
+        return True
+
+    def restore(self, Py_ssize_t length, masses):
+        """Take on `length` steps that were copied into the columns and pools of an empty table."""
+        if self.ring.length or not 0 <= length <= self.ring.capacity:
+            raise ValueError(f"the steps are damaged: there is no room for {length}")
+        self.ring.length = length
+        self.storage.adopt()
+        if self.links is not None:
+            self.links.rebuild()
+        if self.prioritized is not None:
+            self.prioritized.restore(masses)
+
+    def refill(self, list leaves not None):
+        """Store steps that another table held, given as one array for each column, or None."""
+        if not self.storage.stage_leaves(leaves, True):
+            raise ValueError("the steps of the other table do not fit")
+        self.store(NULL, self.storage.staged)
+
+    cdef int store(self, const double* priorities, Py_ssize_t staged) except -1:
+        """Add the staged steps to every part, and stop on the way for any review that is due."""
+        cdef Ring ring = self.ring
+        cdef Py_ssize_t count, start, length, evicted, done = 0
+        cdef int64_t first_id
+        cdef const double* given
+        while done < staged:
+            if ring.first_id + ring.length >= self.next_review:
+                self.review()
+            self.storage.reserve(staged - done)
+            start, length, first_id = ring.start, ring.length, ring.first_id
+            count = min(staged - done, self.next_review - (first_id + length))
+            self.storage.write(done, count)
+            if self.links is not None:
+                self.links.add(max(0, ring.length - count))
+            if self.prioritized is not None:
+                evicted = min(length, ring.first_id - first_id)
+                given = priorities + done if priorities else NULL
+                self.prioritized.replace(start, evicted, given, count)
+            done += count
+        return 0
+
+    cdef review(self):
+        self.next_review, room = self.layout.review(self)
+        if room is not None:
+            self.resize(room.capacity, room.limits)
+
+    def resize(self, Py_ssize_t capacity, limits):
+        """Make room for `capacity` steps, and for `limits` slots in each pool.
+
+        The oldest steps leave if they must. The pools go first, so that the memory that they give
+        back is there for the rest.
+        """
+        masses = None if self.prioritized is None else self.prioritized.save()
+        self.storage.evict_to_fit(capacity, limits)
+        for pool, limit in zip(self.storage.pools, limits):
+            self.storage.limit_pool(pool, limit)
+        self.storage.resize(capacity)
+        if self.links is not None:
+            self.links.rebuild()
+        if self.prioritized is not None:
+            self.prioritized.tree = SumTree(capacity)
+            self.prioritized.restore(masses)
+
+
+cdef inline bint is_for_each(cnp.ndarray priorities, Py_ssize_t count) noexcept:
+    """Whether `priorities` is None, or has a double for each of `count` steps."""
+    return priorities is None or (
+        cnp.PyArray_SIZE(priorities) == count
+        and cnp.PyArray_TYPE(priorities) == cnp.NPY_DOUBLE
+        and cnp.PyArray_ISCARRAY_RO(priorities)
+    )

@@ -1,3 +1,4 @@
+import pickle
 import sys
 import threading
 import tracemalloc
@@ -15,8 +16,10 @@ from numpy.testing import assert_array_equal, assert_equal
 from support import MiB
 
 import obswire as ow
+from obswire._values.joiner import Joiner
 
 Pair = namedtuple("Pair", "left right")
+Swapped = namedtuple("Swapped", "right left")
 both = pytest.mark.parametrize("join", [ow.stack, ow.concat])
 # A list is read in place, while any other iterable is copied as it goes.
 containers = pytest.mark.parametrize("container", [list, iter])
@@ -76,7 +79,8 @@ def test_containers_keep_their_types_and_the_first_items_key_order():
 def test_values_and_dtypes_are_those_of_numpy(data, shape, container):
     dtypes = st.sampled_from(["?", "u1", "i1", ">i4", "u8", "f2", "f4", ">f8", "c8"])
     items = data.draw(st.lists(npst.arrays(dtypes, shape), min_size=1, max_size=4))
-    items = [item >> np.uint64(11) if item.dtype == "u8" else item for item in items]  # as floats
+    # Integers of 53 bits are exact as floats.
+    items = [item >> np.uint64(11) if item.dtype == "u8" else item for item in items]
     for join, model in [(ow.stack, np.stack), (ow.concat, np.concatenate)]:
         with np.errstate(invalid="ignore"):
             expected, found = model(items), join(container(items))
@@ -92,6 +96,9 @@ def test_values_and_dtypes_are_those_of_numpy(data, shape, container):
         ([0, 0.5, np.array(2)], np.array([0, 0.5, 2])),
         ([np.float32(1), np.float32(2)], np.float32([1, 2])),
         (["a", "bcd"], np.array(["a", "bcd"])),
+        (["a", "b\0"], np.array(["a", "b\0"], object)),
+        ([1, 2**63], np.array([1.0, 2.0**63])),
+        ([1, 2**70], np.array([1, 2**70], object)),
         ([b"a\0", b"b"], np.array([b"a\0", b"b"], object)),
         ([None, 1], np.array([None, 1], object)),
         ([np.datetime64(1, "s"), np.datetime64(1, "ms")], np.array([1000, 1], "M8[ms]")),
@@ -160,6 +167,8 @@ def test_tensors_give_tensors(container):
         (ow.stack, {"a": 1}, {"b": 1}, r"lacks the keys \['a'\] and has the extra keys \['b'\]"),
         (ow.stack, {"a": 1}, [1], "is a list of length 1, but item 0 has a dict"),
         (ow.stack, (1, 2), (1,), "tuple of length 1, but item 0 has a tuple of length 2"),
+        (ow.stack, Pair(1, 2), Swapped(2, 1), r"has the fields \('right', 'left'\), but item 0"),
+        (ow.concat, [np.ones(3)] * 2, [np.ones((3, 1))] * 2, "only the first axis may vary"),
         (ow.concat, np.ones((1, 3)), np.ones((2, 4)), "only the first axis may vary"),
         (ow.concat, np.ones(1), 1.0, "use stack for single steps"),
         (ow.concat, None, np.ones(1), "where None is expected"),
@@ -169,7 +178,7 @@ def test_tensors_give_tensors(container):
 def test_a_mismatch_is_named_and_nothing_is_lost(join, first, odd, message):
     items = [{"id": np.array([index]), "x": x} for index, x in enumerate([first, first, odd, odd])]
     remaining = iter(items)
-    with pytest.raises(ow.ShapeError, match=r"^item 2: value\['x'\] .*" + message) as caught:
+    with pytest.raises(ow.ShapeError, match=r"^item 2: value\['x'\].*" + message) as caught:
         join(remaining)
     assert_equal([*caught.value.consumed, *remaining], items)
 
@@ -178,6 +187,8 @@ def test_a_mismatch_is_named_and_nothing_is_lost(join, first, odd, message):
 def test_no_items_is_an_error(join):
     with pytest.raises(ow.ShapeError, match="no items") as caught:
         join([])
+    assert isinstance(caught.value, ow.Closed)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), ow.Closed)
     assert caught.value.consumed == []
 
 
@@ -337,3 +348,87 @@ def test_an_error_holds_no_block_of_the_channel(channel):
         ow.stack(islice(channel, 2))
     assert_equal(caught.value.consumed, sent)
     assert channel.stats().held_bytes == 0
+
+
+def test_the_end_of_a_channel_is_closed(channel):
+    channel.send(step(0))
+    channel.close()
+    assert_same(ow.stack(islice(channel, 32)), steps(1))
+    with pytest.raises(ow.Closed):
+        ow.stack(islice(channel, 32))
+
+
+@containers
+@pytest.mark.parametrize("axis", [0, 1, 2, -1, -3])
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1024), (0, 3)])
+@pytest.mark.parametrize("last_dtype", ["i4", "f4"])
+def test_the_new_axis_goes_where_numpy_puts_it(container, axis, shape, last_dtype):
+    arrays = list(np.random.default_rng(0).integers(100, size=(4, *shape), dtype="i4"))
+    arrays[-1] = arrays[-1].astype(last_dtype)
+    items = [{"obs": array, "version": index} for index, array in enumerate(arrays)]
+    expected = {"obs": np.stack(arrays, axis), "version": np.array([0, 1, 2, 3])}
+    stacked = ow.stack(container(items), axis=axis)
+    assert_same(stacked, expected)
+    assert stacked["obs"].flags.c_contiguous
+
+    out = {key: np.zeros_like(leaf) for key, leaf in expected.items()}
+    assert_array_equal(ow.stack(items[:3], axis=axis, out=out)["obs"], np.stack(arrays[:3], axis))
+    assert ow.stack(container(items), axis=axis, out=out) is out
+    assert_same(out, expected)
+    with pytest.raises(ow.ShapeError, match="makes 5 rows") as caught:
+        ow.stack(items * 2, axis=axis, out=out)
+    assert_equal(caught.value.consumed, [*items, items[0]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_stack_along_any_axis(dtype):
+    torch = pytest.importorskip("torch")
+    items = list(torch.arange(6, dtype=getattr(torch, dtype)).reshape(2, 3))
+    expected = torch.stack(items, 1)
+    assert torch.equal(ow.stack(items, axis=1), expected)
+    assert torch.equal(ow.stack(items, axis=1, out=torch.empty_like(expected)), expected)
+
+
+def test_an_axis_that_a_leaf_lacks_is_named():
+    with pytest.raises(ow.ShapeError, match=r"value\['x'\] is 1-d.*axis 2.*from -2 to 1") as caught:
+        ow.stack([{"x": np.ones(3)}], axis=2)
+    assert_equal(caught.value.consumed, [{"x": np.ones(3)}])
+    with pytest.raises(TypeError, match="axis=None is None: give an int"):
+        ow.stack([np.ones(3)], axis=None)
+
+
+@pytest.mark.parametrize("present", [1.5, np.ones(2), {"pixels": np.ones(2)}])
+@pytest.mark.parametrize("missing", [0, 1, 2])
+def test_a_part_that_is_sometimes_none_gives_an_object_array(present, missing):
+    parts = [None if index == missing else present for index in range(3)]
+    stacked = ow.stack({"next_obs": part} for part in parts)["next_obs"]
+    assert (stacked.shape, stacked.dtype) == ((3,), object)
+    assert_equal(list(stacked), parts)
+
+
+@both
+def test_masks_are_kept(join):
+    masked = np.ma.array([1, 2], mask=[False, True])
+    assert join([np.array([3, 4]), masked]).ravel().tolist() == [3, 4, 1, None]
+    with pytest.raises(ow.ShapeError, match="has masked values, but out has no mask"):
+        join([masked], out=np.zeros_like(join([masked.data])))
+
+
+@pytest.mark.parametrize("use_out", [False, True])
+def test_a_refused_item_leaves_no_trace_in_a_joiner(use_out):
+    joiner = Joiner(axis=0, out=room(3) if use_out else None)
+    for index in range(3):
+        joiner.add(step(index))
+        with pytest.raises(ow.ShapeError, match=f"^item {index + 1}: "):
+            joiner.add({"obs": np.full((2, 3), 9.0), "reward": 9.0, "done": np.ones(2)})
+    assert_same(joiner.finish(), steps(3))
+
+
+def test_an_interrupt_carries_what_was_consumed():
+    def interrupted():
+        yield step(1)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        ow.stack(interrupted())
+    assert_equal(caught.value.consumed, [step(1)])

@@ -39,6 +39,7 @@ def test_arrays_are_kept_and_a_list_of_lengths_becomes_an_array():
         (parts([8, 8, 8, 7], steps=32), r"steps\['obs'\] has 32 rows, but seq_lens sums to 31"),
         (parts([2]) | {"steps": {"reward": 1.0}}, r"steps\['reward'\] is a float"),
         (parts([2]) | {"state": [np.array(1)]}, r"state\[0\] is an array of shape \(\)"),
+        (parts([1, 1]) | {"state": [np.ones(9)] * 2}, r"state\[0\] has 9 rows"),
         (parts([2, 0]), r"seq_lens\[1\] is 0"),
         (parts([3, -1]), r"seq_lens\[1\] is -1"),
         (parts([2]) | {"seq_lens": [2.0]}, "dtype float64"),
@@ -188,3 +189,47 @@ def test_an_lstm_gives_the_same_output_on_a_received_batch(channel):
         output, _ = lstm(steps["obs"], state)
 
     torch.testing.assert_close(output[mask], torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [{}, {"lives": 3}, {}],
+        [{}, {}, {}],
+        [{"mask": np.ones(3)}] * 3,
+        [np.arange(2), np.arange(1), np.arange(4)],
+        ["a", "b", "c"],
+    ],
+)
+def test_a_list_with_an_entry_per_step_is_a_column(entries):
+    whole = ow.Sequences({"obs": np.ones(3), "infos": entries}, [np.ones((2, 4))] * 2, [2, 1])
+    pieces = whole.split(2)
+    np.testing.assert_equal([piece.steps["infos"] for piece in pieces], [entries[:2], entries[2:]])
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_equal(vars(ow.concat(pieces)), vars(whole))
+        assert len(ow.concat([whole, whole]).state) == 2
+    padded, mask = whole.padded()
+    np.testing.assert_equal(list(padded["infos"][mask]), entries)
+    assert padded["infos"][1, 1] is None
+
+
+def test_a_list_of_numbers_is_padded_with_zeros():
+    assert ow.Sequences([1, 0.5, 2], [], [2, 1]).padded()[0].tolist() == [[1, 0.5], [2, 0]]
+
+
+@pytest.mark.parametrize("infos", [[{}] * 2, [{"lives": 3}] * 4])
+def test_infos_are_counted(infos):
+    with pytest.raises(ow.ShapeError, match=r"steps\['infos'\] is a list of length .* sums to 3"):
+        ow.Sequences({"infos": infos}, None, [3])
+
+
+@pytest.mark.parametrize("make", [list, np.array, iter])
+def test_split_cuts_at_chosen_sequences(make):
+    pieces = sequences([8, 2, 3, 4]).split(make([1, 3]))
+    assert [piece.seq_lens.tolist() for piece in pieces] == [[8], [2, 3], [4]]
+
+
+@pytest.mark.parametrize("cuts", [[0], [3], [2, 1], [1, 1], [-1]])
+def test_a_chosen_cut_makes_no_empty_part(cuts):
+    with pytest.raises(ow.ShapeError, match="rising indices from 1 to 2"):
+        sequences([1, 2, 3]).split(cuts)

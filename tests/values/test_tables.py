@@ -187,3 +187,17 @@ def test_arrow_data_crosses_the_channel_as_views(channel):
         assert batch.value == sent
         reward = batch.to_arrow()["reward"].chunk(0).to_numpy()
         assert np.shares_memory(reward, np.frombuffer(batch.buffer, np.uint8))
+
+
+def test_what_is_masked_is_null():
+    masked = np.ma.array([1, 2], mask=[False, True])
+    value = {"x": masked, "pair": np.ma.stack([masked] * 2), "text": masked.astype("U1")}
+    assert rows(value) == [
+        {"x": 1, "pair": [1, None], "text": "1"},
+        {"x": None, "pair": [1, None], "text": None},
+    ]
+
+
+def test_damaged_text_is_a_value_error():
+    with pytest.raises(ValueError, match="not Unicode"):
+        to_table(np.array([65, 2**31], np.uint32).view("U1"))

@@ -23,9 +23,10 @@ def read_only(array):
 
 
 @pytest.mark.parametrize("dtype", [*"?BbhiqQLefdFD"])
-def test_a_read_only_array_is_shared_without_a_warning(dtype):
-    array = read_only(np.ones((2, 3), dtype).T)
-    tensor = to_tensors(array)
+@pytest.mark.parametrize("order", "CF")
+def test_a_read_only_array_is_shared_without_a_warning(dtype, order):
+    array = read_only(np.ones((2, 3), dtype, order))
+    tensor = to_tensors({"x": array})["x"]
     assert tensor.data_ptr() == array.ctypes.data
     assert (tensor.numpy().dtype, tensor.tolist()) == (array.dtype, array.tolist())
     assert not array.flags.writeable
@@ -37,14 +38,16 @@ def test_a_read_only_array_is_shared_without_a_warning(dtype):
         np.array(1.5),
         np.ones((0, 3)),
         np.arange(3)[::-1],
+        np.arange(1)[::-1],
+        np.ones((0, 3))[:, ::-1],
         np.arange(3, dtype=">i4"),
         np.broadcast_to(1.0, (2, 2)),
         np.ones(2, "u1,f4")["f1"],
     ],
 )
 def test_any_shape_stride_and_byte_order_converts(array):
-    tensor = to_tensors(read_only(array))
-    assert (tensor.shape, tensor.tolist()) == (array.shape, array.tolist())
+    for tensor in to_tensors(read_only(array)), *to_tensors([array]):
+        assert (tensor.shape, tensor.tolist()) == (array.shape, array.tolist())
 
 
 def test_a_tensor_keeps_its_array_alive():
@@ -58,6 +61,7 @@ def test_a_tensor_keeps_its_array_alive():
 
 def test_the_nesting_is_kept_and_so_is_what_torch_cannot_hold():
     kept = [1.0, "text", None, np.array(["a"]), np.array([{}]), np.zeros(1, "M8[s]")]
+    kept += [read_only(np.array(["a"])), read_only(np.zeros(1, "M8[s]"))]
     converted = to_tensors({"kept": kept, "step": (Transition(np.ones(2)), np.float32(2))})
     assert list(map(id, converted["kept"])) == list(map(id, kept))
     transition, scalar = converted["step"]
@@ -92,3 +96,8 @@ def test_the_lease_lasts_as_long_as_a_tensor(channel):
     assert tail.tolist() == [1022, 1023]
     del tail
     assert channel.stats().held_bytes == 0
+
+
+def test_a_masked_array_keeps_its_mask():
+    masked = np.ma.array([1, 2], mask=[False, True])
+    assert to_tensors({"x": masked})["x"] is masked

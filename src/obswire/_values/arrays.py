@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     import torch
+
+SCALARS = frozenset([bool, int, float, str, type(None)])
+"""The commonest leaves that are not arrays. They cannot change, so they need no copy."""
 
 
 def is_tensor(leaf: object) -> bool:
@@ -152,14 +156,47 @@ def array_as_tensor(array: NDArray[Any]) -> "torch.Tensor":
     Torch has no read-only tensors, so nothing stops a write through the result. Raises what
     `torch.from_numpy` does for a dtype, byte order or stride that torch lacks.
     """
+    return tensor_maker()(array)
+
+
+@cache
+def tensor_maker() -> Callable[[NDArray[Any]], "torch.Tensor"]:
+    """`array_as_tensor` with its lookups done, since they cost as much as the conversion.
+
+    `torch.from_numpy` warns about a read-only array. DLPack 1.0 takes one at the same speed, and
+    where numpy or torch is too old for that, hiding the flag costs several times as much.
+    """
     import torch
 
-    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+    from_numpy, from_capsule = torch.from_numpy, torch._C._from_dlpack
+    try:
+        from_capsule(np.frombuffer(b"0", np.uint8).__dlpack__(max_version=(1, 0)))
+        has_dlpack = True
+    except (TypeError, RuntimeError):
+        has_dlpack = False
+
+    def make(array: NDArray[Any]) -> "torch.Tensor":
+        flags = array.flags
+        if flags.writeable:
+            return from_numpy(array)
+        # Given a capsule with a negative stride, torch would abort the process.
+        if has_dlpack and flags.c_contiguous:
+            try:
+                return from_capsule(array.__dlpack__(max_version=(1, 0)))
+            except BufferError:
+                pass  # `from_numpy` will say what it lacks.
+        return from_numpy(np.asarray(_Writable(array)))
+
+    return make
 
 
 def private_copy(leaf: Any) -> Any:
     """A writable copy of `leaf` that shares no memory with it."""
+    if type(leaf) in SCALARS:
+        return leaf
     # Kind "T" is numpy's variable-width text, which a plain copy owns.
     if isinstance(leaf, np.ndarray) and (leaf.dtype.kind == "T" or not leaf.dtype.hasobject):
         return leaf.copy()
+    if is_array(leaf) and not (hasattr(leaf, "__array__") or is_tensor(leaf)):
+        return unwrap(leaf).copy()  # What has only DLPack is seldom an object that can be copied.
     return leaf.detach().clone() if is_tensor(leaf) else copy.deepcopy(leaf)

@@ -201,9 +201,10 @@ class _Lists(Listed):
 
     def result(self) -> Any:
         if self._container is not None:
-            has_tuple = any(isinstance(part, tuple) for part in self._parts)
-            reading = Reading.CONTAINER if has_tuple else lists.read(self._lists(), self.path)
-            if reading is Reading.UNSURE and not self.options.in_sequences:
+            reading = Reading.CONTAINER
+            if all(isinstance(part, list) for part in self._parts):
+                reading = lists.read(self._lists(), self.path, strict=self.options.in_sequences)
+            if reading is Reading.UNSURE:
                 lists.warn_unsure(self.path)
             if reading is not Reading.COLUMN:
                 return self._container.result()

@@ -95,6 +95,17 @@ class Collector(ABC):
             )
         return shape[1:]
 
+    def is_plain_rows(self, leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+        """Whether `leaf` is the usual part of `concat`, which needs no check and no conversion."""
+        return (
+            type(leaf) is np.ndarray
+            and self.options.axis is None
+            and leaf.ndim > 0
+            and leaf.shape[1:] == shape
+            and leaf.dtype == dtype
+            and not dtype.hasobject
+        )
+
     def check_shape(self, leaf: Any, expected: tuple[int, ...], model: str) -> None:
         """`model` says where the `expected` shape of rows came from."""
         if children(leaf) is not None or self.row_shape(leaf) != expected:
@@ -177,6 +188,9 @@ class Gathered(Listed):
         self._dtype = dtype_of(first)
 
     def add(self, part: Any, rows: Rows) -> Collector | None:
+        if self.is_plain_rows(part, self._shape, self._dtype):
+            self._parts.append(part if self.options.borrow else part.copy())
+            return None
         if part is None and self._axis is not None:
             return self.hand_over(Optional(self.path, self.options), len(self._parts), part)
         part = unwrap(part)
@@ -204,6 +218,8 @@ class Gathered(Listed):
 
     def result(self) -> Any:
         parts = self._parts
+        if self._axis is None and set(map(type, parts)) == {np.ndarray}:
+            return np.concatenate(parts)
         tensors = [part for part in parts if is_tensor(part)]
         if tensors and self._dtype.kind in NUMBERS and not any(map(is_masked, parts)):
             return self._join_tensors(tensors[0].device)

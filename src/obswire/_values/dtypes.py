@@ -5,10 +5,14 @@ other. And promotion never changes a value: what it would round or overflow is r
 user has chosen the dtype, floats may be rounded to it, and nothing else may change.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from obswire._errors import ShapeError
+from obswire._values.arrays import as_array
 
 NUMBERS = "biufc"
 """The kinds of dtype that are numbers."""
@@ -55,7 +59,7 @@ def fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     if source == dtype:
         return True
     if dtype.kind == "O":
-        # As objects, some times become plain integers, and records lose their names.
+        # As objects, the times that `datetime` cannot hold would become plain integers.
         return source.kind not in "mM" or not any(
             isinstance(time, int) for time in array.astype(object).flat
         )
@@ -67,6 +71,8 @@ def fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return True
     if source.kind in "iu" and dtype.kind in "iu":
         return _is_in_range(array, dtype)
+    if source.kind == dtype.kind == "f" and _is_in_range(array, dtype):
+        return True
     with np.errstate(all="ignore"):
         return _survives_cast(array, dtype)
 
@@ -86,7 +92,30 @@ def _survives_cast(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
 
 
 def _is_in_range(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
-    limits = np.iinfo(dtype)
+    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    lowest, highest = int(limits.min), int(limits.max)
     # Python compares an int with a float exactly, and numpy does not.
     least, most = array.min(initial=0).item(), array.max(initial=0).item()
-    return bool(limits.min <= least and most <= limits.max)
+    return bool(lowest <= least and most <= highest)
+
+
+def list_as_array(entries: Sequence[Any], name: str) -> NDArray[Any]:
+    """`np.array(entries)`, except that it neither rounds `[2**53 + 1, 0.5]` nor spells it as text.
+
+    Raises:
+        ShapeError: The entries differ in shape, or no dtype holds them all. It calls them `name`.
+    """
+    kinds = set(map(type, entries))
+    if kinds <= {bool, float}:
+        return np.array(entries)
+    if kinds == {int} and (array := np.array(entries)).dtype.kind == "i":
+        return array
+    rows = [list_as_array(e, name) if isinstance(e, list | tuple) else as_array(e) for e in entries]
+    if len({row.shape for row in rows}) > 1:
+        raise ShapeError(f"{name} is a list of uneven entries: give them all one shape")
+    dtype: np.dtype[Any] | None = rows[0].dtype
+    for row in rows:
+        dtype = None if dtype is None else common_dtype(dtype, row.dtype)
+    if dtype is None or not all(is_exact(row, dtype) for row in rows):
+        raise ShapeError(f"{name} is a list whose entries no one dtype holds: convert some of them")
+    return np.stack(rows)

@@ -8,7 +8,7 @@ from obswire._errors import NoItems, ShapeError
 from obswire._values.arrays import describe, private_copy
 from obswire._values.branches import plan_new, plan_out
 from obswire._values.collectors import Collector, Options
-from obswire._values.lists import Rows, rows_beside_lists
+from obswire._values.lists import Rows, needs_rows, rows_beside_lists
 from obswire._values.tree import map_leaves
 
 _NO_ROWS: Rows = frozenset()
@@ -36,7 +36,7 @@ class Joiner:
     def __init__(self, *, axis: int | None, out: Any = None, borrow: bool = False) -> None:
         self.count = 0
         self._options = Options(axis, borrow)
-        self._is_concat = axis is None
+        self._needs_rows = False
         self._out = out
         self._root: Collector | None = None if out is None else plan_out((), self._options, out)
         self._is_torn = False
@@ -55,7 +55,8 @@ class Joiner:
             root = self._root
             if root is None:
                 root = self._root = plan_new((), self._options, value)
-            wider = root.add(value, rows_beside_lists(value) if self._is_concat else _NO_ROWS)
+                self._needs_rows = self._options.axis is None and needs_rows(value)
+            wider = root.add(value, rows_beside_lists(value) if self._needs_rows else _NO_ROWS)
             if wider is not None:
                 self._root = wider
             self.count += 1

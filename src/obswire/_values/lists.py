@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import Any
 
-from obswire._values.arrays import count_rows, dtype_of, has_rows, unwrap
+from obswire._values.arrays import SCALARS, count_rows, dtype_of, has_rows, unwrap
 from obswire._values.tree import KeyPath, children, format_path, leaves
 
 Rows = Set[int]
@@ -26,6 +26,8 @@ class Reading(Enum):
 def rows_beside_lists(batch: Any) -> Rows:
     """The numbers of rows in the columns of `batch` that can be read in only one way."""
     columns = list(_plain_columns(batch, ()))
+    if any(not (c is None or isinstance(c, list) or has_rows(c)) for c in columns):
+        return set()  # With a scalar in it, this is a single step.
     if rows := {count for column in columns if (count := count_rows(column)) is not None}:
         return rows
     lengths = {len(column) for column in columns if isinstance(column, list)}
@@ -43,8 +45,17 @@ def _plain_columns(node: Any, path: KeyPath) -> Iterator[Any]:
         yield node
 
 
+def needs_rows(node: Any, path: KeyPath = ()) -> bool:
+    """Whether `node` holds a list whose reading depends on the rows beside it."""
+    if isinstance(node, list):
+        return not is_plainly_column(node, path)
+    return any(needs_rows(child, (*path, key)) for key, child in children(node) or ())
+
+
 def is_plainly_column(entries: list[Any], path: KeyPath) -> bool:
     """Whether `entries` is a column whatever lies beside it: it has no arrays, or lists infos."""
+    if set(map(type, entries)) <= SCALARS:
+        return True
     are_arrays = [has_rows(leaf) for _, leaf in leaves(entries) if leaf is not None]
     if not any(are_arrays):
         return True
@@ -61,8 +72,12 @@ def may_be_column(lists: Sequence[tuple[list[Any], Rows]], path: KeyPath) -> boo
     )
 
 
-def read(lists: Sequence[tuple[list[Any], Rows]], path: KeyPath) -> Reading:
-    """How to read the lists that some batches have at `path`. Their order does not matter."""
+def read(lists: Sequence[tuple[list[Any], Rows]], path: KeyPath, *, strict: bool) -> Reading:
+    """How to read the lists that some batches have at `path`. Their order does not matter.
+
+    `strict` says that every column is known to have the batch's rows, as in `Sequences`. A list
+    that can be a container is then taken for one without doubt.
+    """
     if any(is_plainly_column(entries, path) for entries, _ in lists):
         return Reading.COLUMN
     if not may_be_column(lists, path):
@@ -70,14 +85,16 @@ def read(lists: Sequence[tuple[list[Any], Rows]], path: KeyPath) -> Reading:
     if not any(rows for _, rows in lists):
         is_ragged = any(_is_ragged(entries) for entries, _ in lists)
         return Reading.UNSURE if is_ragged else Reading.CONTAINER
-    could_contain = all(_holds_columns(entries, rows) for entries, rows in lists)
+    inner = [(_inner_rows(entries), rows) for entries, rows in lists]
+    if strict:
+        return Reading.CONTAINER if all(own <= rows for own, rows in inner) else Reading.COLUMN
+    # The state that a rollout starts from has one row, however long the rollout is.
+    could_contain = all(own <= rows or own == {1} for own, rows in inner)
     return Reading.UNSURE if could_contain else Reading.COLUMN
 
 
-def _holds_columns(entries: list[Any], rows: Rows) -> bool:
-    """Whether the leaves of `entries` all have a row per step, or all one row as a state has."""
-    counts = {count_rows(leaf) for _, leaf in leaves(entries) if leaf is not None}
-    return counts <= rows or counts == {1}
+def _inner_rows(entries: list[Any]) -> set[int | None]:
+    return {count_rows(leaf) for _, leaf in leaves(entries) if leaf is not None}
 
 
 def _is_ragged(entries: list[Any]) -> bool:
@@ -90,6 +107,7 @@ def _is_ragged(entries: list[Any]) -> bool:
 
 
 def warn_unsure(path: KeyPath) -> None:
+    """Tell the line that called obswire how a list was read."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("obswire."):
         level, frame = level + 1, frame.f_back

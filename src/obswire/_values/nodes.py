@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 from obswire._values.arrays import describe
@@ -77,16 +78,22 @@ class Node(ABC):
 class KeyedNode(Node):
     """A container whose children are matched by key, in any order."""
 
+    def __init__(self, like: Any) -> None:
+        super().__init__(like)
+        self._size = len(self.keys)
+        # With fewer than two keys, `itemgetter` would not give a tuple.
+        self._pick = itemgetter(*self.keys) if self._size > 1 else None
+
     @abstractmethod
     def contents(self, value: Any) -> dict[Any, Any] | None:
         """The children of `value` by key, or None if it is another kind of container."""
 
     def parts(self, value: Any) -> Sequence[Any] | None:
         contents = self.contents(value)
-        if contents is None or len(contents) != len(self.keys):
+        if contents is None or len(contents) != self._size:
             return None
         try:
-            return [contents[key] for key in self.keys]
+            return self._pick(contents) if self._pick else [contents[key] for key in self.keys]
         except KeyError:
             return None
 
@@ -113,6 +120,8 @@ class MappingNode(KeyedNode):
     def contents(self, value: Any) -> dict[Any, Any] | None:
         if type(value) is dict:
             return value
+        if type(value) is self.kind:
+            return dict(self.pairs(value))
         # The table of kinds is built from the classes of this module, so it is imported late.
         from obswire._values.tree import node_class
 
@@ -176,6 +185,10 @@ class RecordNode(KeyedNode):
 
     form = Form.RECORD
 
+    def __init__(self, like: Any) -> None:
+        super().__init__(like)
+        self._key_set = set(self.keys)
+
     @staticmethod
     def pairs(container: Any) -> Iterable[tuple[Any, Any]]:
         kind: type = type(container)
@@ -185,7 +198,11 @@ class RecordNode(KeyedNode):
         return pairs + [(Attribute(name), part) for name, part in others if name not in fields]
 
     def contents(self, value: Any) -> dict[Any, Any] | None:
-        return dict(self.pairs(value)) if isinstance(value, self.kind) else None
+        if not isinstance(value, self.kind):
+            return None
+        attributes: dict[Any, Any] = getattr(value, "__dict__", {})
+        is_usual = type(value) is self.kind and attributes.keys() == self._key_set
+        return attributes if is_usual else dict(self.pairs(value))
 
     def build(self, parts: Sequence[Any]) -> Any:
         record = object.__new__(self.kind)  # As in unpickling, `__init__` does not run again.

@@ -1,20 +1,41 @@
 """Values as Arrow tables with one row per step."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
-from obswire._values.arrays import as_array, describe, has_rows, is_array
+from obswire._values import lists
+from obswire._values.arrays import (
+    as_array,
+    count_rows,
+    describe,
+    is_array,
+    is_jagged,
+    is_masked,
+    is_tensor,
+    unwrap,
+)
 from obswire._values.arrow_types import arrow_type, tensor_type
-from obswire._values.lists import is_plainly_column
+from obswire._values.lists import Reading, Rows
 from obswire._values.sequences import Sequences
-from obswire._values.tree import KeyPath, children, format_path, map_leaves
+from obswire._values.tree import KeyPath, format_path, map_leaves, node_of
+
+
+class _Leaf(NamedTuple):
+    """What becomes one column: an array, a list with an entry per step, a scalar or None."""
+
+    path: KeyPath
+    value: Any
+
+
+_Layout = _Leaf | dict[str, "_Layout"]
 
 
 def to_table(value: Any) -> pa.Table:
@@ -29,7 +50,8 @@ def to_table(value: Any) -> pa.Table:
     """
     if hasattr(value, "__arrow_c_stream__"):
         return value if isinstance(value, pa.Table) else pa.table(value)
-    column = _column(value, (), _count_rows(value))
+    layout = _layout(value, (), lists.rows_beside_lists(value), in_sequences=False)
+    column = _column(layout, _count_rows(layout))
     if column is None:
         return pa.table({})
     if pa.types.is_struct(column.type) and column.null_count == 0:
@@ -37,28 +59,43 @@ def to_table(value: Any) -> pa.Table:
     return pa.table({"value": column})
 
 
-def _members(node: Any) -> list[tuple[Any, Any]] | None:
-    """The parts of `node` that become columns, or None if it is a column itself."""
-    pairs = (
-        None if isinstance(node, list) and node and is_plainly_column(node, ()) else children(node)
-    )
-    return None if pairs is None else list(pairs)
+def _layout(value: Any, path: KeyPath, rows: Rows, *, in_sequences: bool) -> _Layout:
+    """The columns of `value`, nested by their names."""
+    if isinstance(value, Sequences):
+        return _layout(value.steps, path, {value._counts()[0]}, in_sequences=True)
+    if isinstance(value, list) and value:
+        reading = lists.read([(value, rows)], path, strict=in_sequences)
+        if reading is Reading.COLUMN:
+            return _Leaf(path, value)
+        if reading is Reading.UNSURE and rows:
+            lists.warn_unsure(path)
+    if (node := node_of(value)) is None:
+        return _Leaf(path, unwrap(value))
+    names = [str(name).encode(errors="backslashreplace").decode() for name in node.names]
+    for name, uses in Counter(names).items():
+        if uses > 1:
+            raise ShapeError(f"{format_path(path)} has {uses} keys that read {name!r}: rename one")
+    return {
+        name: _layout(child, (*path, key), rows, in_sequences=in_sequences)
+        for name, (key, child) in zip(names, node.pairs(value), strict=True)
+    }
 
 
-def _lengths(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, int | None]]:
-    """The number of rows in each column; None for a scalar."""
-    if isinstance(node, Sequences):
-        node = node.steps
-    if (members := _members(node)) is not None:
-        for key, member in members:
-            yield from _lengths(member, (*path, key))
-    elif node is not None:
-        yield path, len(node) if has_rows(node) or isinstance(node, list) else None
+def _leaves(layout: _Layout) -> Iterator[_Leaf]:
+    if isinstance(layout, _Leaf):
+        yield layout
+    else:
+        for member in layout.values():
+            yield from _leaves(member)
 
 
-def _count_rows(value: Any) -> int | None:
+def _count_rows(layout: _Layout) -> int | None:
     """The number of steps in a batch, or None for a single step."""
-    lengths = dict(_lengths(value, ()))
+    lengths = {
+        path: len(value) if isinstance(value, list) else count_rows(value)
+        for path, value in _leaves(layout)
+        if value is not None
+    }
     if not lengths or None in lengths.values():
         return None
     first, rows = next(iter(lengths.items()))
@@ -72,52 +109,38 @@ def _count_rows(value: Any) -> int | None:
     return rows
 
 
-def _column(node: Any, path: KeyPath, rows: int | None) -> pa.Array | None:
-    """None if `node` has no leaves, since not every reader takes a struct without fields."""
-    if isinstance(node, Sequences):
-        node = node.steps
-    if node is None:
+def _column(layout: _Layout, rows: int | None) -> pa.Array | None:
+    """None if `layout` has no leaves, since not every reader takes a struct without fields."""
+    if isinstance(layout, dict):
+        members = {name: _column(member, rows) for name, member in layout.items()}
+        found = {name: column for name, column in members.items() if column is not None}
+        return pa.StructArray.from_arrays(list(found.values()), list(found)) if found else None
+    path, value = layout
+    if value is None:
         return pa.nulls(1 if rows is None else rows)
-    if (members := _members(node)) is not None:
-        return _struct(node, members, path, rows)
     try:
-        if isinstance(node, list):
-            return _from_objects([node] if rows is None else node)
-        array = as_array(node)
+        if isinstance(value, list) or is_jagged(value):
+            entries = _plain(value) if is_jagged(value) else value
+            return _from_objects([entries] if rows is None else entries)
+        array = value if is_masked(value) else as_array(_dense(value))
         return _from_array(array[None] if rows is None else array)
-    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         reason = str(error)
     raise ShapeError(
-        f"{format_path(path)} is {describe(node)}, which Arrow cannot hold ({reason}): "
+        f"{format_path(path)} is {describe(value)}, which Arrow cannot hold ({reason}): "
         "leave it out, or send it as arrays"
     )
 
 
-def _struct(
-    node: Any, members: list[tuple[Any, Any]], path: KeyPath, rows: int | None
-) -> pa.Array | None:
-    is_named = isinstance(node, tuple) and hasattr(node, "_fields")
-    keys = node._fields if is_named else [key for key, _ in members]
-    names = [str(key).encode(errors="backslashreplace").decode() for key in keys]
-    for name, uses in Counter(names).items():
-        if uses > 1:
-            raise ShapeError(f"{format_path(path)} has {uses} keys that read {name!r}: rename one")
-    columns = {
-        name: column
-        for name, (key, member) in zip(names, members, strict=True)
-        if (column := _column(member, (*path, key), rows)) is not None
-    }
-    return pa.StructArray.from_arrays(list(columns.values()), list(columns)) if columns else None
-
-
 def _from_array(array: NDArray[Any]) -> pa.Array | None:
     if array.dtype.kind in "OUT":
-        return _from_objects(array.tolist())
-    flat = np.require(array, array.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
+        return _from_objects(_plain(array))
+    flat = np.require(np.asarray(array), array.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
     element = arrow_type(flat.dtype)
-    valid = None
-    if pa.types.is_temporal(element) and (missing := np.isnat(flat)).any():
-        valid = pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    missing = np.ma.getmaskarray(array).reshape(-1) if is_masked(array) else np.False_
+    if pa.types.is_temporal(element):
+        missing = missing | np.isnat(flat)
+    valid = pa.py_buffer(np.packbits(~missing, bitorder="little")) if missing.any() else None
     data = pa.foreign_buffer(flat.ctypes.data, flat.nbytes, base=flat)
     storage = getattr(element, "storage_type", element)
     column = pa.Array.from_buffers(storage, flat.size, [valid, data])
@@ -129,8 +152,24 @@ def _from_array(array: NDArray[Any]) -> pa.Array | None:
 
 
 def _from_objects(entries: list[Any]) -> pa.Array | None:
-    def plain(leaf: Any) -> Any:
-        return as_array(leaf).tolist() if is_array(leaf) else leaf
-
-    column = pa.array(map_leaves(plain, entries))
+    column = pa.array(map_leaves(_plain, entries))
     return None if column.type == pa.struct([]) else column
+
+
+def _dense(leaf: Any) -> Any:
+    return leaf.to_dense() if is_tensor(leaf) else leaf
+
+
+def _plain(leaf: Any) -> Any:
+    """An array as nested lists, with None for what is masked. Any other leaf stays as it is."""
+    if is_jagged(leaf):
+        return [_plain(row) for row in leaf.unbind()]
+    if not is_array(leaf):
+        return leaf
+    array = leaf if is_masked(leaf) else as_array(_dense(leaf))
+    if array.dtype.kind == "U" and array.size and array.itemsize:
+        # numpy does not check its text, and a damaged message could make it raise SystemError.
+        codes = np.frombuffer(array.tobytes(), np.dtype("u4").newbyteorder(array.dtype.byteorder))
+        if codes.max() > sys.maxunicode:
+            raise ValueError("its text is not Unicode")
+    return array.tolist()

@@ -78,6 +78,8 @@ class TensorDictNode(MappingNode):
         return self.batch_size
 
     def _entry(self, key: Any, part: Any, size: tuple[int, ...]) -> Any:
+        if key not in self._inner_axes and tuple(part.shape[: len(size)]) != size:
+            return part.to_dict()  # With no leaf to follow, it takes its parent's batch size.
         if not isinstance(part, np.ndarray):
             return part
         if part.dtype.kind in NUMBERS:

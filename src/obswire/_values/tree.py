@@ -73,6 +73,8 @@ def map_children(change: Callable[[Any, Any], Any], value: Any) -> Any:
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """The same nesting in new containers, around `change(leaf)` for each leaf."""
+    if type(value) is dict:
+        return {key: map_leaves(change, child) for key, child in value.items()}
     if node_class(value.__class__) is None:
         return change(value)
     return map_children(lambda _, child: map_leaves(change, child), value)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from obswire._values.arrays import as_array, is_tensor
+from obswire._values.arrays import is_tensor
 from obswire._values.collectors import Collector, Gathered, Listed, Options
 from obswire._values.dtypes import NUMBERS
 from obswire._values.lists import Rows
@@ -20,7 +20,7 @@ _SMALL = 4096
 def stacking_collector(path: KeyPath, options: Options, first: Any) -> Collector:
     """The quickest collector that takes the leaf `first`."""
     if type(first) is np.ndarray:
-        if first.dtype.kind in NUMBERS and first.dtype.isnative:
+        if first.dtype.kind in NUMBERS + "mMSU" and first.dtype.isnative:
             is_small = 0 < first.nbytes <= _SMALL
             return (_SmallArrays if is_small else _Arrays)(path, options, first)
     elif is_tensor(first):
@@ -28,10 +28,10 @@ def stacking_collector(path: KeyPath, options: Options, first: Any) -> Collector
             return _Tensors(path, options, first)
     elif type(first) is str:
         return _Strings(path, options, first)
-    elif isinstance(first, int):
+    elif isinstance(first, int) and not isinstance(first, bool):
         return _Integers(path, options, first)
-    elif isinstance(first, float | np.floating | np.bool_) or (
-        isinstance(first, np.generic) and first.dtype.kind in "iuc"
+    elif isinstance(first, bool | float) or (
+        isinstance(first, np.generic) and first.dtype.kind in NUMBERS
     ):
         return _Scalars(path, options, first)
     return Gathered(path, options, first)
@@ -45,6 +45,9 @@ class _Uniform(Listed):
         self._dtype = getattr(first, "dtype", None)
         self._axis = self.axis_for(len(self._shape))
 
+    def result(self) -> Any:
+        return np.array(self._parts)
+
     def _widen(self, part: Any) -> Collector:
         first = self.taken(0) if self._parts else part
         return self.hand_over(Gathered(self.path, self.options, first), len(self._parts), part)
@@ -57,19 +60,13 @@ class _Scalars(_Uniform):
         self._parts.append(part)
         return None
 
-    def result(self) -> Any:
-        return np.array(self._parts, as_array(self._parts[0]).dtype)
 
-
-class _Integers(_Scalars):
+class _Integers(_Uniform):
     def add(self, part: Any, rows: Rows) -> Collector | None:
         if type(part) is not self._kind or not -(2**63) <= part < 2**63:
             return self._widen(part)
         self._parts.append(part)
         return None
-
-    def result(self) -> Any:
-        return np.array(self._parts)
 
 
 class _Strings(_Uniform):
@@ -78,9 +75,6 @@ class _Strings(_Uniform):
             return self._widen(part)
         self._parts.append(part)
         return None
-
-    def result(self) -> Any:
-        return np.array(self._parts)
 
 
 class _Arrays(_Uniform):

@@ -17,8 +17,8 @@ from obswire._values.arrays import (
     shares_with_numpy,
     unwrap,
 )
-from obswire._values.collectors import Collector, Gathered, Options
-from obswire._values.dtypes import NUMBERS, fits
+from obswire._values.collectors import Collector, Options
+from obswire._values.dtypes import NUMBERS, fits, list_as_array
 from obswire._values.lists import Rows
 from obswire._values.tree import KeyPath, format_path, map_leaves
 
@@ -54,27 +54,36 @@ class Written(Collector):
         self._scalars = _scalar_ranges(self._dtype) if takes_scalars else {}
         is_plain = self._is_stacking and not (self._is_torch_only or self._dtype.hasobject)
         self._plain_shape = self._shape if is_plain else None
-        self._starts = [0]
+        self._room, self._filled = len(self._memory), 0
+        self._spans: list[slice] = []
+        """The rows of each item of `concat`."""
 
     def add(self, part: Any, rows: Rows) -> None:
-        if type(part) is np.ndarray:
+        kind = type(part)
+        if kind is np.ndarray:
             is_ready = part.shape == self._plain_shape and part.dtype == self._dtype
-        elif is_ready := type(part) in self._scalars:
-            limits = self._scalars[type(part)]
+        elif is_ready := kind in self._scalars:
+            limits = self._scalars[kind]
             is_ready = limits is None or limits[0] <= part <= limits[1]
         if not is_ready:
             part = self._converted(part)
-        start = self._starts[-1]
+        start = self._filled
         stop = start + (1 if self._is_stacking else len(part))
-        if stop > len(self._memory):
+        if stop > self._room:
             raise self.error(
-                f"makes {stop} rows, but {self._name} has {len(self._memory)}: "
+                f"makes {stop} rows, but {self._name} has {self._room}: "
                 "take fewer items, as with islice, or enlarge `out`"
             )
-        self._memory[start if self._is_stacking else slice(start, stop)] = part
-        self._starts.append(stop)
+        if self._is_stacking:
+            self._memory[start] = part
+        else:
+            self._memory[start:stop] = part
+            self._spans.append(slice(start, stop))
+        self._filled = stop
 
     def _converted(self, part: Any) -> Any:
+        if not self._is_torch_only and self.is_plain_rows(part, self._shape, self._dtype):
+            return part
         if self._takes_anything:
             return map_leaves(private_copy, part)
         is_column = isinstance(part, list) and not self._is_stacking
@@ -108,26 +117,13 @@ class Written(Collector):
             return np.empty((0, *self._shape), self._dtype)
         if self._dtype.kind == "O" and not self._shape:
             return object_array(entries)
-        # numpy would round a list such as [2**53 + 1, 0.5], or spell its numbers out as text.
-        try:
-            arrays = [np.asarray(e) if isinstance(e, list | tuple) else unwrap(e) for e in entries]
-            is_even = len({getattr(array, "shape", ()) for array in arrays}) == 1
-        except ValueError:
-            is_even = False
-        if not is_even:
-            raise self.error(f"is a list of uneven entries, but {self._model}")
-        column: Collector = Gathered(self.path, Options(axis=0, borrow=True), arrays[0])
-        for array in arrays:
-            column = column.add(array, frozenset()) or column
-        return column.result()
+        return list_as_array(entries, format_path(self.path))
 
     def taken(self, index: int) -> Any:
-        start, stop = self._starts[index : index + 2]
-        return self._rows(start if self._is_stacking else slice(start, stop))
+        return self._rows(index if self._is_stacking else self._spans[index])
 
     def result(self) -> Any:
-        rows = self._starts[-1]
-        return self._target if rows == len(self._memory) else self._rows(slice(rows))
+        return self._target if self._filled == self._room else self._rows(slice(self._filled))
 
     def _rows(self, rows: int | slice) -> Any:
         return self._target[(*[slice(None)] * self._axis, rows)]

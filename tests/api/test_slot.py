@@ -113,3 +113,41 @@ def test_reserve_waits_and_fails_as_send_does(cluster):
                 pass
             channel.close()
         assert list(channel) == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "new"),
+    [
+        ("f4", [1, 2, 3]),
+        ("u1", (1, 2, 255)),
+        ("f4", [[0.1, 2], [3, np.float64(4)]]),
+        ("i2", [np.arange(2), np.arange(2)]),
+        ("U2", ["a", "bc"]),
+        ("i8", []),
+    ],
+)
+def test_a_list_is_copied_in_as_numpy_would(channel, dtype, new):
+    expected = np.array(new, dtype)
+    with channel.reserve({"obs": np.zeros_like(expected)}) as slot:
+        slot["obs"] = new
+    assert_same(channel.receive().value, {"obs": expected})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "new", "error"),
+    [
+        ("u1", [1, 256], TypeError),
+        ("i1", np.array([1, 200]), TypeError),
+        ("i8", [1.0, 2.0], TypeError),
+        ("f4", [1e300, 0], TypeError),
+        ("f8", 2**53 + 1, TypeError),
+        ("U1", ["a", "bc"], TypeError),
+        ("f8", np.ma.array([1, 2], mask=[0, 1]), TypeError),
+        ("f8", [1, 2, 3], ow.ShapeError),
+        ("f8", [[1], [2, 3]], ow.ShapeError),
+    ],
+)
+def test_nothing_is_wrapped_or_cut_to_fit(channel, dtype, new, error):
+    like = {"obs": np.zeros(2, dtype)}
+    with pytest.raises(error, match=r"slot\['obs'\]"), channel.reserve(like) as slot:
+        slot["obs"] = new

@@ -1,27 +1,36 @@
 """Room for one message, which its sender fills in place."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from obswire._codec import native as codec
 from obswire._errors import Released, ShapeError
-from obswire._values.arrays import as_array, describe
-from obswire._values.tree import KeyPath, children, format_path
+from obswire._values.arrays import as_array, as_tensor, describe, dtype_of, is_masked, is_tensor
+from obswire._values.dtypes import fits, list_as_array
+from obswire._values.tree import Attribute, Form, KeyPath, format_path, node_class, node_of
 
 
 class Slot:
     """What `Channel.reserve` yields. Its arrays are uninitialised until you write them.
 
-    Assigning to an item, at any depth, copies in. The new value may broadcast, and is cast only
-    within its kind. A number in the model is a 0-d array here, and arrives as a number again.
+    Assigning to an item, at any depth, copies in. The new value may broadcast, and floats may be
+    rounded, but nothing else is changed to fit. A number in the model is a 0-d array here, and
+    arrives as a number again. Fields of a namedtuple or dataclass work by name and by position.
+
+    Example:
+        >>> with channel.reserve({"obs": np.zeros(3), "reward": 0.0}) as slot:
+        ...     slot["obs"] = [1, 2, 3]
+        ...     slot["reward"] = 0.5
     """
 
     __module__ = "obswire"
 
     def __init__(self, message: codec.Buffer) -> None:
         self._arrays = codec.decode_slot(message)
-        self._shown = None  # the same arrays, in containers whose items cannot be rebound
+        self._shown = None
+        """The same arrays, in containers whose items cannot be rebound."""
 
     @property
     def value(self) -> Any:
@@ -35,17 +44,18 @@ class Slot:
         _copy_in(self._open(), new, ())
 
     def __getitem__(self, key: Any) -> Any:
-        part = self._open()[key]
-        return self.value[key] if isinstance(part, dict | list | tuple) else part
+        part = _child(self._open(), key)
+        return part if node_class(part.__class__) is None else _child(self.value, key)
 
     def __setitem__(self, key: Any, new: Any) -> None:
         arrays = self._open()
-        if isinstance(arrays, np.ndarray):
-            part = np.asarray(arrays[key])  # a copy, if the key is no slice
+        if isinstance(arrays, np.ndarray) or is_tensor(arrays):
+            # Unless the key is a slice, this is a copy, which has to be written back.
+            part = arrays[key] if is_tensor(arrays) else np.asarray(arrays[key])
             _copy_in(part, new, (key,))
             arrays[key] = part
         else:
-            _copy_in(arrays[key], new, (key,))
+            _copy_in(_child(arrays, key), new, (key,))
 
     def _open(self) -> Any:
         if self._arrays is _ENDED:
@@ -67,10 +77,13 @@ _ENDED: Any = object()
 
 
 class _CopiesIn:
-    path: KeyPath
+    """A container of a slot, as the user sees it. Assigning to an item writes into its arrays."""
 
-    def __setitem__(self: Any, key: Any, new: Any) -> None:
-        _copy_in(self[key], new, (*self.path, key))
+    __slots__ = ()
+    _slot_path: KeyPath
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        _copy_in(_child(self, key), new, (*self._slot_path, key))
 
 
 class _Dict(_CopiesIn, dict[Any, Any]):
@@ -83,41 +96,85 @@ class _List(_CopiesIn, list[Any]):
     pass
 
 
-def _show(node: Any, path: KeyPath) -> Any:
-    if (pairs := children(node)) is None:
-        return node
-    parts = {key: _show(part, (*path, key)) for key, part in pairs}
-    if isinstance(node, tuple):
-        return tuple(parts.values())
-    shown = _Dict(parts) if isinstance(node, dict) else _List(parts.values())
-    shown.path = path
+class _Fields(_CopiesIn):
+    """A tuple or a dataclass, whose fields work by name, by position and as attributes."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return _child(self, key)
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        _copy_in(getattr(self, name), new, (*self._slot_path, Attribute(name)))
+
+
+@lru_cache(maxsize=256)
+def _with_fields(kind: type, path: KeyPath) -> type:
+    """A subclass of the user's class, so that its methods still work on the slot."""
+    return type(kind.__name__, (_Fields, kind), {"__slots__": (), "_slot_path": path})
+
+
+def _show(value: Any, path: KeyPath) -> Any:
+    if (node := node_of(value)) is None:
+        return value
+    parts = [_show(part, (*path, key)) for key, part in node.pairs(value)]
+    if node.form is not Form.MAPPING and not isinstance(value, list):
+        node.kind = _with_fields(node.kind, path)
+        return node.build(parts)
+    shown = _List(parts) if isinstance(value, list) else _Dict(zip(node.keys, parts, strict=True))
+    shown._slot_path = path
     return shown
+
+
+def _child(container: Any, key: Any) -> Any:
+    """What `container` has under a key, a position or the name of a field."""
+    if isinstance(container, dict | list) or (node := node_of(container)) is None:
+        return container[key]
+    parts = tuple(part for _, part in node.pairs(container))
+    if node.form is not Form.MAPPING and not isinstance(key, str):
+        return parts[key]
+    if (index := node.index(key)) is None:
+        raise KeyError(key)
+    return parts[index]
 
 
 def _copy_in(target: Any, new: Any, path: KeyPath) -> None:
     if new is target:
         return
-    if isinstance(target, np.ndarray):
-        try:
-            np.copyto(target, new if isinstance(new, int | float) else as_array(new), "same_kind")
-        except ValueError:
-            raise _mismatch(target, new, path) from None
-        except (TypeError, OverflowError) as error:
-            raise TypeError(
-                f"{format_path(path, 'slot')} has dtype {target.dtype}: {error}. Cast the value, "
-                "or reserve with one of the dtype that you mean to send."
-            ) from None
-    elif (pairs := children(target)) is not None:
-        parts, news = dict(pairs), dict(children(new) or ())
-        if parts.keys() != news.keys():
+    if isinstance(target, np.ndarray) or is_tensor(target):
+        _write(target, new, path)
+    elif (node := node_of(target)) is not None:
+        if (news := node.parts(new)) is None:
             raise _mismatch(target, new, path)
-        for key, part in parts.items():
-            _copy_in(part, news[key], (*path, key))
+        for (key, part), new_part in zip(node.pairs(target), news, strict=True):
+            _copy_in(part, new_part, (*path, key))
     elif type(new) is not type(target) or new != target:
         raise TypeError(
             f"{format_path(path, 'slot')} is {describe(target)}, which was fixed when the slot was "
             "reserved. Only arrays and numbers can be written; give the rest to `reserve`."
         )
+
+
+def _write(target: Any, new: Any, path: KeyPath) -> None:
+    is_list = isinstance(new, list | tuple)
+    source = list_as_array(new, format_path(path, "slot")) if is_list else as_array(new)
+    dtype = dtype_of(target)
+    if is_masked(new) and new.mask.any():
+        raise TypeError(f"{format_path(path, 'slot')} has no mask: fill the masked values first.")
+    # Whole floats would fit too, but then the mistake would only show at the first fraction.
+    is_float_for_integer = source.dtype.kind == "f" and dtype.kind in "biu" and source.size > 0
+    if is_float_for_integer or not fits(source, dtype):
+        raise TypeError(
+            f"{format_path(path, 'slot')} has dtype {target.dtype}, which cannot hold these "
+            f"{source.dtype} values. Cast them, or reserve with the dtype that you mean to send."
+        )
+    try:
+        if is_tensor(target):
+            target.detach().copy_(as_tensor(source))
+        else:
+            np.copyto(target, source, "unsafe")
+    except (ValueError, RuntimeError):
+        raise _mismatch(target, new, path) from None
 
 
 def _mismatch(target: Any, new: Any, path: KeyPath) -> ShapeError:

@@ -1,6 +1,7 @@
 """Arrays and containers from other libraries, through every helper."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -61,9 +62,9 @@ def test_it_becomes_a_tensor(torch, wrap):
     assert to_tensors({"obs": wrap(FRAMES)})["obs"].tolist() == FRAMES.tolist()
 
 
-def test_a_data_frame_keeps_its_columns():
-    frame = pytest.importorskip("polars").DataFrame({"x": [1]})
-    assert ow.stack([frame])[0].columns == ["x"]
+@pytest.mark.parametrize("leaf", [pa.table({"x": [1]}), pa.array([1, None])])
+def test_column_names_and_nulls_are_not_lost_to_an_array(leaf):
+    assert ow.stack([leaf])[0].equals(leaf)
 
 
 @pytest.mark.parametrize("reward", [0.5, np.ones(2)])

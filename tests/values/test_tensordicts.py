@@ -63,6 +63,7 @@ def test_out_takes_the_strings_too():
     assert ow.concat(items, out=out) is out
     assert_same(out, torch.cat(items))
     assert_same(ow.concat(items[:1], out=out), items[0])
+    assert_same(ow.stack([items[0][row] for row in range(4)], out=rollout()), items[0])
 
 
 def test_an_error_hands_them_back_whole():

@@ -31,8 +31,8 @@ def is_masked(leaf: object) -> bool:
 
 @lru_cache(maxsize=1024)
 def _offers_array(kind: type) -> bool:
-    # A data frame offers one too, but the array would lack the names of its columns.
-    if issubclass(kind, np.generic) or hasattr(kind, "columns"):
+    # Data frames and Arrow arrays offer one too, but it would lack their column names or nulls.
+    if issubclass(kind, np.generic) or hasattr(kind, "columns") or hasattr(kind, "null_count"):
         return False
     return hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
 

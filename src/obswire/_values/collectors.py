@@ -227,7 +227,7 @@ class Gathered(Listed):
         library: Any = np.ma if any(map(is_masked, parts)) else np
         if self._axis is None:
             return library.concatenate(arrays)
-        return library.stack(arrays, self._axis)
+        return np.require(library.stack(arrays, self._axis), requirements="C")
 
     def _join_tensors(self, device: Any) -> Any:
         import torch

@@ -6,7 +6,6 @@ else is a leaf.
 
 import dataclasses
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -83,17 +82,3 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
 def format_path(path: Sequence[object], root: str = "value") -> str:
     """The expression that reaches a leaf, such as `value['obs'][0]`."""
     return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
-
-
-def default_factory(node: object) -> Any:
-    """What `rebuild` needs to know about `node` beside its type."""
-    return node.default_factory if isinstance(node, defaultdict) else None
-
-
-def rebuild(kind: type, parts: dict[Any, Any], factory: Any = None) -> Any:
-    """A container of type `kind` whose `children` are `parts`. `Node.build` replaces this."""
-    make = node_class(kind)
-    assert make is not None
-    node = object.__new__(MappingNode if make.is_batch else make)
-    vars(node).update(kind=kind, keys=tuple(parts), _factory=factory)
-    return node.build(list(parts.values()))

@@ -85,7 +85,8 @@ class Written(Collector):
         if not self._is_torch_only and self.is_plain_rows(part, self._shape, self._dtype):
             return part
         if self._takes_anything:
-            return map_leaves(private_copy, part)
+            is_boxed = isinstance(part, np.ndarray) and not part.ndim and part.dtype.kind in "OU"
+            return map_leaves(private_copy, part.item() if is_boxed else part)
         is_column = isinstance(part, list) and not self._is_stacking
         part = self._list_as_array(part) if is_column else unwrap(part)
         self.check_shape(part, self._shape, self._model)

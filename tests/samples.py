@@ -1,9 +1,12 @@
 """Values to send, and a strict way to compare what arrives."""
 
 import collections
+import dataclasses
 import enum
 import fractions
 import struct
+import sys
+import typing
 
 import numpy as np
 
@@ -12,6 +15,55 @@ Point = collections.namedtuple("Point", "x y")
 
 class Colour(enum.IntEnum):
     RED = 1
+
+
+class Phase(enum.Enum):
+    EXPLORE = "explore"
+    EXPLOIT = 2.5
+
+
+class Keys(enum.Flag):
+    LEFT = enum.auto()
+    FIRE = enum.auto()
+
+
+class Transition(typing.NamedTuple):
+    obs: object
+    reward: object = 0.0
+
+
+@dataclasses.dataclass
+class Record:
+    obs: object
+    info: object = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    obs: object
+    info: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    obs: object
+    info: object = None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenSlotted:
+    obs: object
+    info: object = None
+
+
+@dataclasses.dataclass
+class Mixed(Slotted):
+    """It has both slots and a `__dict__`."""
+
+    extra: object = 1
+
+
+RECORDS = (Record, Frozen, Slotted, FrozenSlotted, Mixed)
 
 
 class Holder:
@@ -36,11 +88,18 @@ def frame(number=0):
     return image
 
 
+def attributes(value):
+    """What an instance has in its fields and in its `__dict__`."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    names = [field.name for field in fields if hasattr(value, field.name)]
+    return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+
+
 def arrays_in(value, depth=10):
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value
-    elif isinstance(value, Holder):
-        yield from arrays_in(vars(value), depth)
+    elif isinstance(value, (Holder, *RECORDS)) and depth:
+        yield from arrays_in(attributes(value), depth - 1)
     elif isinstance(value, dict | list | tuple) and depth:
         for item in value.values() if isinstance(value, dict) else value:
             yield from arrays_in(item, depth - 1)
@@ -67,8 +126,11 @@ def assert_same(got, sent):
     elif isinstance(sent, list | tuple):
         for pair in zip(got, sent, strict=True):
             assert_same(*pair)
-    elif isinstance(sent, Holder):
-        assert_same(vars(got), vars(sent))
+    elif isinstance(sent, Holder) or dataclasses.is_dataclass(sent):
+        assert_same(attributes(got), attributes(sent))
+    elif isinstance(sent, getattr(sys.modules.get("torch"), "Tensor", ())):
+        assert (got.dtype, got.requires_grad) == (sent.dtype, sent.requires_grad)
+        assert_same(*(tensor.detach().cdouble().numpy() for tensor in (got, sent)))
     elif isinstance(sent, float | complex):
         assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", sent.real, sent.imag)
     else:
@@ -101,6 +163,12 @@ COMPILED = {
     "agent ids": {"b": 1, 7: 2, ("team", 0): 3, "a": 4, None: 5, 2.5: 6, np.int8(1): 7, b"k": 8},
     "long key": {"k" * 300: 1, "": 2},
     "number lists": [[0.5] * 9, [1] * 9, [True] * 9, [1] * 8 + [1.0], [2**70] * 9, [1, True] * 9],
+    "namedtuples": [Point(1, _image), Transition(Point(None, "a"))],
+    "dataclasses": [cls(_image[0], cls(1.5)) for cls in RECORDS],
+    "enums": [Colour.RED, Phase.EXPLORE, Phase.EXPLOIT, Keys.LEFT | Keys.FIRE, {Colour.RED: 1}],
+    "ordered dict": collections.OrderedDict(b=1, a=_image),
+    "sets": [{1, 2}, set(), frozenset({"a", (1, 2)}), set(range(20)), {Frozen(1)}],
+    "many texts": [*"abcdefghijklmnopqrstuvwxyz", "z", b"z", "", "é" * 100, b"z", "long" * 100],
 }
 
 # What needs pickle.
@@ -110,8 +178,10 @@ PICKLED = {
     "text scalars": [np.str_("ab"), np.bytes_(b"cd")],
     "surrogates": {"\ud800": "\udfff"},
     "object array": np.array([None, {"obs": _image}], object),
-    "subclasses": [collections.OrderedDict(b=1, a=_image), Point(1, _image), Colour.RED],
-    "others": [{1, 2}, range(3), fractions.Fraction(1, 3), bytearray(b"x"), ...],
+    "subclasses": [collections.defaultdict(list, a=_image), collections.Counter("aab")],
+    "array subclasses": [np.rec.fromrecords([(1, 2.0)], names="a,b"), _image[0].view(np.matrix)],
+    "odd leaf among others": {"obs": _image, "odd": range(3), "reward": 0.5, "point": Point(1, 2)},
+    "others": [range(3), fractions.Fraction(1, 3), bytearray(b"x"), ...],
     "arrays in an object": Holder(strided=_image.T[::2], empty=np.ones((0, 3)), cell=np.array(1.5)),
     "huge rows": np.ones((0, 2**31), "u1"),
 }

@@ -1,5 +1,10 @@
-"""A stored `batch.sender` names this path in its pickle, so the class must stay here too."""
+"""Who sent a message. A stored `batch.sender` names this path in its pickle, so it must stay."""
 
-from obswire._codec.batch import Sender
+from typing import NamedTuple
 
-__all__ = ["Sender"]
+
+class Sender(NamedTuple):
+    """The process that sent a message. `node_id` is None for a Ray Client driver."""
+
+    node_id: str | None
+    pid: int

@@ -1,5 +1,53 @@
-"""The functions that stored messages name in their pickles. They must stay at this path."""
+"""The functions that stored messages name in their pickles.
 
-from obswire._codec.pickling import restore_handle, restore_table, restore_tensor
+They must stay at this path, and keep their names and arguments.
+"""
 
-__all__ = ["restore_handle", "restore_table", "restore_tensor"]
+import sys
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from obswire._values.arrays import array_as_tensor
+
+current_handles: ContextVar[list[Any] | None] = ContextVar("handles")
+"""The object refs and actor handles that came beside the message which is being unpickled."""
+
+
+def restore_array(
+    cls: type[NDArray[Any]], shape: tuple[int, ...], dtype: np.dtype[Any], buffer: Any
+) -> NDArray[Any]:
+    # As in numpy's own pickles, the subclass's `__new__` is not called.
+    return np.ndarray.__new__(cls, shape, dtype, buffer)
+
+
+def restore_masked(data: NDArray[Any], mask: NDArray[Any], fill_value: Any) -> NDArray[Any]:
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value)
+
+
+def restore_table(stream: Any, is_table: bool) -> pa.Table | pa.RecordBatch:
+    try:
+        reader = pa.ipc.open_stream(pa.py_buffer(stream))
+        table = reader.read_all() if is_table else reader.read_next_batch()
+        table.validate()
+    except (pa.ArrowException, OSError, StopIteration) as error:
+        raise ValueError(f"This message holds a damaged Arrow table: {error}") from error
+    return table
+
+
+def restore_tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
+    tensor = array_as_tensor(array)
+    return tensor.view(getattr(sys.modules["torch"], dtype)).detach().requires_grad_(requires_grad)
+
+
+def restore_handle(index: int) -> Any:
+    handles = current_handles.get()
+    if handles is None:
+        raise ValueError(
+            "This message refers to a Ray object or actor, and those do not outlast the channel. "
+            "To save a value, put the object itself in it."
+        )
+    return handles[index]

@@ -84,7 +84,7 @@ def test_arrow_reads_the_same_data():
     image = np.arange(24, dtype="u1").reshape(2, 3, 4)
     value = {"obs": {"image": image, "mask": np.array([True, False])}, "r": 0.5, "id": ["a", b"b"]}
     table = pa.ipc.open_stream(encode(value)).read_all()
-    assert table.schema.metadata == {b"obswire.format": b"1"}
+    assert table.schema.metadata == {b"obswire.format": b"2"}
     assert table.column_names == ["obs.image", "obs.mask", "r", "id.0", "id.1"]
     assert table["obs.image"].type == pa.large_list(pa.fixed_shape_tensor(pa.uint8(), [3, 4]))
     assert_same(table["obs.image"].chunk(0).values.to_numpy_ndarray(), image)
@@ -101,7 +101,7 @@ def test_one_key_is_never_cast_to_an_earlier_type():
 def test_what_occurs_twice_is_stored_once():
     image, text, pair = np.ones(100_000, "u1"), "x" * 100_000, (1, [2])
     value = [image, 0.0, False, image, text, {"again": text}, pair, pair]
-    for extra in ([], [{"needs pickle"}]):
+    for extra in ([], [range(3)]):
         assert len(encode(value + extra)) < 205_000
         got = round_trip(value + extra)
         assert got[0] is got[3] and got[4] is got[5]["again"] and got[6] is got[7]
@@ -279,14 +279,15 @@ def test_a_signature_cannot_ask_for_pointers():
 
 def test_a_later_format_is_refused_by_name():
     later = bytearray(encode(1))
-    later[16] = 2
-    with pytest.raises(ValueError, match=r"wire format 2.*Upgrade"):
+    later[16] = 3
+    with pytest.raises(ValueError, match=r"wire format 3.*Upgrade"):
         ow.Batch.from_buffer(later)
 
 
 def stored_values():
     # Without long doubles, whose size depends on the platform.
-    plain = {k: v for k, v in COMPILED.items() if k not in ("dtypes", "numpy scalars")}
+    plain = dict(list(COMPILED.items())[:13])
+    del plain["dtypes"], plain["numpy scalars"]
     plain["dtypes"] = [np.ones(2, "u1").astype(d) for d in ["?", "f2", "c8", "M8[ns]", ">i4", "U2"]]
     plain["repeats"] = [np.float32(1.5), plain["bare array"], plain["shapes"]]
     return plain, [np.arange(6.0).reshape(2, 3).T, {1, 2}]

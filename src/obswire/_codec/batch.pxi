@@ -1,6 +1,13 @@
 # The part of a Batch that every message pays for. batch.py adds the rest.
 
 cdef object UNREAD = object()
+cdef object batch_class
+
+
+def set_batch_class(cls):
+    """Name the subclass of BatchBase that is handed to users. Its module imports this one."""
+    global batch_class
+    batch_class = cls
 
 
 @cython.no_gc_clear
@@ -34,7 +41,7 @@ cdef class BatchBase:
         if self.unpacked is not UNREAD and self.memory is not None:
             return self.unpacked
         value = self.read(False)
-        if self.memory is not None:  # unpickling runs other code, which may have released us
+        if self.memory is not None:  # Unpickling runs other code, which may have released us.
             self.unpacked = value
         return value
 
@@ -44,7 +51,8 @@ cdef class BatchBase:
         return self.current_value()
 
     def __getitem__(self, key):
-        return self.current_value()[key]
+        value = self.current_value()
+        return value[key] if is_exactly(value, PyDict_Type) else classes.item_of(value, key)
 
     def copy(self):
         """The value in private, writable memory, which may be kept for any time."""
@@ -85,7 +93,7 @@ cdef class BatchBase:
     def _origin(self):
         cdef Buffer memory = self.checked()
         cdef const Preamble* head = checked_preamble(memory.data, memory.size)
-        return PyBytes_FromStringAndSize(<const char*>head.node, NODE_ID_SIZE), head.pid
+        return PyBytes_FromStringAndSize(<const char*>head.sender.node, NODE_ID_SIZE), head.sender.pid
 
 
 cdef BatchBase new_batch(Buffer memory):
@@ -98,7 +106,7 @@ cdef BatchBase new_batch(Buffer memory):
 
 def batch_of(Buffer memory not None, handles, bint writable):
     """The Batch for a message that no other Batch has."""
-    checked_preamble(memory.data, memory.size if memory.data != NULL else 0)
+    checked_preamble(memory.data, memory.size)
     cdef BatchBase batch = new_batch(memory)
     batch.handles, batch.lent, memory.writable = handles, memory.is_shared, writable
     return batch

@@ -1,8 +1,9 @@
 """A received message."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from obswire._codec import header, native, pickling
+from obswire._batch import Sender
+from obswire._codec import native
 from obswire._errors import Released
 from obswire._units import format_size
 from obswire._values.lent import Lent
@@ -11,13 +12,6 @@ from obswire._values.tensors import to_tensors
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-
-class Sender(NamedTuple):
-    """The process that sent a message. `node_id` is None for a Ray Client driver."""
-
-    node_id: str | None
-    pid: int
 
 
 class Batch(native.BatchBase, Lent):
@@ -82,11 +76,4 @@ class Batch(native.BatchBase, Lent):
         return f"<Batch: {state}>"
 
 
-native.install(
-    batch=Batch,
-    head=header.head,
-    dtype_text=header.dtype_text,
-    text_dtype=header.text_dtype,
-    dumps=pickling.dumps,
-    loads=pickling.loads,
-)
+native.set_batch_class(Batch)

@@ -59,7 +59,7 @@ cpdef Buffer private_buffer(uint64_t size, list spares=None):
         start = buffer.allocation = PyMem_Malloc(size + ALIGNMENT)
         if start == NULL:
             raise MemoryError
-    else:  # numpy asks for huge pages, which are much quicker to touch
+    else:  # numpy asks for huge pages, which are much quicker to touch.
         spare = spares.pop() if spares else ()
         fits = size + ALIGNMENT <= <uint64_t>len(spare) < 2 * size
         buffer.large_allocation = spare if fits else np.empty(size + ALIGNMENT, np.uint8)

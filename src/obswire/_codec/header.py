@@ -5,7 +5,7 @@ length in it is known and the extension can patch them.
 """
 
 import functools
-import math
+import hashlib
 import re
 import struct
 from typing import Any, Literal
@@ -20,14 +20,19 @@ Form = Literal["scalar", "cell", "rows", "text", "bytes"]
 # Name, form, dtype, trailing shape, and where in the table its value or its offsets are.
 Column = tuple[str, Form, np.dtype[Any], tuple[int, ...], int]
 
+_PREAMBLE_SIZE = 64
 _CONTINUATION = 0xFFFFFFFF
-_ABSENT = (0, 0)  # the validity buffer of a column without nulls
+_ABSENT = (0, 0)  # This is the validity buffer of a column without nulls.
 _DTYPE_TEXT = re.compile(rb"[<>|](?:[biufc]\d\d?|[qQ]|[SUV][1-9]\d{0,9}|[mM]8(?:\[\w+\])?)")
 
 # A flatbuffer `Message` whose header is a `RecordBatch`, up to the two vectors at its end.
 _BATCH_TABLES = struct.Struct("<I 6H iIqhBx 5H2x iIqI")
 _BODY_SIZE_AT = 24
 _NODES_AT = _BATCH_TABLES.size + 4
+
+
+def damaged(why: str) -> ValueError:
+    return ValueError(f"This message is damaged or cut short: {why}.")
 
 
 def dtype_text(dtype: np.dtype[Any]) -> bytes | None:
@@ -49,13 +54,25 @@ def text_dtype(text: bytes) -> np.dtype[Any] | None:
         return None
 
 
-def head(columns: list[Column], reserved: int, version: int) -> tuple[bytearray, int, bytes]:
-    """A message up to its body, with zeros from byte 12 to byte `reserved` for the extension.
+def pickle_columns(table_at: int) -> list[Column]:
+    """The last three columns of a message that has a pickle."""
+    byte, size = np.dtype(np.uint8), np.dtype(np.int64)
+    return [
+        ("pickle", "rows", byte, (), table_at),
+        ("sizes", "rows", size, (), table_at + 16),
+        ("buffers", "bytes", byte, (), table_at + 32),
+    ]
+
+
+def head(
+    columns: list[Column], signature: bytes, definitions: bytes, version: int
+) -> tuple[bytearray, int, bytes]:
+    """A message up to its body, with zeros in the preamble for the extension to fill.
 
     Also returns where the body's size goes, and for each column that is not a scalar, where its
     rows, its items and its extent go.
     """
-    schema = _schema_message(columns, reserved, version)
+    schema = _schema_message(columns, signature, definitions, version)
     start = len(schema) + 8
 
     nodes: list[tuple[int, int]] = []
@@ -91,15 +108,18 @@ def head(columns: list[Column], reserved: int, version: int) -> tuple[bytearray,
     return whole, start + _BODY_SIZE_AT, np.array(places, np.uint32).tobytes()
 
 
-def _schema_message(columns: list[Column], reserved: int, version: int) -> bytes:
+def _schema_message(
+    columns: list[Column], signature: bytes, definitions: bytes, version: int
+) -> bytes:
     fields = [_field(form, dtype, shape).with_name(name) for name, form, dtype, shape, _ in columns]
     message = pa.schema(fields, {"obswire.format": str(version)}).serialize().to_pybytes()
+    fingerprint = hashlib.blake2b(definitions + message, digest_size=8).digest()
     # Offsets in a flatbuffer are relative, so a gap after the first moves only that one.
-    gap = math.ceil((reserved - 12) / 8) * 8
+    gap = bytes(_PREAMBLE_SIZE - 12) + signature + fingerprint + definitions
+    gap += bytes(-len(gap) % 8)
     _, size, root = struct.unpack_from("<III", message)
-    return bytes(
-        struct.pack("<III", _CONTINUATION, size + gap, root + gap) + bytes(gap) + message[12:]
-    )
+    start = struct.pack("<III", _CONTINUATION, size + len(gap), root + len(gap))
+    return bytes(start + gap + message[12:])
 
 
 @functools.lru_cache(maxsize=1024)

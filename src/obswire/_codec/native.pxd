@@ -10,48 +10,66 @@ cdef enum:
     ALIGNMENT = 64
     NODE_ID_SIZE = 28
 
-cdef struct Preamble:
-    uint32_t arrow[3]  # continuation mark, size of the schema message, offset of its root table
-    uint32_t magic
-    uint16_t version
-    uint16_t has_repeats
+cdef struct Origin:
     uint32_t pid
     uint8_t node[NODE_ID_SIZE]
+
+cdef struct Preamble:
+    uint32_t arrow[3]  # Arrow's continuation mark, schema size, and offset of the schema's root.
+    uint32_t magic
+    uint16_t version
+    uint16_t flags
+    Origin sender
     uint32_t signature_size
     uint32_t table_offset
     uint32_t table_size
 
+cdef enum Flag:
+    HAS_REPEATS = 1
+    HAS_POOL = 2
+    HAS_PICKLE = 4
+
+# docs/wire-format.md says what follows each tag in a signature.
 cdef enum Tag:
     NONE = 1
     BOOL = 2
     INT = 3
     FLOAT = 4
     COMPLEX = 5
-    SCALAR = 6  # dtype: a numpy scalar
-    BIG_INT = 7  # as hexadecimal text
+    SCALAR = 6
+    BIG_INT = 7
     STR = 8
     BYTES = 9
-    ARRAY = 10  # dtype, u8 ndim, u32 for each dimension but the first
-    NUMBERS = 11  # dtype: a list of bools, of ints or of floats
-    LIST = 12  # u32 length, then the items
+    ARRAY = 10
+    NUMBERS = 11
+    LIST = 12
     TUPLE = 13
-    DICT = 14  # u32 length, then key, value, key, value, ...
-    KEY = 15  # u8 length, then UTF-8
-    REPEAT = 16  # u32: which of the containers, arrays and long texts so far
-    PICKLE = 17  # the whole value, as three leaves: a pickle, its buffers' sizes, its buffers
+    DICT = 14
+    KEY = 15
+    REPEAT = 16
+    PICKLE = 17
+    NAMEDTUPLE = 18
+    DATACLASS = 19
+    ENUM = 20
+    ORDERED_DICT = 21
+    SET = 22
+    FROZENSET = 23
+    TENSOR = 24
+    POOLED_STR = 25
+    POOLED_BYTES = 26
 
 cdef void copy_bytes(char* target, const char* source, size_t size, uint64_t backlog) noexcept
 
 # ---- buffer.pxi ----
 
 cdef class Buffer:
-    cdef char* data  # NULL while there are no bytes
+    cdef char* data  # It is NULL while there are no bytes.
     cdef readonly uint64_t size
-    cdef uint64_t backlog  # how many other bytes the receiver will read before these
+    cdef uint64_t backlog  # The receiver will read this many other bytes before these.
     cdef bint is_shared
     cdef public bint writable
     cdef readonly Py_ssize_t exports
-    cdef bint* alive  # a flag in this buffer's batch, which is cleared when the buffer is freed
+    cdef bint* alive  # A flag in this buffer's batch, which is cleared when the buffer is freed.
     cdef void* allocation
     cdef object large_allocation
     cdef list spares
@@ -68,15 +86,30 @@ cdef struct Scratch:
     char* data
     size_t size, capacity
 
-# The objects met so far, by address: a hash table that is never more than half full.
 cdef struct Sighting:
     void* address  # It is owned, or another object could take the address and pass for a repeat.
     uint32_t number
-    bint unfinished  # a tuple whose items are still being packed
+    bint unfinished  # It is a tuple or a set, and its items are still being packed.
 
+# The objects met so far, by address, in a hash table that is never more than half full.
 cdef struct Memo:
     Sighting* slots
     size_t count, capacity
+
+# ---- kinds.pxi ----
+
+@cython.final
+cdef class Kind:
+    cdef object cls
+    cdef Tag tag
+    cdef bint is_plain, has_dict
+    cdef uint64_t identity
+    cdef bytes definition
+    cdef tuple names
+    cdef dict members
+    cdef object namespace, name, named
+
+    cdef bint is_current(self) except -1
 
 # ---- plan.pxi ----
 
@@ -94,43 +127,35 @@ cdef class Plan:
 
     cdef bint fits(self, Scratch* signature) noexcept
 
-# ---- pack.pxi ----
+# ---- draft.pxi ----
 
 @cython.final
 cdef class Draft:
     cdef readonly uint64_t size
-    cdef readonly bint pickled
-    cdef readonly list handles  # the object refs and actor handles in it, or None
+    cdef readonly bint pickled  # Some part of the value needed pickle.
+    cdef readonly list handles  # The object refs and actor handles in the value, or None.
     cdef Plan plan
-    cdef Scratch signature, table, leaves
+    cdef Scratch signature, table, leaves, pool
     cdef Memo memo
-    cdef size_t leaf_count, column_count
-    cdef bint merges_repeats, has_repeats
-    # Set only while a plan is being made.
+    cdef dict pooled  # The number of each text in the pool.
+    cdef list odd  # The parts that are left to pickle, or None.
+    cdef size_t leaf_count, column_count, scalar_count, text_count
+    cdef uint16_t flags
+    cdef bint merges_repeats
+    cdef bint is_stuck  # The value cannot be packed part by part.
+    # In an Unstacker's draft the arrays are columns of `rows` rows, and one row is written.
+    cdef Py_ssize_t rows, row
+    cdef Scratch cells
+    # These are set only while a plan is being made.
     cdef list columns
+    cdef dict definitions
     cdef str name
 
     cdef void clear(self) noexcept
     cdef int measure(self, value) except -1
-    cdef bint needs_pickle(self) noexcept
-    cdef int add(self, value, int depth) except -1
-    cdef int count_leaf(self) except -1
-    cdef int add_atom(self, value) except -1
-    cdef char* add_scalar(self, Tag tag, int code, size_t size) except NULL
-    cdef int add_numpy_scalar(self, value) except -1
-    cdef bint add_dtype(self, dtype) except -1
-    cdef int add_text(self, Tag tag, value) except -1
-    cdef int add_array(self, value) except -1
-    cdef int add_leaf(self, source, uint64_t rows, uint64_t items, uint64_t size,
-                      bint is_array) except -1
-    cdef int add_sequence(self, value, int depth) except -1
-    cdef bint add_numbers(self, list items) except -1
-    cdef int add_vector(self, array) except -1
-    cdef int add_dict(self, value, int depth) except -1
-    cdef int add_pickle(self, payload, list buffers) except -1
-    cdef bint enter(self, container, Py_ssize_t length, int depth) except -1
-    cdef bint is_repeat(self, value) except -1
-    cdef int describe(self, str form, dtype, tuple trailing_shape) except -1
+    cdef int walk(self, value, bint as_one_pickle) except -1
+    cdef int find_plan(self, value, bint as_one_pickle) except -1
+    cdef bint pickle_odd_parts(self, value) except -1
     cdef int write_to(self, char* message, uint64_t backlog, bint with_arrays) except -1
 
 cdef Draft measured(value, bint merges_repeats)
@@ -139,8 +164,8 @@ cdef void recycle(Draft draft) noexcept
 # ---- batch.pxi ----
 
 cdef class BatchBase:
-    cdef Buffer memory  # None once released
-    cdef PyObject* watched  # the same buffer, not owned; it is valid while `memory_alive` is set
+    cdef Buffer memory  # It is None once the batch is released.
+    cdef PyObject* watched  # The same buffer, not owned. It is valid while `memory_alive` is set.
     cdef bint memory_alive, lent
     cdef object unpacked, handles
 
@@ -150,3 +175,72 @@ cdef class BatchBase:
     cdef object current_value(self)
 
 cdef BatchBase new_batch(Buffer memory)
+
+# ---- layout.pxi ----
+
+cdef enum:
+    FIELD_DIMENSION_LIMIT = 8
+
+# Some bytes of a message's body.
+cdef struct Span:
+    uint64_t offset, size
+
+# A number or an array in a message's body, which becomes one row of a column.
+cdef struct Field:
+    Span span
+    PyObject* dtype  # It is one of the common dtypes, which are never freed.
+    bint is_tensor
+    int ndim
+    Py_ssize_t shape[FIELD_DIMENSION_LIMIT]
+
+@cython.final
+cdef class Layout:
+    cdef bytes signature, fixed_bytes
+    cdef uint64_t body_size, row_size
+    cdef Scratch fields, fixed_spans
+    cdef object recipe
+    cdef list kinds
+    cdef dict heads
+    cdef bytes last_head
+    cdef uint64_t last_fingerprint
+    cdef Py_ssize_t last_count
+
+    cdef bint matches(self, const Preamble* head, uint64_t size) noexcept
+    cdef bytes head_like(self, const Preamble* head)
+
+# ---- stacker.pxi ----
+
+# A column in memory: `runs` times over, there are `capacity` rows of `run_size` bytes each.
+cdef struct Column:
+    char* data
+    Py_ssize_t runs, run_size, capacity
+    int axis
+    bint is_out
+
+@cython.final
+cdef class Stacker:
+    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t limit, capacity, axis
+    cdef object out
+    cdef Layout layout
+    cdef list arrays, targets, heads
+    cdef Scratch columns, senders
+
+    cdef bint add(self, const char* message, uint64_t size) except -1
+    cdef bint begin(self, const Preamble* head, uint64_t size) except -1
+    cdef bint bind(self, Layout layout, list arrays) except -1
+    cdef int resize(self, Py_ssize_t capacity) except -1
+    cpdef object result(self)
+    cpdef list messages(self)
+
+cdef Stacker new_stacker(Py_ssize_t limit, Py_ssize_t axis, out)
+
+# ---- unstacker.pxi ----
+
+@cython.final
+cdef class Unstacker:
+    cdef Draft draft
+    cdef list drafts
+    cdef Py_ssize_t rows
+
+    cpdef Draft row(self, Py_ssize_t index)

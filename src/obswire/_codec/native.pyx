@@ -2,7 +2,11 @@
 # cython: cdivision=True, wraparound=False, annotation_typing=False
 """The hot path of the codec: packing a value into a message, and unpacking it as views.
 
-The classes are declared in native.pxd, and each included file holds one part of the work.
+The classes are declared in native.pxd, and each included file holds one part of the work. What
+is rare, or done once and cached, is written in Python in the modules that are imported here.
+
+Any call into Python may let another thread run, and so may any allocation of a container. No
+borrowed reference, and no address of an object that is not owned, is used across one.
 """
 
 cimport cython
@@ -11,9 +15,14 @@ from libc.string cimport memcmp, memcpy, memset
 
 from obswire._codec.python_api cimport *
 
+from collections import OrderedDict
+
 import numpy as np
 
+from obswire._codec import classes, columns as python_columns, header, pickling
 from obswire._errors import Released, TooLarge
+from obswire._ray.serializers import registered_reducers
+from obswire._values.combine import stack
 
 cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
@@ -22,21 +31,18 @@ cdef extern from "region/copy.h" nogil:
 import_array()
 ow_copy_init()
 
-# The rare cases are written in Python. Those modules import this one, so they install themselves.
-cdef object batch_class, make_head, dtype_to_text, dtype_from_text, to_pickle, from_pickle
-
-
-def install(*, batch, head, dtype_text, text_dtype, dumps, loads):
-    global batch_class, make_head, dtype_to_text, dtype_from_text, to_pickle, from_pickle
-    batch_class, make_head = batch, head
-    dtype_to_text, dtype_from_text = dtype_text, text_dtype
-    to_pickle, from_pickle = dumps, loads
-
-
 include "wire.pxi"
 include "buffer.pxi"
 include "scratch.pxi"
+include "kinds.pxi"
 include "plan.pxi"
-include "pack.pxi"
+include "draft.pxi"
+include "pack_leaves.pxi"
+include "pack_containers.pxi"
+include "reader.pxi"
+include "unpack_leaves.pxi"
 include "unpack.pxi"
 include "batch.pxi"
+include "layout.pxi"
+include "stacker.pxi"
+include "unstacker.pxi"

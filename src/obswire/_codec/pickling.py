@@ -1,13 +1,11 @@
-"""Values that the extension cannot pack: Ray's cloudpickle, with their arrays out of band.
-
-Saved messages name the `restore_` functions here, so those must keep their names and arguments.
-"""
+"""What the extension cannot pack goes through Ray's cloudpickle, with its arrays out of band."""
 
 import io
 import pickle
 import sys
-from contextvars import ContextVar
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +13,31 @@ import ray
 from numpy.typing import NDArray
 from ray.cloudpickle import CloudPickler
 
-from obswire import _ray
+from obswire import _pickling, _ray
+from obswire._codec.header import damaged
 from obswire._errors import ShapeError, TooLarge
-from obswire._values.tensors import array_as_tensor
 from obswire._values.tree import Attribute, KeyPath, children, format_path
 
-_handles: ContextVar[list[Any] | None] = ContextVar("handles")
+_CHECKSUM_SIZE = 4
+_ARRAY_HOOKS = ("__reduce_ex__", "__reduce__", "__setstate__")
 
 
-def dumps(value: Any) -> tuple[bytes, list[Any], list[Any] | None]:
-    """A pickle of `value`, the sources of its buffers, and the Ray handles that it refers to."""
+class Pickled(NamedTuple):
+    payload: bytes
+    """The pickle, and after it a checksum of the pickle and of `sizes`."""
+    sizes: NDArray[np.int64]
+    buffers: list[Any]
+    """The sources of its out-of-band buffers."""
+    handles: list[Any] | None
+    """The object refs and actor handles that it refers to."""
+    contents: Callable[[], Iterable[int]]
+    """Gives the ids of the objects in the pickle, all of which it keeps alive."""
+
+
+def dumps(parts: list[Any], value: Any) -> Pickled:
+    """Pickle some parts of `value`. An error says where in `value` its cause lies."""
     try:
-        return _Pickler().run(value)
+        return _Pickler().run(parts)
     except (MemoryError, ShapeError):
         raise
     except Exception as error:
@@ -39,12 +50,30 @@ def dumps(value: Any) -> tuple[bytes, list[Any], list[Any] | None]:
         ) from error
 
 
-def loads(payload: NDArray[np.uint8], buffers: list[Any], handles: list[Any] | None) -> Any:
-    before = _handles.set(handles)
+def loads(
+    payload: Any, sizes: NDArray[np.int64], buffers: list[Any], handles: list[Any] | None
+) -> list[Any]:
+    """The parts that `dumps` was given. A damaged pickle could do anything, so none is run."""
+    data = memoryview(payload)
+    pickled, checksum = data[:-_CHECKSUM_SIZE], data[-_CHECKSUM_SIZE:]
+    if not pickled or checksum != _checksum(pickled, sizes):
+        raise damaged("its pickle does not match its checksum")
+    return list(loads_unchecked(pickled, buffers, handles))
+
+
+def loads_unchecked(payload: Any, buffers: list[Any], handles: list[Any] | None) -> Any:
+    """Unpickle. In format 1, pickles had no checksum."""
+    before = _pickling.current_handles.set(handles)
     try:
-        return pickle.loads(payload.data, buffers=buffers)
+        return pickle.loads(payload, buffers=buffers)
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise damaged(f"its pickle cannot be read ({error})") from error
     finally:
-        _handles.reset(before)
+        _pickling.current_handles.reset(before)
+
+
+def _checksum(pickled: Any, sizes: NDArray[np.int64]) -> bytes:
+    return zlib.crc32(sizes.data, zlib.crc32(pickled)).to_bytes(_CHECKSUM_SIZE, "little")
 
 
 class _Pickler(CloudPickler):  # type: ignore[misc]
@@ -52,40 +81,56 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._handles: list[Any] = []
         self._sources: list[Any] = []
-        self._stand_ins: dict[int, Any] = {}
-        # Not a bound method: a cycle would keep the value's arrays until the next collection.
+        self._stand_ins: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
+        # A bound method would make a cycle, which keeps the arrays until the next collection.
         sources, stand_ins = self._sources, self._stand_ins
 
         def set_aside(buffer: pickle.PickleBuffer) -> None:
-            source = stand_ins.pop(id(buffer), None)
-            sources.append(np.asarray(buffer.raw()) if source is None else source)
+            entry = stand_ins.pop(id(buffer), None)
+            sources.append(np.asarray(buffer.raw()) if entry is None else entry[1])
 
         super().__init__(self._file, protocol=5, buffer_callback=set_aside)
 
-    def run(self, value: Any) -> tuple[bytes, list[Any], list[Any] | None]:
+    def run(self, value: Any) -> Pickled:
         self.dump(value)
-        return self._file.getvalue(), self._sources, self._handles or None
+        pickled = self._file.getvalue()
+        sizes = np.array([source.nbytes for source in self._sources], np.int64)
+        payload = pickled + _checksum(pickled, sizes)
+        return Pickled(payload, sizes, self._sources, self._handles or None, self.memo.copy)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray:
-            if value.dtype.hasobject or not value.itemsize:
-                return NotImplemented
-            return np.ndarray, (value.shape, value.dtype, self._out_of_band(value))
         if kind is pa.Table or kind is pa.RecordBatch:
-            return restore_table, (self._out_of_band(_ArrowStream(value)), kind is pa.Table)
-        if _is_plain_tensor(value):
-            return _reduce_tensor(value)
+            stream = self._out_of_band(_ArrowStream(value))
+            return _pickling.restore_table, (stream, kind is pa.Table)
         if isinstance(value, ray.ObjectRef) or _ray.is_actor(value):
             # Pickled as they are, these would be pinned for good. They travel beside the message.
             self._handles.append(value)
-            return restore_handle, (len(self._handles) - 1,)
+            return _pickling.restore_handle, (len(self._handles) - 1,)
+        if issubclass(kind, np.ndarray) and kind not in self.dispatch:
+            return self._reduce_array(value)
+        if _is_plain_tensor(value) and kind not in self.dispatch:
+            return _reduce_tensor(value)
         return super().reducer_override(value)
+
+    def _reduce_array(self, array: Any) -> Any:
+        kind = type(array)
+        if array.dtype.hasobject or not array.itemsize:
+            return NotImplemented
+        if kind is np.ndarray:
+            return np.ndarray, (array.shape, array.dtype, self._out_of_band(array))
+        if kind is np.ma.MaskedArray:
+            mask = np.ma.getmaskarray(array)
+            return _pickling.restore_masked, (array.data, mask, array._fill_value)
+        if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in _ARRAY_HOOKS):
+            return NotImplemented
+        buffer = self._out_of_band(np.asarray(array))
+        return _pickling.restore_array, (kind, array.shape, array.dtype, buffer)
 
     def _out_of_band(self, source: Any) -> pickle.PickleBuffer:
         """An empty buffer that stands for `source`, which may be strided, or not written yet."""
         stand_in = pickle.PickleBuffer(bytearray())
-        self._stand_ins[id(stand_in)] = source
+        self._stand_ins[id(stand_in)] = stand_in, source
         return stand_in
 
 
@@ -106,11 +151,6 @@ class _ArrowStream:
             writer.write(self._table)
 
 
-def restore_table(stream: Any, is_table: bool) -> pa.Table | pa.RecordBatch:
-    reader = pa.ipc.open_stream(pa.py_buffer(stream))
-    return reader.read_all() if is_table else reader.read_next_batch()
-
-
 def _is_plain_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return (
@@ -129,33 +169,23 @@ def _reduce_tensor(tensor: Any) -> tuple[Any, ...]:
         array = data.numpy()
     except TypeError:  # numpy lacks the dtype, so it carries the bits as integers
         array = data.view(getattr(torch, f"int{8 * data.element_size()}")).numpy()
-    return restore_tensor, (array, str(tensor.dtype).removeprefix("torch."), tensor.requires_grad)
-
-
-def restore_tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
-    tensor = array_as_tensor(array)
-    return tensor.view(getattr(sys.modules["torch"], dtype)).detach().requires_grad_(requires_grad)
-
-
-def restore_handle(index: int) -> Any:
-    handles = _handles.get()
-    if handles is None:
-        raise ValueError(
-            "This message refers to a Ray object or actor, and those do not outlast the channel. "
-            "To save a value, put the object itself in it."
-        )
-    return handles[index]
+    return _pickling.restore_tensor, (
+        array,
+        str(tensor.dtype).removeprefix("torch."),
+        tensor.requires_grad,
+    )
 
 
 def _find_unpicklable(value: Any) -> tuple[KeyPath, Any]:
     """The innermost part of `value` that pickle refuses, and the way there."""
     path: KeyPath = ()
-    seen = {id(value)}
+    # These are not tried again: the parts that pickle took, and the containers on the way here.
+    cleared = {id(value): value}
     while True:
         for key, part in _parts(value):
-            if id(part) not in seen and not _can_pickle(part, seen):
+            if id(part) not in cleared and not _can_pickle(part, cleared):
                 path, value = (*path, key), part
-                seen.add(id(part))
+                cleared[id(part)] = part
                 break
         else:
             return path, value
@@ -168,13 +198,21 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
     return [*(children(value) or ()), *((Attribute(k), part) for k, part in attributes.items())]
 
 
-def _can_pickle(value: Any, ancestors: set[int]) -> bool:
-    class Trial(_Pickler):
-        def persistent_id(self, part: Any) -> int | None:
-            return 0 if id(part) in ancestors else None  # a way back up is not to blame
+class _Trial(_Pickler):
+    def __init__(self, cleared: dict[int, Any]) -> None:
+        self._cleared = cleared
+        super().__init__()
 
+    def persistent_id(self, part: Any) -> bool | None:
+        # A function or a class may be about to be called, so it has to be the real one.
+        return True if id(part) in self._cleared and not callable(part) else None
+
+
+def _can_pickle(value: Any, cleared: dict[int, Any]) -> bool:
+    trial = _Trial(cleared)
     try:
-        Trial().run(value)
+        trial.dump(value)
     except Exception:
         return False
+    cleared.update((address, part) for address, (_, part) in trial.memo.copy().items())
     return True

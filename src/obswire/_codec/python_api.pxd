@@ -6,10 +6,15 @@ cdef extern from "Python.h":
     """
     #define allocate(type, args) \\
         ((newfunc)PyType_GetSlot((PyTypeObject *)(type), Py_tp_new))((PyTypeObject *)(type), args, NULL)
+    #define new_as(base, type, args) \\
+        ((newfunc)PyType_GetSlot(base, Py_tp_new))((PyTypeObject *)(type), args, NULL)
     """
+    object new_as(PyTypeObject* base, object type, tuple args)  # base.__new__(type, *args)
     object allocate(object type, tuple args)  # type.__new__(type), without looking it up
     enum: PyBUF_SIMPLE
     PyTypeObject* Py_TYPE(object)
+    PyTypeObject* type_of "Py_TYPE"(PyObject*)
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
     void Py_INCREF(object)
     void Py_IncRef(PyObject*)
     void Py_DecRef(PyObject*)
@@ -25,6 +30,14 @@ cdef extern from "Python.h":
     bint PyDict_Next(object, Py_ssize_t*, PyObject** key, PyObject** value)
     Py_ssize_t PyDict_Size(object)
     int PyDict_SetItem(object, object, object) except -1
+    PyObject* PyDict_GetItemWithError(object, object) except? NULL
+    int PyDict_Contains(object, object) except -1
+    int PyObject_SetItem(object, object, object) except -1
+    object PyObject_GenericGetDict(object, void*)
+    int PyObject_GenericSetAttr(object, object, object) except -1
+    object PyTuple_New(Py_ssize_t)
+    Py_ssize_t PyTuple_Size(object)
+    int PyTuple_SetItem(object, Py_ssize_t, object) except -1  # It steals the item's reference.
     PyObject* PyList_GetItem(object, Py_ssize_t) except NULL
     PyObject* PyTuple_GetItem(object, Py_ssize_t) except NULL
     double PyFloat_AsDouble(object)
@@ -38,6 +51,7 @@ cdef extern from "numpy/arrayobject.h":
     """
     #define is_exactly(value, Type) (Py_TYPE(value) == &Type)
     #define is_numpy_scalar(value) PyArray_IsScalar(value, Generic)
+    #define is_flexible(dtype) PyTypeNum_ISFLEXIBLE(dtype_number(dtype))
     #define dtype_size(dtype) PyDataType_ELSIZE((PyArray_Descr *)(dtype))
     #define dtype_number(dtype) (((PyArray_Descr *)(dtype))->type_num)
     #define dtype_is_native(dtype) PyDataType_ISNOTSWAPPED((PyArray_Descr *)(dtype))
@@ -47,6 +61,10 @@ cdef extern from "numpy/arrayobject.h":
     ctypedef Py_ssize_t npy_intp
     ctypedef struct PyArrayObject
     ctypedef struct PyArray_Descr
+    ctypedef struct PyArray_Dims:
+        npy_intp* ptr
+        int len
+    ctypedef enum NPY_ORDER: NPY_CORDER
     enum: NPY_ARRAY_WRITEABLE, NPY_NTYPES_LEGACY
     PyTypeObject PyArray_Type, PyDict_Type, PyList_Type, PyTuple_Type, PyFloat_Type, PyLong_Type
     PyTypeObject PyBool_Type, PyUnicode_Type, PyBytes_Type, PyComplex_Type
@@ -54,6 +72,7 @@ cdef extern from "numpy/arrayobject.h":
     int import_array "_import_array"() except -1
     bint is_exactly(object, PyTypeObject)
     bint is_numpy_scalar(object)
+    bint is_flexible(object)
     Py_ssize_t dtype_size(object)
     int dtype_number(object)
     bint dtype_is_native(object)
@@ -62,10 +81,11 @@ cdef extern from "numpy/arrayobject.h":
     char* PyArray_BYTES(PyArrayObject*)
     int PyArray_NDIM(PyArrayObject*)
     npy_intp* PyArray_DIMS(PyArrayObject*)
-    npy_intp PyArray_NBYTES(PyArrayObject*)
     PyArray_Descr* PyArray_DESCR(PyArrayObject*)
     bint PyArray_IS_C_CONTIGUOUS(PyArrayObject*)
     int PyArray_CopyInto(PyArrayObject* target, PyArrayObject* source) except -1
+    object PyArray_Resize(PyArrayObject*, PyArray_Dims*, int check_references, NPY_ORDER)
+    object PyArray_NewCopy(PyArrayObject*, NPY_ORDER)
     object dtype_of_scalar(object)
     void PyArray_ScalarAsCtype(object, void*)
     object PyArray_Scalar(void*, PyArray_Descr*, PyObject* base)

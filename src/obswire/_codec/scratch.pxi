@@ -10,7 +10,7 @@ cdef int grow(Scratch* scratch, size_t needed) except -1:
 
 
 cdef inline char* extend(Scratch* scratch, size_t size) except NULL:
-    """Add `size` bytes at the end, at least one, and return where they are."""
+    """Add `size` bytes at the end, and return where they are. The first call must add some."""
     if scratch.size + size > scratch.capacity:
         grow(scratch, scratch.size + size)
     scratch.size += size
@@ -25,6 +25,13 @@ cdef inline int put_u8(Scratch* scratch, uint8_t number) except -1:
 cdef inline int put_u32(Scratch* scratch, uint32_t number) except -1:
     memcpy(extend(scratch, 4), &number, 4)
     return 0
+
+
+cdef int put_varint(Scratch* scratch, size_t number) except -1:
+    while number >= 0x80:
+        put_u8(scratch, number & 0x7F | 0x80)
+        number >>= 7
+    return put_u8(scratch, <uint8_t>number)
 
 
 cdef inline int put_text(Scratch* scratch, const char* text, uint8_t size) except -1:
@@ -42,6 +49,16 @@ cdef inline Sighting* find(Memo* memo, void* address) noexcept:
         at += 1
         slot = &memo.slots[at & (memo.capacity - 1)]
     return slot
+
+
+cdef inline int insert(Memo* memo, value) except -1:
+    """Give the next number to `value`, which has none yet."""
+    if 2 * memo.count >= memo.capacity:
+        grow_memo(memo)
+    find(memo, <void*>value)[0] = Sighting(<void*>value, <uint32_t>memo.count, False)
+    Py_INCREF(value)
+    memo.count += 1
+    return 0
 
 
 cdef inline void forget(Memo* memo) noexcept:

@@ -1,20 +1,23 @@
 # What the packer and the unpacker agree on. docs/wire-format.md describes it for other readers.
 #
-#   | preamble | signature | Arrow's metadata | table | leaf | leaf | ... | end of stream |
+#   | preamble | signature | fingerprint | classes | Arrow's metadata | table | leaves | end |
 #
 # The signature spells out a value's structure, keys, dtypes and trailing shapes. The table holds
 # its scalars and the length of each leaf. Together they fix where every byte is, so the unpacker
 # never reads Arrow's metadata.
 
 cdef enum:
-    WIRE_VERSION = 1
+    WIRE_VERSION = 2
     MAGIC = 0x5753424F  # "OBSW"
+    FINGERPRINT_SIZE = 8
     END_OF_STREAM = 8
     DEPTH_LIMIT = 500
     LEAF_LIMIT = 1000000
     DIMENSION_LIMIT = 64
-    SHARED_TEXT_FROM = 256  # shorter strings and bytes are repeated rather than referred to
-    UNLOCKED_COPY_FROM = 512 * 1024  # shorter copies are not worth giving up the GIL for
+    SHARED_TEXT_FROM = 256  # Shorter strings and bytes are repeated rather than referred to.
+    UNLOCKED_COPY_FROM = 512 * 1024  # Shorter copies are not worth giving up the GIL for.
+
+cdef uint64_t END_MARK = 0xFFFFFFFFULL
 
 # A dtype is one byte that indexes this tuple, or else SPELLED_DTYPE, a u8 length and text.
 cdef tuple COMMON_DTYPES = tuple(
@@ -40,6 +43,22 @@ cdef inline object common_dtype(Py_ssize_t code):
     return <object>common_dtypes[code]
 
 
+cdef inline int dtype_code(dtype) except -1:
+    cdef int number = dtype_number(dtype)
+    cdef int code = dtype_codes[number] if 0 <= number < NPY_NTYPES_LEGACY else SPELLED_DTYPE
+    if code == SPELLED_DTYPE or <PyObject*>dtype == common_dtypes[code]:
+        return code
+    return code if dtype_is_native(dtype) and dtype.metadata is None else SPELLED_DTYPE
+
+
+cdef inline uint64_t array_size(PyArrayObject* array) noexcept:
+    cdef uint64_t size = dtype_size(<object>PyArray_DESCR(array))
+    cdef int axis
+    for axis in range(PyArray_NDIM(array)):
+        size *= PyArray_DIMS(array)[axis]
+    return size
+
+
 cdef inline uint64_t padded(uint64_t size, uint64_t unit) noexcept nogil:
     return (size + unit - 1) & ~(unit - 1)
 
@@ -58,3 +77,11 @@ cdef void copy_bytes(char* target, const char* source, size_t size, uint64_t bac
     else:
         with nogil:
             ow_copy(target, source, size, backlog)
+
+
+cdef inline void copy_unaligned(char* target, const char* source, size_t size) noexcept:
+    if size < UNLOCKED_COPY_FROM:
+        memcpy(target, source, size)
+    else:
+        with nogil:
+            memcpy(target, source, size)

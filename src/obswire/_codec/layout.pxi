@@ -1,0 +1,116 @@
+# Layouts: where the numbers lie in all messages of one signature and one set of shapes.
+
+cdef enum:
+    LAYOUT_LIMIT = 64
+    HEAD_LIMIT = 256
+
+cdef list layouts = []  # The one that was used last comes first.
+cdef set unstackable = set()  # Signatures that have no layout.
+
+
+@cython.final
+cdef class Layout:
+    """The fields of a message's body, and the fixed bytes between them, such as its lengths."""
+
+    def __dealloc__(self):
+        PyMem_Free(self.fields.data)
+        PyMem_Free(self.fixed_spans.data)
+
+    cdef bint matches(self, const Preamble* head, uint64_t size) noexcept:
+        if (size - head.table_offset != self.body_size or head.signature_size != len(self.signature)
+                or memcmp(head + 1, PyBytes_AsString(self.signature), head.signature_size) != 0):
+            return False
+        cdef const char* body = <const char*>head + head.table_offset
+        cdef const char* expected = PyBytes_AsString(self.fixed_bytes)
+        cdef const Span* span = <const Span*>self.fixed_spans.data
+        for _ in range(self.fixed_spans.size // sizeof(Span)):
+            if memcmp(body + span.offset, expected, span.size) != 0:
+                return False
+            expected += span.size
+            span += 1
+        return True
+
+    cdef bytes head_like(self, const Preamble* head):
+        """A copy of the head of a message that matches, apart from its sender.
+
+        Two senders may pickle a class differently, or use different versions of pyarrow. The
+        fingerprint tells their heads apart, so that each is copied only once.
+        """
+        cdef uint64_t fingerprint
+        memcpy(&fingerprint, <const char*>(head + 1) + head.signature_size, FINGERPRINT_SIZE)
+        if self.last_head is not None and fingerprint == self.last_fingerprint:
+            return self.last_head
+        cdef bytes copy = self.heads.get(fingerprint)
+        if copy is None:
+            if len(self.heads) >= HEAD_LIMIT:
+                self.heads.clear()
+            copy = PyBytes_FromStringAndSize(<const char*>head, head.table_offset)
+            self.heads[fingerprint] = copy
+        self.last_head, self.last_fingerprint = copy, fingerprint
+        return copy
+
+
+cdef inline bint may_have_layout(const Preamble* head, uint64_t size) noexcept:
+    return (size >= sizeof(Preamble) + END_OF_STREAM and head.magic == MAGIC
+            and head.version == WIRE_VERSION and head.flags <= HAS_REPEATS and is_sound(head, size))
+
+
+cdef Layout layout_of(const Preamble* head, uint64_t size):
+    """None if the message holds anything but numbers, arrays, tensors and None."""
+    cdef Layout layout
+    cdef Kind kind
+    cdef Py_ssize_t index
+    for index in range(len(layouts)):
+        layout = <Layout>layouts[index]
+        if layout.matches(head, size):
+            if index:
+                layouts[0], layouts[index] = layout, layouts[0]
+            for kind in layout.kinds:
+                if not kind.is_current():
+                    layouts.clear()
+                    return new_layout(head, size)
+            return layout
+    return new_layout(head, size)
+
+
+cdef Layout new_layout(const Preamble* head, uint64_t size):
+    signature = PyBytes_FromStringAndSize(<const char*>(head + 1), head.signature_size)
+    if signature in unstackable:
+        return None
+    # The survey looks at a copy, since an error could keep its views for longer than the message.
+    cdef Buffer copy = private_buffer(size)
+    copy_bytes(copy.data, <const char*>head, size, 0)
+    try:
+        value, slot = decode(copy), decode_slot(copy)
+    except Exception:  # The general path meets the same error, and reports it.
+        return None
+    body = np.frombuffer(copy, np.uint8)[head.table_offset:]
+    survey = python_columns.Survey(body, FIELD_DIMENSION_LIMIT - 1)
+    if not survey.run(value, slot):
+        if len(unstackable) >= PLAN_COUNT_LIMIT:
+            unstackable.clear()
+        unstackable.add(signature)
+        return None
+
+    cdef Layout layout = Layout.__new__(Layout)
+    cdef Field* field
+    cdef int axis
+    layout.signature, layout.body_size, layout.heads = signature, len(body), {}
+    layout.recipe, layout.kinds = survey.recipe, [Kind(cls) for cls in survey.classes]
+    for offset, array, is_tensor in survey.fields:
+        code = dtype_code(array.dtype)
+        if code == SPELLED_DTYPE:
+            return None
+        field = <Field*>extend(&layout.fields, sizeof(Field))
+        field.span, field.dtype = Span(offset, array.nbytes), common_dtypes[code]
+        field.is_tensor, field.ndim = is_tensor, array.ndim
+        for axis in range(field.ndim):
+            field.shape[axis] = array.shape[axis]
+        layout.row_size += field.span.size
+    fixed = survey.fixed_stretches(head.table_size)
+    for start, stop in fixed:
+        (<Span*>extend(&layout.fixed_spans, sizeof(Span)))[0] = Span(start, stop - start)
+    layout.fixed_bytes = b"".join([body[start:stop].tobytes() for start, stop in fixed])
+    layouts.insert(0, layout)
+    del layouts[LAYOUT_LIMIT:]
+    return layout

@@ -68,7 +68,7 @@ def test_a_wrong_write_is_named_and_the_slot_discarded(channel):
         slot[:] = np.array([0.5, 300.0])
     with pytest.raises(ow.ShapeError, match="length 2"), channel.reserve([0.0]) as slot:
         slot.value.append(1.0)
-    with pytest.raises(TypeError, match="use `send`"), channel.reserve({1, 2}):
+    with pytest.raises(TypeError, match="use `send`"), channel.reserve(range(2)):
         pass
     with pytest.raises(ow.TooLarge), channel.reserve(np.broadcast_to(0, (10**9,))):
         pass

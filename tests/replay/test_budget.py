@@ -9,7 +9,7 @@ from support import MiB, run_program
 
 import obswire as ow
 from obswire._memory import machine
-from obswire._replay import budget
+from obswire._replay import budget, tables
 
 NEXT_OF = {"next_obs": "obs"}
 
@@ -159,3 +159,76 @@ def test_adding_makes_no_second_copy(next_of):
         assert tracemalloc.get_traced_memory()[1] < 10_000
     finally:
         tracemalloc.stop()
+
+
+EVERYTHING = {"alpha": 0.6, "order": ("episode", "t"), "frames": {"obs": -1}, "compress": True}
+
+
+def screens(first, count, noisy_rows):
+    """Steps with stacks of two 64x64 frames, of which the top rows are noise."""
+    frames = np.zeros((count + 1, 64, 64), np.uint8)
+    frames[:, :noisy_rows] = np.random.default_rng(first).integers(
+        256, size=(count + 1, noisy_rows, 64)
+    )
+    obs = np.stack([frames[:-1], frames[1:]], axis=-1)
+    return {"episode": np.zeros(count, int), "t": first + np.arange(count), "obs": obs}
+
+
+def assert_holds(replay, newest):
+    drawn = replay.draw(500, length=2)
+    rows = drawn.ids - newest["t"][0]
+    assert (rows >= 0).any()
+    np.testing.assert_array_equal(drawn.value["obs"][rows >= 0, 0], newest["obs"][rows[rows >= 0]])
+
+
+def test_max_bytes_covers_everything_however_well_steps_compress():
+    tracemalloc.start()
+    try:
+        replay, added, lengths = ow.ReplayBuffer(max_bytes="2MiB", **EVERYTHING, seed=0), 0, []
+        for noisy_rows, count in [(1, 8000), (64, 2000), (12, 4000), (1, 12_000)]:
+            for first in range(added, added := added + count, 500):
+                replay.extend(screens(first, 500, noisy_rows))
+                assert replay.nbytes <= 2 * MiB
+                assert tracemalloc.get_traced_memory()[0] < replay.nbytes + 100_000
+            lengths.append(len(replay))
+            assert_holds(replay, screens(added - 500, 500, noisy_rows))
+    finally:
+        tracemalloc.stop()
+    blocks = np.array([1, 17, 4, 1])
+    np.testing.assert_allclose(lengths, 2 * MiB / (257 * blocks + 47), rtol=0.06)
+
+
+def test_one_large_extend_fills_the_budget_too():
+    replay = ow.ReplayBuffer(max_bytes="1MiB", **EVERYTHING)
+    replay.extend(screens(0, 3000, 1))
+    assert len(replay) == 3000
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_with_steps_frames_take_memory_as_they_need_it(available, monkeypatch, compress):
+    monkeypatch.setattr(tables, "_SEGMENT_BYTES", MiB)
+    available(10 * MiB)
+    replay = ow.ReplayBuffer(steps=100_000, **EVERYTHING | {"compress": compress})
+    replay.extend(screens(0, 500, 64))
+    before = replay.nbytes
+    assert before < 9 * MiB
+    available(MiB)
+    with pytest.raises(ow.CapacityError, match="room for more frames"):
+        replay.extend(screens(500, 1000, 64))
+    assert (len(replay), replay.nbytes) == (500, before)
+    available(10 * MiB)
+    replay.extend(screens(500, 1000, 64))
+    assert replay.nbytes - before == pytest.approx(1000 * 4096, rel=0.1)
+
+
+@pytest.mark.parametrize("steps", [1, 9, 65, 513, 100_000])
+def test_nbytes_counts_priorities_and_links(steps):
+    tracemalloc.start()
+    try:
+        replay = ow.ReplayBuffer(steps=steps, alpha=1, order=("episode", "t"))
+        replay.append({"episode": 0, "t": 0})
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+    finally:
+        tracemalloc.stop()
+    assert 0.97 * replay.nbytes - 400 <= sum(trace.size for trace in traces) <= replay.nbytes

@@ -294,6 +294,15 @@ class TestRefusals:
             ({"steps": 1, "next_of": "obs"}, TypeError, "give a dict"),
             ({"steps": 1, "next_of": {"a": "a"}}, ValueError, "follow itself"),
             ({"steps": 1, "next_of": {"a": "b", "b": "c", "c": "b"}}, ValueError, "follow itself"),
+            ({"steps": 1, "alpha": -1}, ValueError, "alpha=-1 must be finite and not negative"),
+            ({"steps": 1, "alpha": True}, TypeError, "give a number"),
+            ({"steps": 1, "order": "ep"}, TypeError, "keys of the episode and the time"),
+            ({"steps": 1, "order": ("t", "t")}, ValueError, "one key twice"),
+            ({"steps": 1, "frames": ["obs"]}, TypeError, "give a dict"),
+            ({"steps": 1, "frames": {"obs": None}}, TypeError, r"frames\['obs'\]=None"),
+            ({"steps": 1, "compress": "lz4"}, TypeError, "True or False"),
+            ({"steps": 1, "dtypes": {"a": object}}, TypeError, "dtype of a fixed size"),
+            ({"steps": 1, "dtypes": {"a": "real"}}, TypeError, "dtype of a fixed size"),
         ],
     )
     def test_options_are_checked(self, options, error, message):

@@ -64,6 +64,17 @@ def test_interleaved_actors_take_little_more_than_one_observation_a_step(limit, 
     assert_same_samples(replay, plain)
 
 
+def test_65_536_interleaved_environments_take_little_more_than_one_observation_a_step():
+    envs, turns = 65_536, 10
+    obs = np.random.default_rng(0).random((turns + 1, envs, 4), np.float32)
+    replay = ow.ReplayBuffer(steps=envs * turns, next_of=NEXT_OF, seed=0)
+    for t in range(turns):
+        replay.extend({"obs": obs[t], "next_obs": obs[t + 1]})
+    assert replay._table.storage.pools[0].slab.live <= 1.15 * len(replay)
+    drawn = replay.draw(1000)
+    np.testing.assert_array_equal(drawn.value["next_obs"], obs.reshape(-1, 4)[drawn.ids + envs])
+
+
 def test_steps_that_share_nothing_are_all_kept():
     assert_same_samples(*both(interleaved(300, episode=1), steps=100))
 

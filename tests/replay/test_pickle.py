@@ -1,7 +1,9 @@
 """A pickled `ReplayBuffer` goes on where it stopped, in this release and in later ones."""
 
 import copy
+import dataclasses
 import pickle
+import pickletools
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,11 @@ import pytest
 import ray
 
 import obswire as ow
+from obswire._units import parse_size
 from obswire._values.tree import leaves
+from replay import samples
 
-GOLDEN = Path(__file__).parents[1] / "data" / "replay-v1.pickle"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def step(i):
@@ -22,7 +26,7 @@ def step(i):
 
 
 def played(count=11):
-    """With the default count, this is the buffer in GOLDEN."""
+    """With the default count, this is the buffer in replay-v1.pickle."""
     replay = ow.ReplayBuffer(steps=8, max_bytes="4KiB", next_of={"next_obs": "obs"}, seed=0)
     replay.extend(map(step, range(count)))
     return replay
@@ -66,10 +70,47 @@ def test_unused_room_is_not_saved():
 
 
 def test_format_1_opens():
-    replay = pickle.loads(GOLDEN.read_bytes())
+    replay = pickle.loads((DATA / "replay-v1.pickle").read_bytes())
     assert_holds(replay, range(3, 11))
     replay.extend(map(step, range(11, 14)))
     assert_holds(replay, range(6, 14))
+
+
+@pytest.mark.parametrize("name", samples.FORMAT_1)
+def test_format_1_opens_whole_and_goes_on(name):
+    options, make_step, added, held = samples.FORMAT_1[name]
+    replay = pickle.loads((DATA / f"replay-v1-{name}.pickle").read_bytes())
+    assert len(replay) == held
+    for end in (added, added + 3):
+        replay.extend(map(make_step, range(added, end)))
+        if len(replay):
+            drawn = replay.draw(300)
+            numbers = drawn.ids + added - held
+            assert set(numbers) == set(range(end - len(replay), end))
+            assert type(drawn.value) is type(make_step(0))
+            for row, number in enumerate(numbers[:30].tolist()):
+                pairs = zip(leaves(drawn.value), leaves(make_step(number)), strict=True)
+                for (path, got), (same_path, leaf) in pairs:
+                    assert path == same_path
+                    assert got is leaf is None or np.array_equal(got[row], leaf)
+    assert replay.nbytes <= parse_size(options.get("max_bytes", "1MiB"))
+
+
+def test_format_2_opens_and_goes_on():
+    replays = [pickle.loads((DATA / "replay-v2.pickle").read_bytes()), samples.format_2()]
+    for i in range(17, 30):
+        one, other = (r.draw(20, beta=0.5, n_step=ow.NStep(2, 0.5), length=2) for r in replays)
+        np.testing.assert_equal(dataclasses.astuple(one), dataclasses.astuple(other))
+        step = samples.stacked_step(int(one.ids[0]))
+        np.testing.assert_array_equal(one.value["obs"]["image"][0, 0], step["obs"]["image"])
+        for replay in replays:
+            replay.append(samples.stacked_step(i))
+
+
+def test_a_pickle_names_no_path_of_ours_but_the_class():
+    replays = [samples.format_2(), *map(samples.format_1, ["dataclass", "namedtuple"])]
+    words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(replays))}
+    assert {word for word in words if word.startswith("obswire")} == {ow.ReplayBuffer.__module__}
 
 
 def restore(state):

@@ -42,8 +42,8 @@ class PoolPrice:
         return self.width + 1
 
     def buckets(self, steps: int) -> int:
-        """Hints for the frames that wait for a later step: 2 to 16 bytes of them for each step."""
-        each = min(max(self.usual * self.width / 32, 2), 16)
+        """Hints for the frames that wait for a later step: 4 to 16 bytes of them for each step."""
+        each = min(max(self.most * self.width / 32, 4), 16)
         return max(min(steps, 32), int(steps * each) // BUCKET_BYTES)
 
 

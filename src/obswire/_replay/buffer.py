@@ -1,7 +1,7 @@
 """`ReplayBuffer`: the newest steps, within a fixed budget. Pickles name this module."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,8 @@ from obswire._replay.options import (
     checked_real,
 )
 from obswire._units import format_size
-from obswire._values.arrays import describe, is_array
+from obswire._values.arrays import describe
 from obswire._values.lent import Lent
-from obswire._values.tree import node_class
 
 Priorities = NDArray[np.float64] | None
 
@@ -117,7 +116,7 @@ class ReplayBuffer:
             ValueError: The priority is bad, or a step with its episode and time is held already.
             CapacityError: The machine cannot give the memory that the buffer needs for it.
         """
-        if isinstance(step, Lent):
+        if type(step) is not dict and isinstance(step, Lent):
             step = step.value
         given = None if priority is None else self._priorities(priority, "priority")
         with self._lock:
@@ -136,21 +135,15 @@ class ReplayBuffer:
                 has changed, except that the steps that an iterator gave before it are stored.
             priorities: One for each step.
         """
-        if isinstance(steps, Lent):
-            steps = steps.value
         given = None if priorities is None else self._priorities(priorities, "priorities")
-        if isinstance(steps, list) and intake.lists_steps(self._table, steps):
-            self._extend_by_list([s.value if isinstance(s, Lent) else s for s in steps], given)
-        elif node_class(steps.__class__) is not None or is_array(steps):
-            with self._lock:
-                if self._table is None or not self._table.put(steps, True, given):
-                    self._extend_by_odd_columns(steps, given)
-        elif isinstance(steps, Iterable):
-            self._extend_by_iterable(steps, given)
-        else:
-            raise TypeError(
-                f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
-            )
+        if type(steps) is not dict:  # A dict is the usual case, and needs none of these checks.
+            steps = steps.value if isinstance(steps, Lent) else steps
+            if not intake.is_columns(self._table, steps):
+                self._extend_by_steps(steps, given)
+                return
+        with self._lock:
+            if self._table is None or not self._table.put(steps, True, given):
+                self._extend_by_odd_columns(steps, given)
 
     def sample(self, n: int) -> Any:
         """`draw(n).value`: `n` steps, nested like a step. Each leaf is a new array of `n` rows.
@@ -244,7 +237,18 @@ class ReplayBuffer:
             raise Empty("the replay buffer has no steps to sample yet: check len() first")
         return self._table
 
-    def _extend_by_list(self, steps: list[Any], priorities: Priorities) -> None:
+    def _extend_by_steps(self, steps: Any, priorities: Priorities) -> None:
+        if isinstance(steps, list) or (isinstance(steps, Collection) and priorities is not None):
+            self._extend_by_list(steps, priorities)
+        elif isinstance(steps, Iterable):
+            self._extend_by_iterable(steps, priorities)
+        else:
+            raise TypeError(
+                f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
+            )
+
+    def _extend_by_list(self, items: Iterable[Any], priorities: Priorities) -> None:
+        steps = [item.value if isinstance(item, Lent) else item for item in items]
         with self._lock:
             if self._table is None or not steps or not self._table.put_each(steps, priorities):
                 self._adapt_and_put({f"steps[{i}]": s for i, s in enumerate(steps)}, priorities)

@@ -28,7 +28,7 @@ from obswire._replay.schema import (
     widened,
 )
 from obswire._units import format_size
-from obswire._values.arrays import as_array, has_rows
+from obswire._values.arrays import as_array, has_rows, is_array
 from obswire._values.combine import stack
 from obswire._values.dtypes import may_lose
 from obswire._values.lent import Lent
@@ -72,7 +72,14 @@ def adapt(
     return _change_layout(table, layout)
 
 
-def lists_steps(table: Table | None, items: list[Any]) -> bool:
+def is_columns(table: Table | None, steps: Any) -> bool:
+    """Whether what `extend` was given has a row for each step, rather than an item."""
+    if isinstance(steps, list):
+        return not _lists_steps(table, steps)
+    return node_class(steps.__class__) is not None or is_array(steps)
+
+
+def _lists_steps(table: Table | None, items: list[Any]) -> bool:
     """Whether `items` are steps, rather than the columns of steps that are themselves lists."""
     if not items or isinstance(items[0], Lent):
         return True

@@ -168,10 +168,10 @@ cdef class Column:
     cdef uint32_t* slots(self, Py_ssize_t position) noexcept nogil
     cdef bint stage_scalar(self, leaf) except -1
     cdef cnp.ndarray stage_array(self, leaf, bint batched)
-    cdef cnp.ndarray stage_zeros(self, Py_ssize_t count)
     cdef const char* staged_frames(self, Py_ssize_t index) noexcept
     cdef cnp.ndarray new_leaves(self, cnp.ndarray positions)
-    cdef bint assemble(self, char* leaf, Py_ssize_t position) noexcept nogil
+    cdef void prefetch(self, const uint32_t* slots, Py_ssize_t ahead) noexcept nogil
+    cdef bint assemble(self, char* leaf, const uint32_t* slots) noexcept nogil
 
 
 @cython.final
@@ -188,6 +188,7 @@ cdef class Storage:
     cdef check_limits(self, limits)
     cdef list stage(self, value, bint batched)
     cdef bint stage_leaves(self, list leaves, bint batched) except -1
+    cdef bint stage_zeros(self, list leaves) except -1
     cdef int reserve(self, Py_ssize_t count) except -1
     cdef void write(self, Py_ssize_t first, Py_ssize_t count) noexcept
     cdef void write_frames(self, Column column, const char* frame, uint32_t* slots) noexcept

@@ -39,6 +39,9 @@ cdef extern from "replay/lz4.h" nogil:
     size_t ow_lz4_compress(void* target, size_t room, const void* source, size_t size)
     bint ow_lz4_decompress(void* target, size_t size, const void* source, size_t source_size)
 
+cdef extern from "replay/prefetch.h" nogil:
+    void ow_prefetch(const void* address)
+
 cdef extern from "replay/transpose.h" nogil:
     void ow_transpose(char* target, const char* source, size_t rows, size_t columns, size_t size)
 

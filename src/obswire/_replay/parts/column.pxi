@@ -3,6 +3,9 @@
 cdef object BOOL = np.bool_, INT64 = np.int64, FLOAT32 = np.float32, FLOAT64 = np.float64
 cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 
+cdef enum:
+    PREFETCH_AHEAD = 8
+
 
 @cython.final
 cdef class Column:
@@ -91,12 +94,6 @@ cdef class Column:
         self.source = cnp.PyArray_BYTES(array)
         return array
 
-    cdef cnp.ndarray stage_zeros(self, Py_ssize_t count):
-        """Accept `count` leaves of zeros, and return the array that `source` points into."""
-        cdef cnp.ndarray array = np.zeros(count * self.leaf_bytes, np.uint8)
-        self.source = cnp.PyArray_BYTES(array)
-        return array
-
     cdef inline const char* staged_frames(self, Py_ssize_t index) noexcept:
         """The frames of one staged leaf, one after another."""
         cdef const char* leaf = self.source + index * self.leaf_bytes
@@ -117,16 +114,70 @@ cdef class Column:
         Py_INCREF(dtype)  # PyArray_Empty steals a reference.
         return PyArray_Empty(outer + inner, shape, <cnp.PyArray_Descr*>dtype, 0)
 
-    cdef inline bint assemble(self, char* leaf, Py_ssize_t position) noexcept nogil:
+    cdef inline void prefetch(self, const uint32_t* slots, Py_ssize_t ahead) noexcept nogil:
+        """Start to load the frames of the leaf that is `ahead` leaves further on in `slots`."""
+        cdef const char* row
+        cdef Py_ssize_t i
+        for i in range(ahead * self.frames, (ahead + 1) * self.frames):
+            row = self.pool.slab.row(slots[i])
+            ow_prefetch(row)
+            ow_prefetch(row + min(64, self.pool.slab.width - 1))
+
+    cdef inline bint assemble(self, char* leaf, const uint32_t* slots) noexcept nogil:
         """Put a leaf together from its frames. Return False if one of them is damaged."""
         cdef char* frames = leaf if self.pieces == 1 else self.unstacked.base
         cdef const char* frame
         cdef Py_ssize_t i
         for i in range(self.frames):
-            frame = self.pool.view(self.slots(position)[i], self.frame_bytes)
+            frame = self.pool.view(slots[i], self.frame_bytes)
             if frame == NULL:
                 return False
             memcpy(frames + i * self.frame_bytes, frame, self.frame_bytes)
         if self.pieces > 1:
             ow_transpose(leaf, frames, self.frames, self.pieces, self.frame_bytes // self.pieces)
         return True
+
+
+ctypedef struct Assembly:
+    PyObject* column
+    char* leaf
+    const uint32_t* slots
+
+
+cdef assemble_together(list pooled, Py_ssize_t count):
+    """For each `(column, leaves, slots)`, fill `count` leaves from the frames in those slots.
+
+    This goes step by step and not column by column, since a step's columns have frames in common,
+    which are then read or decoded only once.
+    """
+    cdef Py_ssize_t i, nbytes = 0, columns = len(pooled)
+    cdef cnp.ndarray memory = new_vector(columns * sizeof(Assembly), cnp.NPY_UINT8)
+    cdef Assembly* work = <Assembly*>cnp.PyArray_DATA(memory)
+    cdef cnp.ndarray leaves, slots
+    cdef bint is_whole
+    for i in range(columns):
+        column, leaves, slots = pooled[i]
+        work[i].column = <PyObject*>column
+        work[i].leaf = cnp.PyArray_BYTES(leaves)
+        work[i].slots = <uint32_t*>cnp.PyArray_DATA(slots)
+        nbytes += cnp.PyArray_NBYTES(leaves)
+    if nbytes < RELEASE_GIL_FROM:
+        is_whole = assemble_rows(work, columns, count)
+    else:
+        with nogil:
+            is_whole = assemble_rows(work, columns, count)
+    if not is_whole:
+        raise ValueError("the steps are damaged: a compressed frame does not decode")
+
+
+cdef bint assemble_rows(Assembly* work, Py_ssize_t columns, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t row, i
+    for row in range(count):
+        for i in range(columns):
+            if row + PREFETCH_AHEAD < count:
+                (<Column>work[i].column).prefetch(work[i].slots, PREFETCH_AHEAD)
+            if not (<Column>work[i].column).assemble(work[i].leaf, work[i].slots):
+                return False
+            work[i].leaf += (<Column>work[i].column).leaf_bytes
+            work[i].slots += (<Column>work[i].column).frames
+    return True

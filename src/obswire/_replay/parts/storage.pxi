@@ -1,11 +1,5 @@
 # The data of the steps: columns that wrap around together, and the pools that some of them use.
 
-ctypedef struct Assembly:
-    PyObject* column
-    char* leaves
-    const int64_t* positions
-
-
 @cython.final
 cdef class Storage:
     """One column for each leaf of `nest`. The oldest step leaves when any part has no room."""
@@ -55,11 +49,13 @@ cdef class Storage:
         cdef Column column
         cdef cnp.ndarray array
         cdef Py_ssize_t i, count = -1 if batched else 1
+        cdef bint has_none = False
         if len(leaves) != len(self.columns):
             return False
         for i in range(len(self.columns)):
             column = <Column>self.columns[i]
             leaf = leaves[i]
+            has_none |= leaf is None
             if leaf is None or (not batched and column.stage_scalar(leaf)):
                 continue
             leaves[i] = array = column.stage_array(leaf, batched)
@@ -71,13 +67,17 @@ cdef class Storage:
                 count = cnp.PyArray_DIM(array, 0)
         if count < 0:
             return False
-        for i in range(len(self.columns)):
+        self.staged = count
+        return not has_none or self.stage_zeros(leaves)
+
+    cdef bint stage_zeros(self, list leaves) except -1:
+        cdef Column column
+        for i, column in enumerate(self.columns):
             if leaves[i] is None:
-                column = <Column>self.columns[i]
                 if column.is_required:
                     return False
-                leaves[i] = column.stage_zeros(count)
-        self.staged = count
+                leaves[i] = zeros = np.zeros(self.staged * column.leaf_bytes, np.uint8)
+                column.source = cnp.PyArray_BYTES(zeros)
         return True
 
     cdef int reserve(self, Py_ssize_t count) except -1:
@@ -131,14 +131,16 @@ cdef class Storage:
     cdef void evict(self, Py_ssize_t count) noexcept:
         cdef Column column
         cdef Py_ssize_t index, i
-        cdef uint32_t slot
+        cdef const uint32_t* slots
+        cdef uint8_t* uses
         for column in self.pooled:
+            uses = column.pool.slab.uses
             for index in range(count):
+                slots = column.slots(self.ring.position(index))
                 for i in range(column.frames):
-                    slot = column.slots(self.ring.position(index))[i]
-                    column.pool.slab.uses[slot] -= 1
-                    if column.pool.slab.uses[slot] == 0:
-                        column.pool.remove(slot)
+                    uses[slots[i]] -= 1
+                    if uses[slots[i]] == 0:
+                        column.pool.remove(slots[i])
         self.ring.drop(count)
 
     # Reading steps.
@@ -155,18 +157,21 @@ cdef class Storage:
     cdef list gather(self, tuple columns, list positions):
         cdef list arrays = [], pooled = []
         cdef Column column
-        cdef cnp.ndarray at, leaves
-        cdef Py_ssize_t i
+        cdef cnp.ndarray at, leaves, cells
+        cdef Py_ssize_t i, count = 0
         for i in range(len(columns)):
             column, at = <Column?>columns[i], positions[i]
-            leaves = column.new_leaves(at)
+            if i > 0 and cnp.PyArray_SIZE(at) != count:
+                raise ValueError("each column must be read at the same number of steps")
+            count = cnp.PyArray_SIZE(at)
+            cells = leaves = column.new_leaves(at)
             arrays.append(leaves)
-            if column.pool is None:
-                column.cells.gather(cnp.PyArray_BYTES(leaves), int64s(at), cnp.PyArray_SIZE(at))
-            else:
-                pooled.append((column, leaves, at))
+            if column.pool is not None:
+                cells = new_vector(count * column.frames, cnp.NPY_UINT32)
+                pooled.append((column, leaves, cells))
+            column.cells.gather(cnp.PyArray_BYTES(cells), int64s(at), count)
         if pooled:
-            assemble_together(pooled)
+            assemble_together(pooled, count)
             for i in range(len(columns)):
                 if (<Column>columns[i]).is_widened:
                     arrays[i] = arrays[i].astype((<Column>columns[i]).dtype)
@@ -213,39 +218,3 @@ cdef class Storage:
         ring.capacity = capacity
         for column in self.columns:
             column.cells.resize(capacity)
-
-
-cdef assemble_together(list pooled):
-    """Fill the leaves of each `(column, leaves, positions)`, all of which have equally many.
-
-    This goes step by step and not column by column, since a step's columns have frames in common,
-    which are then read or decoded only once.
-    """
-    cdef Py_ssize_t i, nbytes = 0, columns = len(pooled), count = pooled[0][2].size
-    cdef cnp.ndarray memory = new_vector(columns * sizeof(Assembly), cnp.NPY_UINT8)
-    cdef Assembly* work = <Assembly*>cnp.PyArray_DATA(memory)
-    cdef cnp.ndarray leaves, at
-    cdef bint is_whole
-    for i in range(columns):
-        column, leaves, at = pooled[i]
-        if cnp.PyArray_SIZE(at) != count:
-            raise ValueError("each column must be read at the same number of steps")
-        work[i] = Assembly(<PyObject*>column, cnp.PyArray_BYTES(leaves), int64s(at))
-        nbytes += cnp.PyArray_NBYTES(leaves)
-    if nbytes < RELEASE_GIL_FROM:
-        is_whole = assemble_rows(work, columns, count)
-    else:
-        with nogil:
-            is_whole = assemble_rows(work, columns, count)
-    if not is_whole:
-        raise ValueError("the steps are damaged: a compressed frame does not decode")
-
-
-cdef bint assemble_rows(Assembly* work, Py_ssize_t columns, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t row, i
-    for row in range(count):
-        for i in range(columns):
-            if not (<Column>work[i].column).assemble(work[i].leaves, work[i].positions[row]):
-                return False
-            work[i].leaves += (<Column>work[i].column).leaf_bytes
-    return True

@@ -15,7 +15,8 @@ def _c_files(*patterns: str) -> list[str]:
 # Every C file compiles on every platform; those for another system compile to nothing.
 C_SOURCES = {
     "_codec": _c_files("region/copy.c", "region/os_*.c"),
-    "_transport": _c_files("region/*.c", "arena/*.c"),
+    "_memory": _c_files("region/os_*.c"),
+    "_transport": _c_files("region/*.c", "queue/*.c"),
     "_replay": [],  # its .pyx names them
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]

@@ -3,25 +3,31 @@
 import gc
 import mmap
 import multiprocessing
+import os
 import re
 from pathlib import Path
 
 import numpy as np
+import psutil
 import ray
 
-from obswire._keepers.keeper import Pins
+from obswire._keepers.site import OwnHost
 from obswire._transport import native
-from obswire._transport.port import Port
+from obswire._transport.calls import HomeCalls
+from obswire._transport.local import LocalPort
+from obswire._transport.states import Outcome
 from obswire._transport.waiting import Deadline, run
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 
-# The names that `native.die_at` takes.
-STEPS = sorted(
+# The names that `native.die_at` takes. Only a keeper reaches those of a move.
+_ALL_STEPS = sorted(
     step
-    for source in (Path(__file__).parents[1] / "ext" / "arena").glob("*.c")
+    for source in (Path(__file__).parents[1] / "ext").glob("*/*.c")
     for step in re.findall(r'OW_STEP\("(.*?)"\)', source.read_text())
 )
+MOVE_STEPS = [step for step in _ALL_STEPS if step.startswith("move")]
+STEPS = [step for step in _ALL_STEPS if step not in MOVE_STEPS]
 
 
 def message(sender, number, nbytes):
@@ -46,20 +52,40 @@ def assert_adds_up(stats):
     assert stats.sent == stats.received + stats.dropped + stats.lost + stats.queued
 
 
-def attachment_of(channel):
+def joined_to(channel):
     """This process's place in a channel, which it joins if it has not."""
-    run(channel._link.port(Deadline(None), writing=True))
-    return channel._link.attachment()
+    run(channel._connection.join(Deadline(None)))
+    return channel._connection.joined
+
+
+def memory_of(channel):
+    """The Ray object that is the channel's present arena on its own node."""
+    return ray.get(run(channel._home.ask(HomeCalls.arena_ref).answer()).memory)
+
+
+def in_keeper(channel, work):
+    """The result of `work(site)` in the keeper, where `site` serves this channel."""
+    home = channel._home
+    site = home.site
+    return ray.get(home.actor.__ray_call__.remote(lambda keeper: work(keeper._sites[site])))
+
+
+def keeper_of(channel):
+    return psutil.Process(in_keeper(channel, lambda _: os.getpid()))
 
 
 def assert_every_byte_is_free(channel):
     """Only an arena with nothing at all in it has room for three of the largest blocks."""
-    arena = attachment_of(channel).arena
+    arena = joined_to(channel).arena
     leases = [native.Lease(arena) for _ in range(3)]
     try:
         for lease in leases:
-            assert lease.acquire(arena.max_message_size, 0, False, False) is True, "bytes leaked"
-            assert not lease.lendable or lease.keep() is True  # which opens the reserve zone
+            assert lease.acquire(arena.max_message_size, 0, False, False) is Outcome.DONE, (
+                "bytes leaked"
+            )
+            assert (
+                not lease.lendable or lease.keep() is Outcome.DONE
+            )  # which opens the reserve zone
     finally:
         for lease in leases:
             lease.free()
@@ -79,7 +105,7 @@ class Forks:
 
     def __init__(self, channel):
         self._channel, self._processes = channel, []
-        self._memory = ray.get(ray.get(channel._link.keeper.ticket.remote()).memory)
+        self._memory = memory_of(channel)
 
     def __enter__(self):
         return self
@@ -109,11 +135,20 @@ class Forks:
         return code
 
     def _live(self, work, args):
-        port = Port(native.Arena(self._memory), Pins())
+        port = LocalPort(FixedHost(native.Arena(self._memory)))
 
         def own_port(deadline, *, writing):
             yield from ()
             return port
 
-        self._channel._link.port = own_port
+        self._channel._connection.port = own_port
         work(self._channel, *args)
+
+
+class FixedHost(OwnHost):
+    """The host of one arena that never moves, for a process that cannot call a keeper."""
+
+    arena = None
+
+    def __init__(self, arena):
+        self.arena, self.leftovers, self.pins = arena, [], {}

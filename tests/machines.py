@@ -1,11 +1,11 @@
 """One roomy machine for each platform, for tables to vary."""
 
-from obswire._memory.facts import Machine, Space
+from obswire._memory.facts import Machine, Usage
 from obswire._memory.sizing import GiB, KiB
 
 
 def free(nbytes):
-    return Space(total=16 * GiB, free=nbytes)
+    return Usage(total=16 * GiB, free=nbytes)
 
 
 LINUX = Machine("linux", free(10 * GiB), shm=free(8 * GiB))

@@ -1,4 +1,4 @@
-/* All that the arena needs from the operating system. */
+/* All that a region needs from the operating system. */
 #ifndef OW_OS_H
 #define OW_OS_H
 
@@ -31,7 +31,8 @@ OW_API bool ow_os_gate_open(ow_os_gate *gate);
 OW_API void ow_os_gate_close(ow_os_gate *gate);
 /* Sleep if the word still holds `seen`. May return early. */
 OW_API void ow_os_gate_wait(const ow_os_gate *gate, uint32_t seen, uint64_t nanoseconds);
-OW_API void ow_os_gate_wake(const ow_os_gate *gate, uint32_t sleepers);
+OW_API void ow_os_gate_wake_one(const ow_os_gate *gate);
+OW_API void ow_os_gate_wake_all(const ow_os_gate *gate, uint32_t sleepers);
 
 /* A process is its id together with its start time, since ids are reused. */
 OW_API uint32_t ow_os_pid(void);

@@ -21,7 +21,11 @@ void ow_os_gate_wait(const ow_os_gate *gate, uint32_t seen, uint64_t nanoseconds
     syscall(SYS_futex, gate->word, FUTEX_WAIT, seen, &span, NULL, 0);
 }
 
-void ow_os_gate_wake(const ow_os_gate *gate, uint32_t sleepers) {
+void ow_os_gate_wake_one(const ow_os_gate *gate) {
+    syscall(SYS_futex, gate->word, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+void ow_os_gate_wake_all(const ow_os_gate *gate, uint32_t sleepers) {
     (void)sleepers;
     syscall(SYS_futex, gate->word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

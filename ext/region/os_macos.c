@@ -17,7 +17,11 @@ void ow_os_gate_wait(const ow_os_gate *gate, uint32_t seen, uint64_t nanoseconds
     __ulock_wait(COMPARE_AND_WAIT_SHARED, gate->word, seen, microseconds);
 }
 
-void ow_os_gate_wake(const ow_os_gate *gate, uint32_t sleepers) {
+void ow_os_gate_wake_one(const ow_os_gate *gate) {
+    __ulock_wake(COMPARE_AND_WAIT_SHARED, gate->word, 0);
+}
+
+void ow_os_gate_wake_all(const ow_os_gate *gate, uint32_t sleepers) {
     (void)sleepers;
     __ulock_wake(COMPARE_AND_WAIT_SHARED | WAKE_ALL, gate->word, 0);
 }

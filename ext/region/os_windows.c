@@ -19,8 +19,29 @@ static DWORD milliseconds(uint64_t nanoseconds) {
     return (DWORD)((nanoseconds + OW_MILLISECOND - 1) / OW_MILLISECOND);
 }
 
+#ifndef CREATE_WAITABLE_TIMER_HIGH_RESOLUTION
+#define CREATE_WAITABLE_TIMER_HIGH_RESOLUTION 2
+#endif
+#define SHORT_WAIT (100 * OW_MILLISECOND)
+
+/* Wait for `semaphore`, if there is one, or until the time is up. A plain timeout ends on a tick of
+ * the system's clock, up to 16 ms late, so a short wait also gets a high-resolution timer. */
+static void wait_precisely(HANDLE semaphore, uint64_t nanoseconds) {
+    HANDLE handles[2], timer = NULL;
+    DWORD count = 0;
+    if (semaphore) handles[count++] = semaphore;
+    if (nanoseconds && nanoseconds < SHORT_WAIT)
+        timer = CreateWaitableTimerExW(NULL, NULL, CREATE_WAITABLE_TIMER_HIGH_RESOLUTION,
+                                       TIMER_ALL_ACCESS);
+    LARGE_INTEGER due = {.QuadPart = -(LONGLONG)(nanoseconds / 100) - 1}; /* negative: from now */
+    if (timer && SetWaitableTimer(timer, &due, 0, NULL, NULL, FALSE)) handles[count++] = timer;
+    if (count) WaitForMultipleObjects(count, handles, FALSE, milliseconds(nanoseconds));
+    else Sleep(milliseconds(nanoseconds));
+    if (timer) CloseHandle(timer);
+}
+
 void ow_os_yield(void) { SwitchToThread(); }
-void ow_os_nap(uint64_t nanoseconds) { Sleep(milliseconds(nanoseconds)); }
+void ow_os_nap(uint64_t nanoseconds) { wait_precisely(NULL, nanoseconds); }
 
 bool ow_os_gate_open(ow_os_gate *gate) {
     /* "Global" reaches a driver in another login session than the node's. */
@@ -37,12 +58,13 @@ void ow_os_gate_close(ow_os_gate *gate) {
 }
 
 void ow_os_gate_wait(const ow_os_gate *gate, uint32_t seen, uint64_t nanoseconds) {
-    /* If the word has changed, the waker counted us: take our token rather than leave it. */
-    DWORD limit = ow_load32(gate->word) == seen ? milliseconds(nanoseconds) : 0;
-    WaitForSingleObject(gate->handle, limit);
+    /* If the word has changed, the waker counted us, so take our token rather than leave it. */
+    wait_precisely(gate->handle, ow_load32(gate->word) == seen ? nanoseconds : 0);
 }
 
-void ow_os_gate_wake(const ow_os_gate *gate, uint32_t sleepers) {
+void ow_os_gate_wake_one(const ow_os_gate *gate) { ReleaseSemaphore(gate->handle, 1, NULL); }
+
+void ow_os_gate_wake_all(const ow_os_gate *gate, uint32_t sleepers) {
     ReleaseSemaphore(gate->handle, (LONG)sleepers, NULL);
 }
 

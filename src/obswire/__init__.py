@@ -1,8 +1,11 @@
 """Move observations from Ray actors to learners through shared memory."""
 
+import importlib as _importlib
+
 from obswire._api.channel import Channel
 from obswire._api.latest import Latest
 from obswire._api.slot import Slot
+from obswire._api.wait import wait
 from obswire._codec.batch import Batch
 from obswire._errors import (
     Broken,
@@ -48,4 +51,12 @@ __all__ = [
     "safe_capacity",
     "safe_store_size",
     "stack",
+    "wait",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`obswire.rllib` is imported on first use, since it imports RLlib and torch."""
+    if name == "rllib":
+        return _importlib.import_module("obswire.rllib")
+    raise AttributeError(f"module 'obswire' has no attribute {name!r}")

@@ -10,8 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _errors
 from obswire._api.channel import Channel
-from obswire._api.link import Link
 from obswire._codec import native as codec
+from obswire._transport.states import Pattern
 from obswire._transport.waiting import Deadline, Expired, run
 from obswire._units import format_size
 
@@ -26,10 +26,16 @@ class Queue:
 
     Items come out as private, writable copies. The queue lives no longer than its creator.
 
+    Example:
+        >>> queue = Queue(maxsize=100)
+        >>> queue.put({"obs": np.zeros(4)})  # in any task or actor
+        >>> queue.get()["obs"]
+        array([0., 0., 0., 0.])
+
     Args:
         maxsize: The most items that it holds; 0 sets no limit but its memory.
         actor_options: As for Ray's queue. Only a node affinity has any effect.
-        capacity: Its memory, as for a `Channel`. An item may take at least a quarter of it.
+        capacity: Its memory, as for a `Channel`.
     """
 
     def __init__(
@@ -149,34 +155,28 @@ class Queue:
 class _Items(Channel):
     """A channel that is all on one node, so that its order and its size are the same for all."""
 
+    _pattern = Pattern.QUEUE
+
     def __init__(self, capacity: int | str | None, maxsize: int, node: str | None) -> None:
-        self._link = Link.create(
-            "queue",
-            capacity,
-            node,
-            on_full="block",
-            maxsize=maxsize,
-            lends=False,
-            has_outposts=False,
-        )
+        self._create(capacity, node, maxsize=maxsize)
 
     def count(self) -> int:
-        return self._counter("queued")
+        return self._counts().queued
 
     def send_all(self, values: Iterable[Any]) -> None:
-        packets = [codec.pack(value) for value in values]
-        self._link.check_size(max((packet.size for packet in packets), default=0))
+        drafts = [codec.pack(value) for value in values]
+        self._check_size(max((draft.size for draft in drafts), default=0))
         try:
-            run(run(self._link.port(Deadline(None), writing=True)).send_all(packets))
+            run(self._writing(lambda port: port.send_all(drafts), Deadline(None)))
         except Expired:
             raise _errors.Full from None
 
     def receive_all(self, count: int) -> list[Any]:
         try:
-            messages = run(run(self._link.port(Deadline(None), writing=False)).receive_all(count))
+            messages = run(self._reading(lambda port: port.receive_all(count), Deadline(None)))
         except Expired:
             raise _errors.Empty from None
-        return [codec.batch_of(each.lease, each.handles, False).copy() for each in messages]
+        return [codec.batch_of(each.buffer, each.handles, False).copy() for each in messages]
 
 
 def _node_in(actor_options: dict[str, Any]) -> str | None:

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import ray
+from arenas import memory_of
 from samples import assert_same, frame, step
 from support import STORE_SIZE, MiB, eventually
 
 import obswire as ow
+from obswire._transport.states import OnFull, Pattern
 
 
 @ray.remote
@@ -43,9 +45,8 @@ def test_each_senders_messages_arrive_once_and_in_order(channel):
 def test_received_arrays_lie_inside_the_ray_object(channel):
     channel.send(step(3))
     batch = channel.receive()
-    ticket = ray.get(channel._link.keeper.ticket.remote())
-    arena = ray.get(ticket.memory)
-    assert arena.nbytes == channel.capacity == STORE_SIZE // 8
+    arena = memory_of(channel)
+    assert arena.nbytes == channel.stats().capacity and channel.capacity == STORE_SIZE // 8
     assert batch.zero_copy and np.shares_memory(batch["obs"], arena)
     assert channel.capacity / 4 <= channel.max_message_size < channel.capacity
 
@@ -118,7 +119,8 @@ def test_drop_oldest_keeps_the_newest_and_counts(cluster, limits):
         assert channel.stats().dropped == 100 - len(kept)
 
 
-def test_the_largest_message_fits_and_a_larger_one_is_refused(channel):
+def test_the_largest_message_fits_and_a_larger_one_is_refused(cluster):
+    channel = ow.Channel(4 * MiB)
     channel.send(np.ones(0, "u1"))
     overhead = channel.receive().nbytes
     room = (channel.max_message_size - overhead) // 64 * 64
@@ -260,7 +262,7 @@ def test_an_arena_of_another_layout_is_refused_by_name():
 
     memory = np.frombuffer(codec.private_buffer(MiB), "u1")
     memory[:] = 0
-    native.format_arena(memory, 1, "block", 0)
+    native.format_arena(memory, 1, Pattern.CHANNEL, OnFull.BLOCK, 0)
     memory[8] = 99
     with pytest.raises(ow.Broken, match=r"layout version 99.*same obswire release"):
         native.Arena(memory)

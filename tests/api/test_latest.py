@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import ray
+from arenas import keeper_of
 from support import MiB, eventually
 
 import obswire as ow
@@ -68,7 +68,7 @@ def test_layers_are_copied_once_and_a_kept_statistic_keeps_none_of_them(latest):
 
 def test_asking_for_news_makes_no_ray_call(latest):
     latest.publish("weights")
-    keeper = psutil.Process(ray.get(latest._link.keeper.ticket.remote()).keeper_process[0])
+    keeper = keeper_of(latest)
     keeper.suspend()
     try:
         with pytest.raises(ow.Empty):

@@ -7,18 +7,16 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import ray
+from arenas import keeper_of
 from samples import assert_same, frame
 from support import MiB, eventually, run_program
 
 import obswire as ow
-from obswire._transport.stats import live_channels
-
-
-def keeper_of(channel):
-    return psutil.Process(ray.get(channel._link.keeper.__ray_call__.remote(lambda _: os.getpid())))
+from obswire._keepers.pool import live_channels
 
 
 def test_what_an_actor_sent_outlives_it(channel):
@@ -41,14 +39,13 @@ def test_a_channel_ends_with_its_last_handle_but_its_views_do_not(cluster):
     free = ow.safe_capacity()
     channel = ow.Channel()
     channel.close_after([])
-    keeper = keeper_of(channel)
-    assert channel._link.address.settings.name in live_channels()
     other = ow.Channel()
     other.send(frame(1))
-    view, other_keeper = other.receive().value, keeper_of(other)
+    view, ids = other.receive().value, {channel._settings.id, other._settings.id}
+    assert ids <= live_channels().keys()
     del channel, other
     gc.collect()
-    assert not psutil.wait_procs([keeper, other_keeper], timeout=30)[1]
+    eventually(lambda: not ids & live_channels().keys())
     assert_same(view, frame(1))
     del view
     eventually(lambda: ow.safe_capacity() >= free)
@@ -83,31 +80,47 @@ def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
 
 
 @pytest.mark.slow
-def test_fifty_channels_leave_nothing_behind(cluster):
-    def use_one(_=None):
-        with ow.Channel(8 * MiB) as channel:
-            channel.send(frame())
-            channel.receive().release()
-            return keeper_of(channel)
+def test_a_thousand_channels_leave_nothing_behind(cluster):
+    def use_one(number):
+        channel = ow.Channel()
+        channel.send(frame())
+        channel.receive().release()
+        if number % 2:  # the others are merely dropped
+            channel.destroy()
 
-    use_one()
-    me = psutil.Process()
-    count_open = me.num_handles if os.name == "nt" else me.num_fds
-    free, opened = ow.safe_capacity(), count_open()
+    def settle():
+        gc.collect()
+        eventually(lambda: not live_channels() and ow.safe_capacity() >= free, within=30)
+        opened = (each.num_handles() if os.name == "nt" else each.num_fds() for each in processes)
+        return np.array([sum(opened), *(private_bytes(each) for each in processes)])
+
+    with ow.Channel() as first:
+        processes = [psutil.Process(), keeper_of(first)]
+    free, actors = ow.safe_capacity(), living_actors()
     with ThreadPoolExecutor(3) as pool:
-        keepers = list(pool.map(use_one, range(50)))
-    assert not psutil.wait_procs(keepers, timeout=30)[1]
-    assert not live_channels()
-    eventually(lambda: ow.safe_capacity() >= free)
-    # Ray 2.49 keeps a socket for each dead actor that lent it a ref, and 2.61 does not.
-    rays_own = 50 if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61) else 0
-    eventually(lambda: count_open() <= opened + rays_own + 2, within=90)
+        list(pool.map(use_one, range(100)))
+        before = settle()
+        list(pool.map(use_one, range(900)))
+    opened, *grown = settle() - before
+    assert opened <= 4 and max(grown) < 12 * MiB
+    assert living_actors() <= actors
+
+
+def private_bytes(process):
+    """Its memory, less the pages of Ray's store that it has touched."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def living_actors():
+    return {key for key, actor in ray._private.state.actors().items() if actor["State"] != "DEAD"}
 
 
 PRELUDE = """
 import threading, time
 import numpy as np, psutil, pytest, ray
 import obswire as ow
+from arenas import memory_of
 from samples import assert_same, frame
 from support import STORE_SIZE, eventually
 def start(**options):
@@ -211,7 +224,9 @@ def test_one_cpu_is_enough_and_exit_is_clean():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="attaches a second driver to the shared Ray")
-def test_a_driver_that_has_left_writes_no_more(channel):
+def test_a_driver_that_has_left_writes_no_more(cluster):
+    channel = ow.Channel(12 * MiB)
+
     @ray.remote(num_cpus=0)
     class Lender:
         def __init__(self, channel):
@@ -227,10 +242,10 @@ def test_a_driver_that_has_left_writes_no_more(channel):
         import hashlib, sys
         ray.init(sys.argv[1], namespace="tests")
         channel = ray.get(ray.get_actor("lender").lend.remote())
-        arena = ray.get(ray.get(channel._link.keeper.ticket.remote()).memory)
         for number in range(2):
             channel.send(frame(number))
         batch, view = channel.receive(), channel.receive().value
+        arena = memory_of(channel)
 
         def flood():
             with pytest.raises(ow.Broken):

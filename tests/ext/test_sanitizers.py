@@ -1,4 +1,4 @@
-"""The C core's many-thread stress test, in tests/stress, under the compilers' sanitizers."""
+"""The C core's many-thread stress test, in the folder `stress`, under the compilers' sanitizers."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 STRESS = Path(__file__).parent / "stress"
-CORE = Path(__file__).parents[2] / "ext" / "arena"
+CORE = Path(__file__).parents[2] / "ext" / "queue"
 FLAGS = ["-std=c11", "-O1", "-g", "-pthread", "-D_GNU_SOURCE=", "-fno-sanitize-recover=all"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"]
 SEED, MESSAGES = 1, 1000

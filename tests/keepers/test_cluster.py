@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from arenas import in_keeper, joined_to
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from samples import assert_same, frame, step
@@ -111,7 +112,7 @@ def test_a_full_channel_blocks_far_senders_and_a_close_waits_for_them(far):
         stats = channel.stats()
         assert stats.queued == count and channel.capacity < stats.queued_bytes
         assert stats.queued_bytes <= 2 * channel.capacity + channel.max_message_size
-        name, expected = channel._link.address.settings.name, channel.max_message_size
+        name, expected = channel._settings.id, channel.max_message_size
         assert admitted(name) == ray.get(far(admitted, name)) == [(4 * MiB, expected)]
         channel.close()
         assert [batch[0] for batch in channel] == list(range(count))
@@ -230,11 +231,11 @@ def test_a_queue_has_one_size_and_order_for_all_nodes(far):
 def test_a_killed_outpost_is_replaced_while_its_parcels_still_wait(far, far_node):
     def fill(channel):
         send_until_full(channel, np.zeros(120_000, "u1"))
-        return channel._link.attachment().keeper_process[0]
+        return joined_to(channel).keeper_process[0]
 
     with ow.Channel(4 * MiB) as channel:
         psutil.Process(ray.get(far(fill, channel))).kill()
-        eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)))
+        eventually(lambda: ray.get(far(lambda c: not c._connection.arena.is_attached, channel)))
         ray.get(far(lambda channel: channel.send((-1, np.zeros(1_250_000, "u1"))), channel))
         channel.close()
         *before, after = (batch[0] for batch in channel)
@@ -249,9 +250,11 @@ def test_an_outpost_whose_relay_fails_is_replaced(far, far_node):
     with ow.Channel() as channel:
         ray.get(far(send_messages, channel, 1))
         channel.receive(timeout=30)
-        ray.get(channel._link.keeper.__ray_call__.remote(break_relay))
+        in_keeper(channel, break_relay)
         ray.get(far(send_messages, channel, 1))
-        eventually(lambda: ray.get(far(lambda c: c._link.attachment() is None, channel)), within=30)
+        eventually(
+            lambda: ray.get(far(lambda c: not c._connection.arena.is_attached, channel)), within=30
+        )
         ray.get(far(lambda channel: channel.send("again"), channel))
         assert channel.receive(timeout=30).value == "again"
 

@@ -1,33 +1,32 @@
 """The figures as Ray metrics."""
 
 import pytest
-import ray
+from arenas import in_keeper
 from support import eventually, run_program
 
 
 def test_the_keeper_sets_a_gauge_for_each_number(channel):
-    def record_gauges(keeper):
+    def record_gauges(site):
         from ray.util.metrics import Gauge
 
-        keeper.recorded, set_gauge = {}, Gauge.set
+        site.recorded, set_gauge = {}, Gauge.set
 
         def set_and_record(gauge, value, tags):
             set_gauge(gauge, value, tags)
-            keeper.recorded[gauge.info["name"], tags["channel"]] = value
+            site.recorded[gauge.info["name"], tags["channel"]] = value
 
         Gauge.set = set_and_record
 
     def recorded():
-        return ray.get(in_keeper.remote(lambda keeper: keeper.recorded))
+        return in_keeper(channel, lambda site: site.recorded)
 
-    in_keeper = channel._link.keeper.__ray_call__
-    ray.get(in_keeper.remote(record_gauges))
+    in_keeper(channel, record_gauges)
     with pytest.raises(ValueError, match="interval"):
         channel.export_metrics("rollouts", interval=0)
     channel.export_metrics("rollouts", interval=0.05)
     channel.send(1)
     eventually(lambda: recorded().get(("obswire_sent", "rollouts")) == 1)
-    assert recorded()["obswire_capacity", "rollouts"] == channel.capacity
+    assert recorded()["obswire_capacity", "rollouts"] == channel.stats().capacity
 
 
 @pytest.mark.own_ray

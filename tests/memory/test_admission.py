@@ -40,9 +40,9 @@ def is_empty():
     return True
 
 
-@pytest.mark.parametrize(("asked", "size"), [(None, STORE_SIZE // 8), (MIN_CAPACITY,) * 2])
-def test_an_arena_is_zeroed_and_counts_while_any_slice_of_it_lives(name, asked, size):
-    ref, view = allocate(name, asked)
+@pytest.mark.parametrize("size", [STORE_SIZE // 8, MIN_CAPACITY])
+def test_an_arena_is_zeroed_and_counts_while_any_slice_of_it_lives(name, size):
+    ref, view = allocate(name, size)
     assert view.nbytes == size
     assert not view.any()
     assert ray.get(ref).ctypes.data == view.ctypes.data

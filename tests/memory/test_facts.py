@@ -9,7 +9,7 @@ import ray
 from support import STORE_SIZE, MiB, eventually
 
 from obswire import _ray
-from obswire._memory.facts import Space, Store
+from obswire._memory.facts import Store, Usage
 from obswire._memory.machine import available_memory, cgroup_space, measure_machine
 from obswire._memory.store import measure_store
 
@@ -20,9 +20,9 @@ V1_CPU = "34 25 0:29 /docker/c1 /sys/fs/cpu rw - cgroup cgroup rw,cpu"
 CGROUPS = {
     "none": ("", "", {}, None),
     "v2 without a limit": ("0::/", V2, {"memory.max": "max", "memory.current": 5}, None),
-    "v2": ("0::/", V2, {"memory.max": 1000, "memory.current": 300}, Space(1000, 700)),
-    "v2 throttled": ("0::/", V2, {"memory.max": 1000, "memory.high": 800}, Space(800, 800)),
-    "v2 over its limit": ("0::/", V2, {"memory.high": 80, "memory.current": 90}, Space(80, 0)),
+    "v2": ("0::/", V2, {"memory.max": 1000, "memory.current": 300}, Usage(1000, 700)),
+    "v2 throttled": ("0::/", V2, {"memory.max": 1000, "memory.high": 800}, Usage(800, 800)),
+    "v2 over its limit": ("0::/", V2, {"memory.high": 80, "memory.current": 90}, Usage(80, 0)),
     "v2 with cached files": (
         "0::/",
         V2,
@@ -31,26 +31,26 @@ CGROUPS = {
             "memory.current": 900,
             "memory.stat": "shmem 50\ninactive_file 400\nactive_file 100",
         },
-        Space(1000, 600),
+        Usage(1000, 600),
     ),
     "v2 in a pod that siblings fill": (
         "0::/pod/app",
         V2,
         {"pod/app/memory.max": 1000, "pod/memory.max": 2000, "pod/memory.current": 1900},
-        Space(1000, 100),
+        Usage(1000, 100),
     ),
     "v1 in a container": (
         "5:cpu:/docker/c1\n4:memory:/docker/c1",
         f"{V1_CPU}\n{V1}",
         {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 300},
-        Space(1000, 700),
+        Usage(1000, 700),
     ),
     "v1 without a limit": ("4:memory:/docker/c1", V1, {"memory.limit_in_bytes": 2**63}, None),
     "v1 under a hidden parent": (
         "4:memory:/elsewhere",
         V1,
         {"memory.limit_in_bytes": 2**63, "memory.stat": "hierarchical_memory_limit 500"},
-        Space(500, 500),
+        Usage(500, 500),
     ),
 }
 

@@ -8,7 +8,8 @@ import pytest
 from support import eventually
 
 from obswire._memory.facts import Arena
-from obswire._memory.ledger import Entry, Ledger, remove, start_time
+from obswire._memory.ledger import Entry, Ledger, remove
+from obswire._memory.native import this_process
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_an_arena_counts_once_and_until_its_last_holder_lets_go(ledger):
 
 def test_a_killed_process_holds_nothing_even_as_a_zombie(ledger, tmp_path):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
-        ledger.add(Entry("keeper", "a", 100, pid=child.pid, started=start_time(child.pid)))
+        ledger.add(Entry("keeper", "a", 100, pid=child.pid, started=0))
         assert ledger.arenas()[0].keeper == child.pid
         child.kill()
         eventually(lambda: not ledger.arenas())
@@ -39,7 +40,7 @@ def test_a_killed_process_holds_nothing_even_as_a_zombie(ledger, tmp_path):
 
 
 def test_a_later_process_with_the_same_pid_holds_nothing(ledger):
-    ledger.add(Entry("keeper", "a", 100, started=start_time(os.getpid()) - 1))
+    ledger.add(Entry("keeper", "a", 100, started=this_process()[1] - 1))
     assert ledger.arenas() == ()
 
 

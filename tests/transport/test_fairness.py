@@ -23,11 +23,12 @@ from support import MiB, eventually
 import obswire as ow
 from obswire._codec import native as codec
 from obswire._transport import native
+from obswire._transport.states import OnFull, Outcome, Pattern
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 forking = pytest.mark.skipif(not CAN_FORK, reason="so many processes must be forked")
 
-PATIENCE, LAPSE = 0.001, 2.0  # as in ext/arena/line.c
+PATIENCE, LAPSE = 0.001, 2.0  # as in ext/queue/line.c
 
 
 # ---- The line of blocked senders, one attempt at a time ----
@@ -37,7 +38,7 @@ def smallest_arena(on_full="block"):
     """An arena in private memory."""
     memory = np.frombuffer(codec.private_buffer(64 * 1024), np.uint8)
     memory[:] = 0
-    native.format_arena(memory, int.from_bytes(os.urandom(7)), on_full, 0)
+    native.format_arena(memory, int.from_bytes(os.urandom(7)), Pattern.CHANNEL, OnFull(on_full), 0)
     return native.Arena(memory)
 
 
@@ -47,12 +48,12 @@ def acquire(lease, size):
 
 def try_to_queue(arena, size):
     lease = native.Lease(arena)
-    return acquire(lease, size) is True and lease.commit(0)
+    return acquire(lease, size) is Outcome.DONE and lease.commit(0) is Outcome.DONE
 
 
 def take(arena):
     lease = native.Lease(arena)
-    assert lease.take(False) is True
+    assert lease.take(False) is Outcome.DONE
     return lease
 
 
@@ -68,7 +69,7 @@ def test_room_is_saved_up_for_the_sender_at_the_front():
     while try_to_queue(arena, 1024):
         pass
     large = native.Lease(arena)
-    while acquire(large, arena.max_message_size) is not True:
+    while acquire(large, arena.max_message_size) is not Outcome.DONE:
         time.sleep(2 * PATIENCE)
         take(arena).free()
         assert not try_to_queue(arena, 1024)
@@ -80,14 +81,14 @@ def test_a_sender_that_stopped_in_line_loses_its_turn_and_may_come_back():
     while try_to_queue(arena, 1024):
         pass
     stopped, running, large = native.Lease(arena), native.Lease(arena), arena.max_message_size
-    assert acquire(stopped, 1024) is not True
+    assert acquire(stopped, 1024) is not Outcome.DONE
     time.sleep(LAPSE + 0.1)
 
     wait = acquire(running, large)
     take(arena).free()
     assert has_rung(wait)
     running.free()
-    assert acquire(stopped, 1024) is True
+    assert acquire(stopped, 1024) is Outcome.DONE
 
 
 def test_a_message_put_back_wakes_a_sender_that_can_drop_it():
@@ -95,24 +96,24 @@ def test_a_message_put_back_wakes_a_sender_that_can_drop_it():
     large, sender = arena.max_message_size, native.Lease(arena)
     being_copied = [native.Lease(arena), native.Lease(arena)]
     for lease in being_copied:
-        assert try_to_queue(arena, large) and lease.take(True) is True
+        assert try_to_queue(arena, large) and lease.take(True) is Outcome.DONE
     wait = acquire(sender, large)
-    assert being_copied[0].put_back() is True
+    assert being_copied[0].put_back() is Outcome.DONE
     assert has_rung(wait)
-    assert acquire(sender, large) is True
+    assert acquire(sender, large) is Outcome.DONE
 
 
 def test_senders_and_receivers_together_cannot_keep_every_descriptor():
     arena = smallest_arena()
     slots = []
-    while acquire(slot := native.Lease(arena), 64) is True and slot.lendable:
+    while acquire(slot := native.Lease(arena), 64) is Outcome.DONE and slot.lendable:
         slots.append(slot)
     slot.free()
     batches = []
     while try_to_queue(arena, 64) and (batch := take(arena)).lendable:
         batches.append(batch)
     del batch
-    assert all(slot.keep() is True for slot in slots)
+    assert all(slot.keep() is Outcome.DONE for slot in slots)
     assert try_to_queue(arena, 64)
 
 

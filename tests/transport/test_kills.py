@@ -15,15 +15,20 @@ from arenas import (
     STEPS,
     assert_adds_up,
     assert_every_byte_is_free,
-    attachment_of,
     drain,
     identify,
+    in_keeper,
+    joined_to,
     message,
 )
 from support import MiB, eventually
 
 import obswire as ow
+from obswire._codec.native import pack
+from obswire._memory.native import is_alive
 from obswire._transport import native
+from obswire._transport.calls import HomeCalls
+from obswire._transport.messages import Encoded
 
 pytestmark = pytest.mark.slow
 
@@ -127,8 +132,8 @@ def process(victim):
 
 
 def assert_is_cleared_away(channel, process):
-    arena = attachment_of(channel).arena
-    eventually(lambda: not native.is_alive(process.pid, 0))
+    arena = joined_to(channel).arena
+    eventually(lambda: not is_alive(process.pid, 0))
     eventually(lambda: not arena.has_peer(process.pid), within=COMES_BACK_WITHIN)
     stats = channel.stats()
     assert stats.held == stats.busy_bytes == 0
@@ -198,7 +203,7 @@ def test_death_at_a_step(channel, victim, process, step):
 
 
 def test_death_while_joining(channel, victim, process):
-    if attachment_of(channel).arena.has_peer(process.pid):
+    if joined_to(channel).arena.has_peer(process.pid):
         process.kill()
         assert_is_cleared_away(channel, process)
         process = psutil.Process(ray.get(victim.pid.remote()))
@@ -219,11 +224,11 @@ def has_the_lock(census):
 
 
 def pause_when(is_there, channel, process):
-    arena = attachment_of(channel).arena
+    arena = joined_to(channel).arena
 
     def is_there_after(seconds):
         time.sleep(seconds)
-        return is_there(arena.census(False))
+        return is_there(native.census(arena, False))
 
     def try_once():
         process.suspend()
@@ -283,13 +288,12 @@ def test_a_paused_process_is_never_taken_for_dead(channel, victim, process, is_t
 
 
 def kill_from_outside(channel):
-    psutil.Process(attachment_of(channel).keeper_process[0]).kill()
+    psutil.Process(joined_to(channel).keeper_process[0]).kill()
 
 
 def kill_with_the_lock(channel):
-    keeper = channel._link.keeper
-    ray.get(keeper.__ray_call__.remote(lambda _: native.die_at("receive: locked")))
-    keeper.receive.remote()
+    in_keeper(channel, lambda _: native.die_at("send: locked"))
+    channel._home.ask(HomeCalls.send, Encoded.of(pack(None)), 0)
 
 
 @pytest.mark.parametrize("kill", [kill_from_outside, kill_with_the_lock])
@@ -314,9 +318,9 @@ def test_the_death_of_the_keeper_wakes_everyone_and_spares_views(cluster, kill):
 def test_the_death_of_the_creator_ends_the_channel_and_spares_views(victim, process):
     channel = ray.get(victim.create.remote())
     kept = channel.receive().value
-    keeper_process = attachment_of(channel).keeper_process
+    keeper_process = joined_to(channel).keeper_process
     process.kill()
     with pytest.raises(ow.Broken, match="the process that created it ended"):
         channel.receive(timeout=30)
-    assert not native.is_alive(*keeper_process)
+    assert not is_alive(*keeper_process)
     assert identify(kept) == (VICTIM, 0)

@@ -3,24 +3,28 @@
 import asyncio
 import contextlib
 import operator
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any, Literal
+import pickle
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 import ray
 
 from obswire._api.handle import Handle
-from obswire._api.link import Link
 from obswire._api.reservation import Reservation, measure_model
 from obswire._api.slot import Slot
-from obswire._codec import native as codec
 from obswire._codec.batch import Batch
+from obswire._codec.native import batch_of, pack
 from obswire._errors import Broken, Closed, Empty, Full
 from obswire._transport import native
-from obswire._transport.port import Message, Port
-from obswire._transport.proxy import RemotePort
+from obswire._transport.calls import HomeCalls
+from obswire._transport.messages import Message
+from obswire._transport.port import Port
+from obswire._transport.states import Moved, OnFull, Pattern
 from obswire._transport.stats import Stats
-from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
+from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
+
+T = TypeVar("T")
 
 
 class Channel(Handle):
@@ -30,18 +34,28 @@ class Channel(Handle):
     channel lives no longer than the process that created it. Like `ray.put`, creating one starts
     Ray if need be.
 
+    Example:
+        >>> with ow.Channel() as channel:
+        ...     channel.close_after([act.remote(channel) for _ in range(4)])  # these call `send`
+        ...     for batch in channel:
+        ...         learn(batch.value)
+
     Args:
         capacity: Bytes to take from the object store on each node that sends, or a string such as
-            "256MiB". The default is an eighth of the store, at most 256 MiB.
+            "256MiB". By default it takes 1 MiB, and grows and shrinks with its backlog, up to an
+            eighth of the store or 256 MiB; and further if one message needs that.
         maxsize: The most messages that may be queued on each node.
         on_full: "block" has `send` wait. "drop_oldest" has it drop queued messages, and count them.
         near: A node id or an actor: where the receiver is. The default is this process's node.
+        name: Lets any task or driver in this Ray namespace find it with `Channel.named`.
 
     Raises:
         CapacityError: The store cannot safely hold that capacity.
+        ValueError: The name is taken.
     """
 
     __module__ = "obswire"
+    _pattern = Pattern.CHANNEL
 
     def __init__(
         self,
@@ -50,12 +64,11 @@ class Channel(Handle):
         maxsize: int | None = None,
         on_full: Literal["block", "drop_oldest"] = "block",
         near: Any = None,
+        name: str | None = None,
     ) -> None:
         if on_full not in ("block", "drop_oldest"):
             raise ValueError(f'on_full={on_full!r} must be "block" or "drop_oldest".')
-        limit = _checked_maxsize(maxsize)
-        self._link = Link.create("channel", capacity, near, on_full=on_full, maxsize=limit)
-        self._is_creator = True
+        self._create(capacity, near, name, OnFull(on_full), _checked_maxsize(maxsize))
 
     # ---- Sending ----
 
@@ -67,20 +80,22 @@ class Channel(Handle):
 
         Raises:
             Full: There was no room within `timeout` seconds. None waits, and 0 does not.
-            TooLarge: The message is over `max_message_size`.
+            TooLarge: The message is too large for the channel's capacity, or for the object store.
             TypeError: Part of the value cannot be pickled.
             Closed: The channel was closed.
             Broken: The channel is gone.
         """
-        packet = self._outbox.send(value, timeout)
-        if packet is not None:
-            run(self._send(packet, Deadline(timeout)))
+        draft = self._outbox.send(value, timeout)
+        if draft is not None:
+            run(self._send(draft, Deadline(timeout)))
 
     async def send_async(self, value: Any, *, timeout: float | None = None) -> None:
         """`send`, without blocking the event loop. If it is cancelled, nothing was sent."""
         deadline = Deadline(timeout)
         await asyncio.sleep(0)
-        await run_async(self._send(codec.pack(value), deadline))
+        draft = pack(value)
+        if draft.size >= LONG_COPY or not self._outbox.offer(draft):
+            await run_async(self._send(draft, deadline))
 
     @contextlib.contextmanager
     def reserve(self, like: Any, *, timeout: float | None = None) -> Iterator[Slot]:
@@ -106,30 +121,31 @@ class Channel(Handle):
         finally:
             reservation.discard()
 
-    def _send(self, message: Message, deadline: Deadline) -> Steps[Any]:
+    def _send(self, message: Message, deadline: Deadline) -> Steps[int]:
         return self._write(message, deadline, lambda port: port.send(message, deadline))
 
-    def _write(self, message: Message, deadline: Deadline, work: Any) -> Steps[Any]:
-        def remember_port(port: Port | RemotePort) -> Any:
-            if isinstance(port, Port):
-                self._outbox = port.arena
-            return work(port)
-
-        self._link.check_size(message.size)
+    def _write(
+        self, message: Message, deadline: Deadline, work: Callable[[Port], Steps[T]]
+    ) -> Steps[T]:
+        self._check_size(message.size)
         try:
-            return (yield from self._link.through_port(deadline, remember_port, writing=True))
+            return (yield from self._writing(work, deadline))
         except Expired:
             raise self._full(message, deadline) from None
 
     def _full(self, message: Message, deadline: Deadline) -> Full:
-        state = ""
-        with contextlib.suppress(Broken):
-            arena, maxsize = self._outbox, self._link.address.settings.maxsize
-            state = f": {arena.queued:,} messages ({format_size(arena.queued_bytes)}) are queued"
+        capacity, state = self.capacity, ""
+        with contextlib.suppress(Broken, Moved):
+            arena, maxsize = self._outbox, self._settings.maxsize
+            capacity, queued = arena.capacity, arena.queued
+            state = f": {queued:,} messages ({format_size(arena.queued_bytes)}) are queued"
             state += f", and maxsize is {maxsize:,}" if maxsize else ""
+            is_small = capacity < self.capacity or message.size > arena.max_message_size
+            if is_small and not 0 < maxsize <= queued:
+                state += ", and the object store has no room for it to grow"
         return Full(
             f"There was no room for {format_size(message.size)} within {deadline.timeout:g} s in "
-            f"this channel of {format_size(self.capacity)}{state}. Nothing was sent. Receive "
+            f"this channel of {format_size(capacity)}{state}. Nothing was sent. Receive "
             'faster, allow a longer `timeout`, or use on_full="drop_oldest".'
         )
 
@@ -167,30 +183,46 @@ class Channel(Handle):
             batch.release()
 
     def _receive(self, deadline: Deadline, writable: bool) -> Steps[Batch]:
+        received = yield from self._read(deadline, lambda port: port.receive(deadline))
+        return batch_of(received.buffer, received.handles, writable)
+
+    def _read(self, deadline: Deadline, work: Callable[[Port], Steps[T]]) -> Steps[T]:
         try:
-            port = yield from self._link.port(deadline, writing=False)
-            if isinstance(port, Port):
-                self._inbox = port.arena
-            try:
-                received = yield from port.receive(deadline)
-            except Closed:
-                yield from self._link.raise_if_failed(port)
-                raise
+            return (yield from self._reading(work, deadline))
         except Expired:
             raise Empty(
                 f"Nothing arrived within {deadline.timeout:g} s, and the channel is still open. "
                 "Allow a longer `timeout`, or see whether senders are running in `channel.stats()`."
             ) from None
-        return codec.batch_of(received.lease, received.handles, writable)
+        except Closed:
+            failure = yield from self._reading(lambda port: port.failure(), Deadline(None))
+            if not failure:
+                raise
+        text, pickled = pickle.loads(failure)
+        cause = None
+        with contextlib.suppress(Exception):  # its class may be one that this process lacks
+            cause = pickle.loads(pickled)
+        raise Broken(
+            f"The channel was closed because a task given to `close_after` failed. All that "
+            f"was sent before has been received. The task's error:\n{text}"
+        ) from cause
 
     # ---- Ending, and diagnosis ----
 
-    def close_after(self, refs: ray.ObjectRef | Iterable[ray.ObjectRef]) -> None:
+    def close_after(
+        self,
+        refs: ray.ObjectRef | Iterable[ray.ObjectRef],
+        *,
+        on_failure: Literal["break", "ignore"] = "break",
+    ) -> None:
         """Close the channel when these Ray tasks have all ended. It can be called once.
 
         At the first failure, receivers get what was sent and then `Broken`, caused by that task's
-        error. A program that restarts its actors should call `close` instead.
+        error. With on_failure="ignore", a failed task counts as ended, and the others go on. A
+        program that restarts its actors should call `close` instead.
         """
+        if on_failure not in ("break", "ignore"):
+            raise ValueError(f'on_failure={on_failure!r} must be "break" or "ignore".')
         is_one = isinstance(refs, ray.ObjectRef | ray.ObjectRefGenerator)
         tasks = [refs] if is_one else list(refs)
         for task in tasks:
@@ -199,13 +231,12 @@ class Channel(Handle):
                     f"`close_after` takes object refs, not a {type(task).__name__}. Give it the "
                     "results of `.remote()` calls to functions that return rather than yield."
                 )
-        if not run(self._link.ask("close_after", tasks)):
+        if not run(self._home.ask(HomeCalls.close_after, tasks, on_failure == "ignore").answer()):
             raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
 
     def stats(self) -> Stats:
         """The channel's figures, over all nodes. This asks the keeper, so it takes a Ray call."""
-        stats: Stats = run(self._link.ask("stats"))
-        return stats
+        return run(self._home.ask(HomeCalls.stats).answer())
 
     def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
         """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
@@ -214,7 +245,7 @@ class Channel(Handle):
         """
         if not 0 < interval < float("inf"):
             raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
-        run(self._link.ask("export_metrics", str(name), float(interval)))
+        run(self._home.ask(HomeCalls.export_metrics, str(name), float(interval)).answer())
 
 
 def _checked_maxsize(maxsize: Any) -> int:

@@ -1,65 +1,186 @@
 """What `Channel` and `Latest` have in common."""
 
 import contextlib
-from typing import Self
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeVar
 
-from obswire._api.link import Link
-from obswire._errors import Broken
+import ray
+
+from obswire import _ray
+from obswire._errors import Broken, Closed, TooLarge
+from obswire._keepers import names, pool
+from obswire._keepers.keeper import POOL
+from obswire._memory import sizing
+from obswire._ray.tether import Tether
 from obswire._transport import native
-from obswire._transport.proxy import RemotePort
-from obswire._transport.waiting import Deadline, run
-from obswire._units import format_size
+from obswire._transport.address import Address, Settings
+from obswire._transport.calls import HomeCalls, KeeperClient, Request
+from obswire._transport.connection import Connection
+from obswire._transport.port import NO_ARENA, Counts, Port
+from obswire._transport.sleeping import Nap
+from obswire._transport.states import Fate, Flag, Moved, OnFull, Pattern
+from obswire._transport.waiting import Deadline, Expired, Get, Steps, run
+from obswire._units import exact_size, format_size, parse_size
+
+T = TypeVar("T")
+
+_DESTROY_PATIENCE = 5.0
 
 
 class Handle:
     """A picklable handle, whose creator's `with` block destroys what it stands for."""
 
-    _link: Link
+    _pattern: ClassVar[Pattern]
+    _connection: Connection
+    _tether: Tether | None
     _is_creator = False
-    # The arenas that the extension tries first, without any Python.
-    _outbox = _inbox = native.Arena()
+    # The arenas in which the extension tries each call first, without any Python.
+    _outbox = _inbox = NO_ARENA
 
-    def __getstate__(self) -> Link:
-        return self._link
+    def _create(
+        self,
+        capacity: int | str | None,
+        near: Any = None,
+        name: str | None = None,
+        on_full: OnFull = OnFull.BLOCK,
+        maxsize: int = 0,
+    ) -> None:
+        size = 0 if capacity is None else _checked_capacity(capacity)
+        if name is not None:
+            _check_name(name)
+        _ray.ensure_started()
+        unique = f"{self._pattern.value}-{secrets.token_hex(6)}"
+        settings = Settings(unique, self._pattern, size, not size, on_full, maxsize, name)
+        namespace = "" if name is None else ray.get_runtime_context().namespace
 
-    def __setstate__(self, link: Link) -> None:
-        self._link = link
+        def open_home(keeper: Any) -> Request[tuple[Address, Tether] | None]:
+            return Request(keeper.open_home.remote(settings, namespace))
+
+        _, opened = run(POOL.open(_ray.node_near(near), open_home))
+        if opened is None:
+            raise ValueError(
+                f"The name {name!r} is taken in the Ray namespace {namespace!r}. Choose another, "
+                f"or use `{type(self).__name__}.named({name!r})` to reach the one that has it."
+            )
+        self.__setstate__((*opened, None))
+        self._is_creator = True
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """A handle to the living one that was given this `name` in this job's Ray namespace.
+
+        Example:
+            >>> channel = ow.Channel(name="rollouts")  # in the learner
+            >>> ow.Channel.named("rollouts").send(1)  # in any task, actor or driver
+
+        Raises:
+            ValueError: There is none of this name and this class.
+        """
+        _check_name(name)
+        _ray.ensure_started()
+        namespace = ray.get_runtime_context().namespace
+        holder = names.holder_of(names.key(namespace, name))
+        found = None
+        if holder is not None and (keeper := pool.find(holder.keeper)) is not None:
+            with contextlib.suppress(Broken):
+                request = Request[tuple[Address, Tether]](keeper.address_of.remote(holder.channel))
+                found = run(request.answer())
+        if found is None:
+            raise ValueError(
+                f"Nothing is named {name!r} in the Ray namespace {namespace!r}. Create it first, "
+                "keep a handle to it, and give all drivers the same `ray.init(namespace=...)`."
+            )
+        if (pattern := found[0].settings.pattern) is not cls._pattern:
+            kind = pattern.value.title()
+            raise ValueError(f"{name!r} names a {kind}, so use `{kind}.named({name!r})`.")
+        handle = cls.__new__(cls)
+        handle.__setstate__((*found, None))
+        return handle
+
+    def __getstate__(self) -> tuple[Address, Tether | None, Fate | None]:
+        address, fate = self._connection.address, self._connection.fate
+        if fate is not None:  # Ray must not be asked about an actor of a cluster that is gone
+            return replace(address, keeper=None), None, fate
+        return address, self._tether, None
+
+    def __setstate__(self, state: tuple[Address, Tether | None, Fate | None]) -> None:
+        address, self._tether, fate = state
+        self._connection = Connection.to(address) if fate is None else Connection(address, fate)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._connection.address.settings
+
+    @property
+    def _home(self) -> KeeperClient[HomeCalls]:
+        return self._connection.home
 
     @property
     def capacity(self) -> int:
-        """The bytes that it takes from the object store of each node that uses it."""
-        return self._link.address.capacity
+        """Its bytes on each node; or, if it was given no capacity, how far a backlog grows it."""
+        return self._settings.capacity
 
     @property
     def max_message_size(self) -> int:
-        """The most bytes that one message may take, with its metadata."""
-        return self._link.address.max_message_size
+        """The most bytes that one message may take within `capacity`, with its metadata."""
+        return native.max_message_size(self.capacity)
 
     def close(self) -> None:
         """Refuse any more messages, on all nodes. What was sent can still be received."""
         with contextlib.suppress(Broken):
-            run(self._link.ask("close"))
+            run(self._home.ask(HomeCalls.close).answer())
 
     def destroy(self) -> None:
         """End it now, for everyone, with `Broken`. Its memory goes when the last view does."""
-        self._link.destroy()
+        if (request := self._connection.destroy()) is not None:
+            with contextlib.suppress(Broken, Expired):
+                run(request.answer(_DESTROY_PATIENCE))
 
-    def _counter(self, name: str) -> int:
-        """One of the counters of the arena that this process reads, if it can, with no Ray call."""
-        if not self._inbox.is_attached:
-            port = run(self._link.port(Deadline(None), writing=False))
-            if isinstance(port, RemotePort):
-                return int(run(self._link.ask("counter", name)))
+    def _check_size(self, size: int) -> None:
+        if not self._settings.grows and size > self.max_message_size:
+            raise TooLarge(
+                f"This message takes {exact_size(size)}, and with a capacity of "
+                f"{exact_size(self.capacity)} the largest is {exact_size(self.max_message_size)}. "
+                "Nothing was sent. Send it in parts, or use a `capacity` of at least "
+                f"{exact_size(4 * size)}."
+            )
+
+    def _writing(self, work: Callable[[Port], Steps[T]], deadline: Deadline) -> Steps[T]:
+        port = yield from self._connection.port(deadline, writing=True)
+        try:
+            return (yield from work(port))
+        finally:
+            self._outbox = port.arena
+
+    def _reading(self, work: Callable[[Port], Steps[T]], deadline: Deadline) -> Steps[T]:
+        port = yield from self._connection.port(deadline, writing=False)
+        try:
+            return (yield from work(port))
+        finally:
             self._inbox = port.arena
-        return int(getattr(self._inbox, name))
+
+    def _counts(self) -> Counts:
+        """Those of the arena that this process reads. If it maps that, this takes no Ray call."""
+        try:
+            return Counts._make(self._inbox.counts())
+        except (Broken, Moved):
+            return run(self._reading(lambda port: port.counts(), Deadline(None)))
+
+    def _watch(self) -> Steps[Nap | Get | None]:
+        """For `wait`: None if it has a message or has ended, and otherwise what to sleep on."""
+        with contextlib.suppress(Closed, Broken):
+            return (yield from self._reading(lambda port: port.watch(), Deadline(None)))
+        return None
 
     def __repr__(self) -> str:
-        address, attachment = self._link.address, self._link.attachment()
-        state = ", gone" if address.fate else ""
-        if attachment is not None:
-            with contextlib.suppress(Broken):
-                state = ", closed" if attachment.arena.flags & native.SHUT else state
-        return f"<{address.settings.name}: {format_size(address.capacity)}{state}>"
+        state = ", gone" if self._connection.fate else ""
+        with contextlib.suppress(Broken, Moved):
+            state = ", closed" if Flag.SHUT in self._connection.arena.flags else state
+        name = "" if self._settings.name is None else f" {self._settings.name!r}"
+        size = ("up to " if self._settings.grows else "") + format_size(self.capacity)
+        return f"<{self._settings.id}{name}: {size}{state}>"
 
     def __enter__(self) -> Self:
         return self
@@ -67,3 +188,19 @@ class Handle:
     def __exit__(self, *exception: object) -> None:
         if self._is_creator:
             self.destroy()
+
+
+def _checked_capacity(capacity: int | str) -> int:
+    if (size := parse_size(capacity, "capacity")) < sizing.MIN_CAPACITY:
+        raise ValueError(
+            f"capacity={capacity!r} is under the least, {exact_size(sizing.MIN_CAPACITY)}. "
+            "It counts bytes, not messages."
+        )
+    return size
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name={name!r} must be a string.")
+    if not name:
+        raise ValueError("name='' must not be empty.")

@@ -1,17 +1,16 @@
 """The newest version of one value, such as a policy's weights."""
 
+import asyncio
 import operator
 from typing import Any
 
 from obswire._api.handle import Handle
-from obswire._api.link import Link
-from obswire._codec import native as codec
+from obswire._codec.native import decode, pack
 from obswire._errors import Empty
-from obswire._transport.port import Port, Received
-from obswire._transport.proxy import RemotePort
-from obswire._transport.waiting import Deadline, Expired, Steps, run
+from obswire._transport.states import Pattern
+from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
 
-# A small array that is kept, such as a statistic, must not keep its whole version's memory.
+# Smaller arrays get memory of their own, so that keeping a statistic does not keep the weights.
 _DETACH_BELOW = 2**14
 
 
@@ -20,32 +19,41 @@ class Latest(Handle):
 
     The handle can be passed to any task or actor. It lives no longer than its creator.
 
+    Example:
+        >>> weights = ow.Latest()
+        >>> weights.publish({"layer": np.zeros(4)})  # in the learner
+        1
+        >>> version, value = weights.get()  # in an actor
+
     Args:
         capacity: Bytes to take from the object store on each node that reads. A version may take
-            up to `max_message_size`, which is at least a quarter of that.
+            up to `max_message_size`, which is at least a quarter of that. By default it takes what
+            its values need.
+        name: Lets any task or driver in this Ray namespace find it with `Latest.named`.
 
     Raises:
         CapacityError: The store cannot safely hold that capacity.
+        ValueError: The name is taken.
     """
 
     __module__ = "obswire"
+    _pattern = Pattern.LATEST
 
-    def __init__(self, capacity: int | str | None = None) -> None:
-        self._link = Link.create("latest", capacity, on_full="keep_newest")
-        self._is_creator = True
+    def __init__(self, capacity: int | str | None = None, *, name: str | None = None) -> None:
+        self._create(capacity, name=name)
 
     def publish(self, value: Any) -> int:
         """Replace the value, and return its version, from 1 up. This never waits for readers.
 
         Raises:
-            TooLarge: The value is over `max_message_size`.
+            TooLarge: The value is too large for its capacity, or for the object store.
+            CapacityError: It must grow for the value, and other channels have taken the room.
             Closed: `close` was called.
             Broken: It is gone.
         """
-        packet, deadline = codec.pack(value), Deadline(None)
-        self._link.check_size(packet.size)
-        port = run(self._link.port(deadline, writing=True))
-        return run(port.send(packet, deadline))
+        draft, deadline = pack(value), Deadline(None)
+        self._check_size(draft.size)
+        return run(self._writing(lambda port: port.send(draft, deadline), deadline))
 
     def get(self, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest `(version, value)`, once its version is above `newer_than`.
@@ -58,21 +66,28 @@ class Latest(Handle):
             Closed: `close` was called, and there is no such version.
             Broken: It is gone.
         """
-        deadline, floor = Deadline(timeout), max(operator.index(newer_than), 0)
+        return run(self._get(newer_than, Deadline(timeout)))
 
-        def read(port: Port | RemotePort) -> Steps[Received]:
-            return port.newest(floor, deadline)
+    async def get_async(
+        self, *, newer_than: int = 0, timeout: float | None = None
+    ) -> tuple[int, Any]:
+        """`get`, without blocking the event loop."""
+        deadline = Deadline(timeout)
+        await asyncio.sleep(0)
+        return await run_async(self._get(newer_than, deadline))
 
+    def _get(self, newer_than: int, deadline: Deadline) -> Steps[tuple[int, Any]]:
+        floor = max(operator.index(newer_than), 0)
         try:
-            received = run(self._link.through_port(deadline, read, writing=False))
+            newest = yield from self._reading(lambda port: port.newest(floor, deadline), deadline)
         except Expired:
             raise Empty(
-                f"No version above {newer_than} was published within {deadline.timeout:g} s. "
+                f"No version above {newer_than} could be read within {deadline.timeout:g} s. "
                 "Go on with the one you have, or allow a longer `timeout`."
             ) from None
-        return received.order, codec.decode(received.lease, received.handles, _DETACH_BELOW)
+        return newest.order, decode(newest.buffer, newest.handles, _DETACH_BELOW)
 
     @property
     def version(self) -> int:
         """The newest version that has reached this node, or 0. Asking takes no Ray call."""
-        return self._counter("sent")
+        return self._counts().sent

@@ -8,20 +8,23 @@ from obswire._api.slot import Slot
 from obswire._codec import native as codec
 from obswire._errors import Broken, TooLarge
 from obswire._transport import native
-from obswire._transport.port import Message, Packed, Port, bytes_of, commit, persist
-from obswire._transport.proxy import RemotePort
+from obswire._transport.local import commit
+from obswire._transport.messages import Encoded, Message, bytes_of
+from obswire._transport.port import Port
+from obswire._transport.sleeping import persist
+from obswire._transport.states import Moved, Outcome
 from obswire._transport.waiting import Deadline, Steps, run
 
 
 def measure_model(like: Any) -> codec.Draft:
     """`like`, measured so that each of its arrays gets room of its own."""
-    packet = codec.pack(like, merge_repeats=False)
-    if packet.pickled:
+    draft = codec.pack(like, merge_repeats=False)
+    if draft.pickled:
         raise TypeError(
-            "`reserve` takes dicts, lists and tuples of plain numpy arrays, numbers and strings. "
+            "`reserve` takes containers and records of plain numpy arrays, numbers and strings. "
             "This value holds something else, which needs pickle: use `send`."
         )
-    return packet
+    return draft
 
 
 class Reservation:
@@ -40,35 +43,40 @@ class Reservation:
             return None
         block = native.Lease(arena)
         try:
-            if block.acquire(model.size, 0, False, False) is True:
+            if block.acquire(model.size, 0, False, False) is Outcome.DONE:
                 return cls(block, model)
-        except (Broken, TooLarge):
+        except (Broken, Moved, TooLarge):
             pass
         block.free()
         return None
 
     @classmethod
-    def make(cls, port: Port | RemotePort, model: codec.Draft, deadline: Deadline) -> Steps[Self]:
-        block = (yield from port.acquire(model, deadline)) if isinstance(port, Port) else None
-        return cls(block, model)
+    def make(cls, port: Port, model: codec.Draft, deadline: Deadline) -> Steps[Self]:
+        return cls((yield from port.reserve(model, deadline)), model)
 
     def finish_at_once(self) -> bool:
         """End the slot, and send it if that takes no copy and no wait. If not, use `finish`."""
         self.slot._end(check=True)
         block = self._block
-        return block is self._memory and not block.exports and block.commit(0) is True
+        if block is not self._memory or block.exports:
+            return False
+        try:
+            return block.commit(0) is Outcome.DONE
+        except Moved:
+            return False
 
     def finish(self, deadline: Deadline, send: Callable[[Message], Steps[Any]]) -> Steps[None]:
         """Send the slot. `send` is for when it has no block that may be queued."""
         block, memory = self._block, self._memory
-        if block is not None:
-            if block is not memory:
-                block.fill(memory)
-            if not block.exports:
-                yield from commit(block, deadline)
-                return
-            yield from persist(block.keep, deadline)
-        yield from send(Packed(bytes_of(memory)))
+        with contextlib.suppress(Moved):  # the channel grew while the slot was open
+            if block is not None:
+                if block is not memory:
+                    block.fill(memory)
+                if not block.exports:
+                    yield from commit(block, deadline)
+                    return
+                yield from persist(block.keep, deadline)
+        yield from send(Encoded(bytes_of(memory)))
 
     def discard(self) -> None:
         """Give up the block, if it was not sent. Views of it may live on, like a batch's."""
@@ -77,6 +85,6 @@ class Reservation:
         del self._block, self._memory
         if block is not None:
             if block.exports:
-                with contextlib.suppress(Broken):
+                with contextlib.suppress(Broken, Moved):
                     run(persist(block.keep, Deadline(None)))
             block.free()

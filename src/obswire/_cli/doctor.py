@@ -19,11 +19,12 @@ from obswire import _ray
 from obswire._cli import diagnosis
 from obswire._cli.diagnosis import Finding
 from obswire._errors import CapacityError
+from obswire._keepers.pool import live_channels
 from obswire._memory import sizing
 from obswire._memory.admission import measure_node
 from obswire._memory.facts import Machine, Node, Store
 from obswire._memory.machine import measure_machine
-from obswire._transport.stats import Stats, live_channels
+from obswire._transport.stats import Stats
 from obswire._units import exact_size, format_size, parse_size
 
 _CONNECT_TIMEOUT = 5.0
@@ -31,7 +32,7 @@ _ANSWER_TIMEOUT = 60.0  # a node may have to start a worker first
 
 
 @dataclass(frozen=True)
-class Room:
+class Headroom:
     """What fits in a store: one channel of `safe_capacity`, or `trials` of `trial_size` each."""
 
     safe_capacity: int
@@ -45,7 +46,7 @@ class NodeReport:
 
     host: str
     facts: Node
-    room: Room
+    room: Headroom
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Report:
 
     machine: Machine
     safe_store_size: int | None = None
-    room: Room | None = None
+    room: Headroom | None = None
     cluster: str | None = None
     nodes: dict[str, NodeReport] = field(default_factory=dict)
     channels: dict[str, Stats] = field(default_factory=dict)
@@ -73,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_trial_size,
         metavar="SIZE",
         help="count the trials that fit if each has a channel of this capacity, such as 256MiB "
-        "(default: a channel's default capacity)",
+        "(default: a default channel at its fullest)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
@@ -178,9 +179,9 @@ def _examine_nodes(report: Report, trial_size: int | None) -> None:
         report.findings += [Finding(f"{title}: {f.problem}", f.fix) for f in findings]
 
 
-def _room(node: Node, trial_size: int | None) -> Room:
+def _room(node: Node, trial_size: int | None) -> Headroom:
     size = trial_size or sizing.default_capacity(node.store.size)
-    return Room(sizing.safe_capacity(node), size, sizing.channels_that_fit(node, size))
+    return Headroom(sizing.safe_capacity(node), size, sizing.channels_that_fit(node, size))
 
 
 def _last_line(error: Exception) -> str:
@@ -231,7 +232,7 @@ def _node_rows(node: NodeReport) -> Iterator[tuple[str, str]]:
     yield from _room_rows(node.room)
 
 
-def _room_rows(room: Room) -> Iterator[tuple[str, str]]:
+def _room_rows(room: Headroom) -> Iterator[tuple[str, str]]:
     yield "safe capacity", exact_size(room.safe_capacity)
     yield "trials that fit", f"{room.trials} of {format_size(room.trial_size)} each"
 

@@ -1,138 +1,151 @@
-"""The actor that makes an arena on its node, pins it, and clears up after the dead."""
+"""The actor that owns the shared memory of one process's channels on one node."""
 
 import asyncio
 import contextlib
-import secrets
+import logging
 import threading
 import time
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _ray
 from obswire._errors import Broken
+from obswire._keepers import names
+from obswire._keepers.home import Home
+from obswire._keepers.outpost import Outpost
+from obswire._keepers.pool import KeeperPool
+from obswire._keepers.site import Site, in_thread
 from obswire._memory import admission
-from obswire._transport import native, session, stats
-from obswire._transport.port import Port
-from obswire._transport.waiting import DOZE, Deadline, Expired, Nap, Steps, run, run_async
+from obswire._ray.tether import Tether, refs_in_scope
+from obswire._transport.address import Address, Settings
+from obswire._transport.states import Fate, Moved
+from obswire._transport.stats import Stats
 
 _TEND_EVERY = 0.2
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What all the arenas of one channel have in common."""
-
-    name: str
-    capacity: int | None  # None asks for the default
-    on_full: str
-    maxsize: int = 0
-    lends: bool = True  # whether users get views, and so can be told to keep fewer
-    has_outposts: bool = True  # without them, other nodes call the home keeper for each message
-
-    @property
-    def is_latest(self) -> bool:
-        """Whether messages flow out to other nodes, rather than in from them."""
-        return self.on_full == "keep_newest"
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """What a process needs to join an arena."""
-
-    memory: ray.ObjectRef
-    keeper_process: tuple[int, int]
-    outpost: Any = None
-
-
-def start(kind: type, node: str | None, **options: Any) -> Any:
-    """Start a keeper that takes no CPU, serves any number of waiters, and never restarts."""
-    if node is not None:
-        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-    return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=2**20, **options)(kind).remote()
-
-
-class Pins:
-    """The object refs and actor handles of live messages, held so that Ray keeps them."""
-
-    def __init__(self) -> None:
-        self.by_token: dict[int, list[Any]] = {}
-
-    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
-        self.by_token[token] = handles
-        yield from ()
-
-    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
-        yield from ()
-        return self.by_token.get(token)
-
-    def dozer(self, wait: native.Wait) -> None:
-        """A keeper has no CPU to give up."""
-
-
 class Keeper:
-    """No call to a keeper waits for long, since a pending call would keep the channel alive."""
+    """It takes no CPU slot, never restarts, and ends with the process that started it."""
 
-    async def _open(self, settings: Settings, transit: int = 0) -> None:
-        self._memory, view = await asyncio.to_thread(
-            admission.allocate, settings.name, settings.capacity, transit=transit
-        )
-        native.format_arena(view, secrets.randbits(63), settings.on_full, settings.maxsize)
-        self._settings = settings
-        self._node = str(_ray.node_id())
-        self._arena = session.current().join(settings.name, native.this_process(), view)
-        self._pins = Pins()
-        self._port = Port(self._arena, self._pins)
-        self._tasks: set[asyncio.Task[None]] = set()
-        threading.Thread(target=self._tend, name="obswire-tend", daemon=True).start()
+    def __init__(self, name: str, linger: float) -> None:
+        """It ends by itself once it has had no channel for `linger` seconds."""
+        self._name, self._linger = name, linger
+        self._sites: dict[str, Site] = {}
+        self._tethers: dict[str, set[str]] = {}  # of each home: the refs that handles may hold
+        self._names: dict[str, bytes] = {}  # of each home that has one: its key in the registry
+        self._opening, self._last_used, self._is_retiring = 0, time.monotonic(), False
+        self._is_tended = False
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    # ---- Calls that are not for one site ----
 
-    def _tend(self) -> None:
-        with contextlib.suppress(Broken):
-            while True:
-                time.sleep(_TEND_EVERY)
-                # Briefly, since the lock's holder may die while we wait for it.
-                with contextlib.suppress(Expired):
-                    run(self._port.persist(self._arena.reap, Deadline(0)))
-                    self._unpin_ended()
+    async def open_home(self, settings: Settings, namespace: str) -> tuple[Address, Tether] | None:
+        """Make a channel. None if its name is taken."""
 
-    def _unpin_ended(self) -> None:
-        if known := set(self._pins.by_token):
-            for token in known - run(self._port.persist(self._arena.tokens, Deadline(0))):
-                del self._pins.by_token[token]
+        def make() -> Home:
+            capacity = settings.capacity or admission.default_capacity()
+            return Home(replace(settings, capacity=capacity), POOL)
 
-    async def ticket(self) -> Ticket:
-        return Ticket(self._memory, native.this_process())
+        await self._open(make)
+        found = await self.address_of(settings.id)
+        if settings.name is not None:
+            key = names.key(namespace, settings.name)
+            if not await in_thread(names.claim, key, names.Holder(self._name, settings.id)):
+                await self._end(settings.id)
+                return None
+            self._names[settings.id] = key
+        return found
 
-    async def sees(self, pid: int) -> bool:
-        """Whether the row that a process wrote on joining shows here: is the memory shared?"""
-        return self._arena.has_peer(pid)
+    async def open_outpost(self, name: str, settings: Settings, transit: int) -> None:
+        await self._open(lambda: Outpost(name, settings, transit))
 
-    async def pin(self, token: int, handles: list[Any]) -> None:
-        self._pins.by_token[token] = handles
-
-    async def pinned(self, token: int) -> list[Any] | None:
-        return self._pins.by_token.get(token)
-
-    async def doze(self, bell: tuple[int, int, int]) -> None:
-        """Sleep for a task, which gives up its CPU while it waits for the answer."""
-        await Nap(self._arena.wait_for(bell), DOZE, slice=DOZE).wait_async()
-
-    async def raise_flags(self, flags: int) -> None:
-        self._arena.raise_flags(flags)
-
-    async def census(self) -> stats.Census:
+    async def _open(self, make: Callable[[], Site]) -> None:
+        if self._is_retiring:
+            raise Broken(Fate.KEEPER_GONE)
+        if not self._is_tended:
+            self._is_tended, loop = True, asyncio.get_running_loop()
+            threading.Thread(target=self._tend, args=[loop], name="obswire", daemon=True).start()
+        self._opening += 1
         try:
-            counted = self._port.persist(lambda: self._arena.census(False), Deadline(0))
-            totals, rows = await run_async(counted)
-        except Expired:  # a paused process has the lock, which is when figures are wanted most
-            totals, rows = self._arena.census(True)
-        return stats.Census.of(self._node, totals, rows)
+            site = await in_thread(make)
+            self._sites[site.name] = site
+        finally:
+            self._opening -= 1
+            self._last_used = time.monotonic()
+
+    async def address_of(self, channel: str) -> tuple[Address, Tether]:
+        """What a new handle needs. The channel lasts while any process holds the tether."""
+        settings, me = self._site(channel).settings, ray.get_runtime_context().current_actor
+        ref = me.nothing.remote()  # unlike an object that is put, its result takes no store memory
+        self._tethers.setdefault(channel, set()).add(ref.hex())
+        return Address(settings, str(_ray.node_id()), me), Tether(ref)
+
+    async def nothing(self) -> None:
+        pass
+
+    async def serves(self, channel: str) -> bool:
+        return channel in self._sites
+
+    async def all_stats(self) -> dict[str, Stats]:
+        homes = [site for site in self._sites.values() if isinstance(site, Home)]
+        found = await asyncio.gather(*(home.stats() for home in homes), return_exceptions=True)
+        return {
+            home.title: stats
+            for home, stats in zip(homes, found, strict=True)
+            if isinstance(stats, Stats)
+        }
+
+    # ---- Calls for one site ----
+
+    async def dispatch(self, site: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The other end of `KeeperClient.ask`."""
+        if method == Site.destroy.__name__:
+            return await self._end(site)
+        return await getattr(self._site(site), method)(*args, **kwargs)
+
+    def _site(self, name: str) -> Site:
+        if (site := self._sites.get(name)) is None:
+            raise Broken(Fate.DESTROYED)
+        return site
+
+    async def _end(self, name: str) -> None:
+        # The name goes first. While the site is served, nobody else can have taken the name over.
+        if (key := self._names.pop(name, None)) is not None:
+            await in_thread(names.release, key)
+        if (site := self._sites.pop(name, None)) is not None:
+            self._tethers.pop(name, None)
+            self._last_used = time.monotonic()
+            await site.destroy()
+
+    # ---- Upkeep ----
+
+    def _tend(self, loop: asyncio.AbstractEventLoop) -> None:
+        """This has its own thread, so that a busy event loop cannot delay recovery from a death."""
+        while True:
+            time.sleep(_TEND_EVERY)
+            self._tend_sites()
+            asyncio.run_coroutine_threadsafe(self._end_the_unused(), loop)
+
+    def _tend_sites(self) -> None:
+        for site in list(self._sites.values()):
+            try:
+                with contextlib.suppress(Broken, Moved):  # it has just ended, or moved
+                    site.tend()
+            except Exception:
+                logging.getLogger("obswire").exception("Could not tend %s", site.name)
+
+    async def _end_the_unused(self) -> None:
+        in_scope = refs_in_scope() if self._tethers else set()
+        for refs in self._tethers.values():
+            refs &= in_scope
+        await asyncio.gather(*(self._end(name) for name, r in self._tethers.items() if not r))
+
+        is_idle = not self._sites and not self._opening
+        if is_idle and time.monotonic() - self._last_used > self._linger:
+            self._is_retiring = True
+            ray.kill(ray.get_runtime_context().current_actor)
+
+
+POOL = KeeperPool(Keeper)

@@ -1,6 +1,7 @@
 """A channel's figures as Ray metrics. The keeper sets them, so no message pays for it."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import fields
 
@@ -8,16 +9,27 @@ from ray.util.metrics import Gauge
 
 from obswire._transport.stats import Stats
 
+# These describe the present, so they return to 0 when a channel ends. The rest are totals.
+_LEVELS = ("capacity", "queued", "queued_bytes", "held", "held_bytes", "busy_bytes")
 
-async def export(stats: Callable[[], Awaitable[Stats]], label: str, interval: float) -> None:
-    """Set a gauge `obswire_<field>` for each number in the stats, every `interval` seconds."""
-    gauges = {
+
+@functools.cache
+def _gauges() -> dict[str, Gauge]:
+    return {
         field.name: Gauge(f"obswire_{field.name}", f"Stats.{field.name}", tag_keys=("channel",))
         for field in fields(Stats)
         if field.type in (int, float)
     }
-    while True:
-        now = await stats()
-        for name, gauge in gauges.items():
-            gauge.set(getattr(now, name), {"channel": label})
-        await asyncio.sleep(interval)
+
+
+async def export(stats: Callable[[], Awaitable[Stats]], label: str, interval: float) -> None:
+    """Set a gauge `obswire_<field>` for each number in the stats, every `interval` seconds."""
+    try:
+        while True:
+            now = await stats()
+            for name, gauge in _gauges().items():
+                gauge.set(getattr(now, name), {"channel": label})
+            await asyncio.sleep(interval)
+    finally:
+        for name in _LEVELS:
+            _gauges()[name].set(0, {"channel": label})

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import enum
 import os
 import sys
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,10 +19,10 @@ from obswire import _ray
 from obswire._errors import CapacityError
 from obswire._memory import sizing
 from obswire._memory.facts import Node
-from obswire._memory.ledger import Entry, Ledger, remove
+from obswire._memory.ledger import Entry, Ledger, Role, remove
 from obswire._memory.machine import measure_machine
 from obswire._memory.mapping import mapping_of
-from obswire._memory.store import measure_store
+from obswire._memory.store import measure_store, store_size
 from obswire._units import exact_size
 
 # Seconds to wait for memory that may be on its way back: a destroyed channel's processes take a
@@ -30,12 +32,24 @@ _SETTLING = 1.0
 _POLL = 0.05
 _REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
 
+_transit: defaultdict[str, list[Path]] = defaultdict(list)  # this process's entries, by channel
+
+
+class Urgency(enum.Enum):
+    """How much a channel needs an arena."""
+
+    NEEDED = enum.auto()  # it cannot work without, so admission waits a little for room
+    OPTIONAL = enum.auto()  # it would only queue more, so it must leave room for new channels
+
 
 def safe_store_size() -> int:
     """Bytes that are safe for `ray.init(object_store_memory=...)` on this machine, now.
 
     The size is one that Ray accepts, and follows the container's memory limit, `/dev/shm`, the
     Windows commit limit and the macOS cap. This needs no running Ray, and starts none.
+
+    Example:
+        >>> ray.init(object_store_memory=ow.safe_store_size())
 
     Raises:
         CapacityError: There is too little memory for even Ray's smallest store.
@@ -49,6 +63,9 @@ def safe_capacity() -> int:
     It counts the channels of all jobs, and reserves nothing. With several nodes it leaves room
     for messages between them. Like `ray.put`, it starts Ray if need be. On Ray Client it answers
     for a node that Ray picks.
+
+    Example:
+        >>> channel = ow.Channel(min(ow.safe_capacity(), 2**30))
     """
     _ray.ensure_started()
     if _ray.is_client():
@@ -79,21 +96,37 @@ def measure_node() -> Node:
     return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned), alone)
 
 
+def default_capacity() -> int:
+    """How far a backlog grows a channel that names no capacity, on this node."""
+    return sizing.default_capacity(store_size(str(_ray.node_id())))
+
+
+def channels_share() -> int:
+    """The bytes that all the channels on this node may take between them."""
+    return sizing.channels_share(store_size(str(_ray.node_id())))
+
+
 def allocate(
-    name: str, capacity: int | None, *, transit: int = 0
+    name: str,
+    capacity: int,
+    *,
+    transit: int = 0,
+    urgency: Urgency = Urgency.NEEDED,
+    replacing: int = 0,
 ) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
     """Put a zeroed arena in this node's store, and return it with the view that pins it.
 
-    The calling process is its keeper for as long as it lives and holds that view. `capacity`
-    None asks for the default; `transit` is as in `add_transit`.
+    The calling process is its keeper for as long as it lives and holds that view. `transit` is as
+    in `add_transit`, and `replacing` is the capacity of an arena that this one will replace.
 
     Raises:
         CapacityError: It does not fit, or Ray put it in fallback memory. Nothing is kept.
     """
-    if capacity is None:
-        capacity = sizing.default_capacity(measure_node().store.size)
     ledger = _ledger()
-    with _admitted(ledger, capacity, transit) as node:
+    patience = _PATIENCE if urgency is Urgency.NEEDED else 0
+    with _admitted(ledger, capacity, transit, patience) as node:
+        if urgency is Urgency.OPTIONAL:
+            sizing.admit_backlog(node, capacity, replacing)
         ref, view = _put_zeros(capacity)
         if _in_fallback(view, node.store.size):
             del ref, view  # or the traceback would keep them
@@ -103,9 +136,9 @@ def allocate(
                 # Trying again would end the same way, and on Windows that wears the raylet down.
                 ledger.note_fallback(capacity, node.store.pinned)
             raise sizing.fallback_refusal(node, capacity, transit)
-        _tie(ledger.add(Entry("keeper", name, capacity, _offset(view))), view)
+        _tie(ledger.add(Entry(Role.KEEPER, name, capacity, _offset(view))), view)
         if transit:
-            ledger.add(Entry("transit", name, transit))
+            _transit[name].append(ledger.add(Entry(Role.TRANSIT, name, transit)))
     return ref, view
 
 
@@ -121,9 +154,15 @@ def add_transit(name: str, nbytes: int) -> None:
     own = [a for a in ledger.arenas() if a.name == name and a.keeper == os.getpid()]
     if not own:
         raise LookupError(f"this process keeps no arena named {name!r}")
-    if nbytes > own[0].transit:
-        with _admitted(ledger, 0, nbytes - own[0].transit):
-            ledger.add(Entry("transit", name, nbytes))
+    if nbytes > (admitted := sum(arena.transit for arena in own)):
+        with _admitted(ledger, 0, nbytes - admitted, _PATIENCE):
+            _transit[name].append(ledger.add(Entry(Role.TRANSIT, name, nbytes)))
+
+
+def drop_transit(name: str) -> None:
+    """Give back the bytes that this process set aside for that channel's messages."""
+    for entry in _transit.pop(name, ()):
+        remove(entry)
 
 
 def record_mapping(name: str, view: NDArray[np.uint8]) -> Callable[[], None]:
@@ -133,7 +172,7 @@ def record_mapping(name: str, view: NDArray[np.uint8]) -> Callable[[], None]:
     forked child. Neither raises: a process that cannot write the ledger goes unrecorded.
     """
     try:
-        return _tie(_ledger().add(Entry("view", name, view.nbytes, _offset(view))), view)
+        return _tie(_ledger().add(Entry(Role.VIEW, name, view.nbytes, _offset(view))), view)
     except Exception:  # no write access, or Ray was shut down by another thread
         return lambda: None
 
@@ -144,7 +183,7 @@ def _ledger() -> Ledger:
 
 
 @contextlib.contextmanager
-def _admitted(ledger: Ledger, capacity: int, transit: int) -> Iterator[Node]:
+def _admitted(ledger: Ledger, capacity: int, transit: int, patience: float) -> Iterator[Node]:
     """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
     deadline = None
     while True:
@@ -153,9 +192,9 @@ def _admitted(ledger: Ledger, capacity: int, transit: int) -> Iterator[Node]:
             try:
                 sizing.admit(node, capacity, transit)
             except CapacityError:
-                deadline = deadline or time.monotonic() + _PATIENCE
+                deadline = deadline or time.monotonic() + patience
                 hopeless = capacity + transit >= sizing.channels_share(node.store.size)
-                if hopeless or time.monotonic() > deadline:
+                if hopeless or time.monotonic() >= deadline:
                     raise
             else:
                 yield node
@@ -178,13 +217,13 @@ def _put_zeros(nbytes: int) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
     return ref, ref.future().result()  # `ray.get` logs a warning in any thread of an async actor
 
 
-def _in_fallback(view: NDArray[np.uint8], store_size: int) -> bool:
+def _in_fallback(view: NDArray[np.uint8], store_bytes: int) -> bool:
     """Whether an arena lies outside the store. False where the system will not say."""
     mapping = mapping_of(view.ctypes.data)
     if mapping is None:
         return False
     # A fallback mapping holds one object, and an arena is well short of the whole store.
-    if mapping.size < store_size * 3 // 4:
+    if mapping.size < store_bytes * 3 // 4:
         return True
     # But on Windows each is twice the last, so it may be any size. It still holds one object,
     # at its start, whereas the store would take a second.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Space:
+class Usage:
     """The bytes of something that can run out."""
 
     total: int
@@ -25,10 +25,10 @@ class Machine:
     """
 
     platform: str
-    memory: Space
-    shm: Space | None = None
-    cgroup: Space | None = None
-    commit: Space | None = None
+    memory: Usage
+    shm: Usage | None = None
+    cgroup: Usage | None = None
+    commit: Usage | None = None
     granularity: int = 4096
 
     @property

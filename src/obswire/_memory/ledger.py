@@ -6,32 +6,37 @@ needs no lock, and a process that dies leaves nothing that still counts.
 
 import contextlib
 import dataclasses
+import enum
 import json
 import os
-import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import filelock
-import psutil
 
 from obswire._memory.facts import Arena
+from obswire._memory.native import is_alive, this_process
+
+
+class Role(enum.StrEnum):
+    KEEPER = "keeper"
+    VIEW = "view"
+    TRANSIT = "transit"
 
 
 @dataclass(frozen=True)
 class Entry:
     """That a process keeps or maps an arena, or has transit bytes for one."""
 
-    role: Literal["keeper", "view", "transit"]
+    role: Role
     name: str
     nbytes: int
     offset: int | None = None
     pid: int = dataclasses.field(default_factory=os.getpid)
-    started: float | None = dataclasses.field(default_factory=lambda: start_time(os.getpid()))
+    started: int = dataclasses.field(default_factory=lambda: this_process()[1])
 
 
 class Ledger:
@@ -59,18 +64,19 @@ class Ledger:
         holders = defaultdict(list)
         transit: dict[tuple[str, int], int] = defaultdict(int)
         for entry in self._entries():
-            if entry.role == "transit":
+            if entry.role == Role.TRANSIT:
                 transit[entry.name, entry.pid] = max(transit[entry.name, entry.pid], entry.nbytes)
             else:
-                holders[entry.name, entry.offset].append(entry)
+                holders[entry.name, entry.offset, entry.nbytes].append(entry)
         arenas = []
-        for (name, offset), entries in holders.items():
-            keeper = next((entry.pid for entry in entries if entry.role == "keeper"), None)
+        for (name, offset, capacity), entries in holders.items():
+            keeper = next((entry.pid for entry in entries if entry.role == Role.KEEPER), None)
             arenas.append(
                 Arena(
                     name=name,
-                    capacity=max(entry.nbytes for entry in entries),
-                    transit=0 if keeper is None else transit[name, keeper],
+                    capacity=capacity,
+                    # A channel that has moved has several arenas, and only one transit.
+                    transit=0 if keeper is None else transit.pop((name, keeper), 0),
                     offset=offset,
                     keeper=keeper,
                     holders=tuple(sorted({entry.pid for entry in entries})),
@@ -104,7 +110,7 @@ class Ledger:
                 entry = Entry(**json.loads(text)) if text else None
             except (OSError, ValueError, TypeError):  # removed just now, or not ours
                 continue
-            if entry and _is_alive(entry):
+            if entry and is_alive(entry.pid, entry.started):
                 yield entry
             else:
                 remove(file)
@@ -118,23 +124,3 @@ def remove(file: Path) -> None:
         # Windows will not delete a file that is being read, but lets it be emptied.
         with contextlib.suppress(OSError):
             os.truncate(file, 0)
-
-
-def start_time(pid: int) -> float | None:
-    """What tells a process from a later one with its pid; None if it is dead or a zombie."""
-    try:
-        if sys.platform == "linux":
-            # In ticks since boot. psutil's figure moves when the clock is set.
-            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return None if state in b"ZX" else float(fields[18])
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
-    except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
-        return None
-
-
-def _is_alive(entry: Entry) -> bool:
-    try:
-        return start_time(entry.pid) == entry.started
-    except (PermissionError, psutil.AccessDenied):  # another user's, so it is there
-        return True

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from obswire._memory.facts import Machine, Space
+from obswire._memory.facts import Machine, Usage
 
 
 def measure_machine() -> Machine:
@@ -19,7 +19,7 @@ def measure_machine() -> Machine:
     linux = sys.platform == "linux"
     return Machine(
         platform=sys.platform,
-        memory=Space(memory.total, memory.available),
+        memory=Usage(memory.total, memory.available),
         shm=_shm() if linux else None,
         cgroup=cgroup_space(memory.total) if linux else None,
         commit=_commit(),
@@ -32,12 +32,12 @@ def available_memory() -> int:
     return measure_machine().available
 
 
-def _shm() -> Space:
+def _shm() -> Usage:
     try:
         usage = shutil.disk_usage("/dev/shm")
     except OSError:
-        return Space(0, 0)
-    return Space(usage.total, usage.free)
+        return Usage(0, 0)
+    return Usage(usage.total, usage.free)
 
 
 class _MemoryStatus(ctypes.Structure):
@@ -52,16 +52,16 @@ class _MemoryStatus(ctypes.Structure):
     )
 
 
-def _commit() -> Space | None:
+def _commit() -> Usage | None:
     if sys.platform == "win32":
         status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
         if not ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
             raise ctypes.WinError()
-        return Space(*status.commit)
+        return Usage(*status.commit)
     return None
 
 
-def cgroup_space(physical: int, root: Path = Path("/")) -> Space | None:
+def cgroup_space(physical: int, root: Path = Path("/")) -> Usage | None:
     """The least limit and the least room among this process's cgroups, v1 or v2.
 
     The two may come from different levels: siblings can fill a parent whose limit is larger.
@@ -70,7 +70,7 @@ def cgroup_space(physical: int, root: Path = Path("/")) -> Space | None:
     levels = [level for group in _cgroups(root) if (level := _cgroup_level(group, physical))]
     if not levels:
         return None
-    return Space(min(level.total for level in levels), min(level.free for level in levels))
+    return Usage(min(level.total for level in levels), min(level.free for level in levels))
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
@@ -92,7 +92,7 @@ def _cgroups(root: Path) -> Iterator[Path]:
         yield from (root / mount_point.lstrip("/") / level for level in (group, *group.parents))
 
 
-def _cgroup_level(group: Path, physical: int) -> Space | None:
+def _cgroup_level(group: Path, physical: int) -> Usage | None:
     stat = dict(re.findall(r"(\w+) (\d+)", read_if_there(group / "memory.stat")))
     # Past memory.high a group is throttled to a crawl. The statistic covers hidden v1 ancestors.
     files = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -112,7 +112,7 @@ def _cgroup_level(group: Path, physical: int) -> Space | None:
     cache = sum(
         int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("inactive_file", "active_file")
     )
-    return Space(limit, max(0, limit - max(0, usage - cache)))
+    return Usage(limit, max(0, limit - max(0, usage - cache)))
 
 
 def _unescape(field: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from obswire._errors import CapacityError
-from obswire._memory.facts import Machine, Node, Space
+from obswire._memory.facts import Machine, Node, Usage
 from obswire._units import exact_size, format_size
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
@@ -12,6 +12,7 @@ KiB, MiB, GiB = 2**10, 2**20, 2**30
 MIN_CAPACITY = 64 * KiB
 MAX_DEFAULT_CAPACITY = 256 * MiB
 CHANNELS_PERCENT = 60  # of the store, for all the channels on a node
+BACKLOG_PERCENT = 52  # of the store: backlogs stop here, and leave the rest to new channels
 CROWDED_PERCENT = 80  # of the store: Ray starts to spill here, and cannot spill what is pinned
 TRANSIT_PART = 3  # a channel's transit bytes are its largest message: a third of it, at most
 ARENA_OVERHEAD = 4 * KiB  # at most, for Ray's headers around an arena
@@ -60,7 +61,7 @@ def memory_limit(machine: Machine) -> Limit:
     )
 
 
-def shm_limit(shm: Space) -> Limit:
+def shm_limit(shm: Usage) -> Limit:
     """The limit on the growth of a store that is in /dev/shm."""
     return Limit(shm.free, f"{format_size(shm.free)} of /dev/shm is free", SHM_FIX)
 
@@ -70,7 +71,7 @@ def store_in_memory(machine: Machine) -> int:
     return machine.available * STORE_PERCENT // 100
 
 
-def store_in_shm(shm: Space) -> int:
+def store_in_shm(shm: Usage) -> int:
     """The largest store that /dev/shm holds."""
     return shm.free * SHM_PERCENT // 100
 
@@ -97,7 +98,7 @@ def store_size(machine: Machine) -> int:
 
 
 def default_capacity(store: int) -> int:
-    """The capacity of a channel that names none, in a store of this size."""
+    """How far a backlog grows a channel that names no capacity, in a store of this size."""
     return min(store // 8, MAX_DEFAULT_CAPACITY)
 
 
@@ -119,6 +120,14 @@ def admit(node: Node, capacity: int, transit: int = 0) -> None:
     limit = tightest_limit(node, capacity, transit)
     if capacity + transit > limit.nbytes:
         raise _refusal(capacity, transit, limit)
+
+
+def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
+    """Raise `CapacityError` if growing an arena to `capacity` would leave new channels no room."""
+    room = node.store.size * BACKLOG_PERCENT // 100 - taken(node) + replacing
+    if capacity > room:
+        cause = f"backlogs may take {BACKLOG_PERCENT}% of the object store"
+        raise _refusal(capacity, 0, Limit(room, cause, STORE_FIX))
 
 
 def tightest_limit(node: Node, capacity: int, transit: int = 0) -> Limit:

@@ -7,9 +7,11 @@ from obswire._ray.placement import node_near
 from obswire._ray.runtime import (
     before_disconnect,
     ensure_started,
+    error_of,
     holds_task_cpu,
     is_actor,
     is_client,
+    is_task_worker,
     node_id,
     running_clusters,
     session_dir,
@@ -19,9 +21,11 @@ from obswire._ray.store import store_counters, unreferenced_store_bytes
 __all__ = [
     "before_disconnect",
     "ensure_started",
+    "error_of",
     "holds_task_cpu",
     "is_actor",
     "is_client",
+    "is_task_worker",
     "node_id",
     "node_near",
     "running_clusters",

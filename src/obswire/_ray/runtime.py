@@ -40,7 +40,12 @@ def holds_task_cpu() -> bool:
 
     Ray does that only for the main thread of a plain task: actors keep their resources.
     """
-    if is_client() or threading.current_thread() is not threading.main_thread():
+    return threading.current_thread() is threading.main_thread() and is_task_worker()
+
+
+def is_task_worker() -> bool:
+    """Whether this process runs plain tasks, rather than being a driver or an actor."""
+    if is_client():
         return False
     # Private: the public `get_task_id` logs a warning when a driver calls it.
     worker = ray._private.worker.global_worker
@@ -114,3 +119,14 @@ def shut_down_without_console() -> None:
     Private: there Ray sends them Ctrl+Break, and raises where that cannot be done, as under Wine.
     """
     ray._private.services.ConsolePopen.terminate = subprocess.Popen.terminate
+
+
+def error_of(ref: ray.ObjectRef) -> BaseException | None:
+    """The error of a task that has ended, or None. A result is fetched, but never unpickled.
+
+    Private: `ray.get` would unpickle the result, and so import whatever that needs.
+    """
+    ((_, metadata, *_),) = ray._private.worker.global_worker.core_worker.get_objects([ref])
+    # The metadata of an error is the number of its kind, and that of a value is a word.
+    error: BaseException | None = ref.future().exception() if (metadata or b"").isdigit() else None
+    return error

@@ -1,32 +1,8 @@
 # An arena that this process has joined, and the common case of sending and receiving.
 
-cdef uint64_t FIRST_WAIT = 10 * OW_MILLISECOND  # longer waits are Python's
 cdef uint64_t NO_LIMIT = 0xFFFFFFFFFFFFFFFFULL
-cdef dict ON_FULL = dict(block=OW_BLOCK, drop_oldest=OW_DROP_OLDEST, keep_newest=OW_KEEP_NEWEST)
-
-SHUT, SEALED, FAILED, DESTROYED = OW_SHUT, OW_SEALED, OW_FAILED, OW_DESTROYED
-
-
-cpdef double seconds_of(timeout) except -1:
-    """A user's timeout, checked; infinite for None."""
-    cdef double seconds
-    try:
-        seconds = float("inf") if timeout is None else timeout
-    except TypeError:
-        raise TypeError(f"timeout={timeout!r} must be a number of seconds, or None") from None
-    if not seconds >= 0:
-        raise ValueError(f"timeout={timeout!r} must be 0 or more; None waits without limit")
-    return seconds
-
-
-cdef inline int64_t patience_for(timeout) except -1:
-    """How long to wait here. Python starts the clock afterwards, so it must be a small share."""
-    return FIRST_WAIT if timeout is None or seconds_of(timeout) >= 0.2 else 0
-
-
-def format_arena(memory, uint64_t name, str on_full, uint64_t maxsize):
-    """Make an empty arena of an array of zeros. `name` is random; a `maxsize` of 0 is no limit."""
-    ow_format(address_of(memory), len(memory), name, ON_FULL[on_full], maxsize)
+cdef uint64_t READ_AT_ONCE = 32 * 1024 * 1024  # of the newest message, between two confirmations
+cdef object DONE = Outcome.DONE
 
 
 cdef char* address_of(memory) except NULL:
@@ -38,56 +14,15 @@ cdef char* address_of(memory) except NULL:
 
 @cython.final
 @cython.no_gc
-cdef class Wait:
-    """What an attempt returns when it should be made again: sleep on this first."""
-
-    cdef Arena arena
-    cdef ow_wait wait
-    cdef readonly bint for_lock
-
-    @property
-    def is_short(self):
-        """Whether it should end too soon to be worth giving up a Ray task's CPU for."""
-        return self.for_lock or self.wait.limit != 0
-
-    @property
-    def bell(self):
-        """What to listen to and how often it had rung, for `Arena.wait_for` in another process."""
-        return self.wait.bell, self.wait.seen, self.wait.limit
-
-    @property
-    def key(self):
-        """Equal for waits that end together."""
-        return id(self.arena), self.bell
-
-    def sleep(self, double seconds):
-        """Sleep without the GIL, for at most this long."""
-        if self.arena.is_usable():
-            self.arena.sleep(&self.wait, <uint64_t>(seconds * OW_SECOND))
-
-
-@cython.final
-@cython.no_gc
 cdef class Arena:
     """This process's place in an arena. `Arena()` is in none, and passes all work to Python."""
 
-    cdef ow_arena arena
-    cdef object memory  # the view that pins it in Ray's store, until no lease needs it
-    cdef char* base
-    cdef uint64_t forks
-    cdef bint joined  # whether we have a row
-    cdef bint attached  # whether new work may begin
-    cdef size_t leases, calls  # what still needs the memory; `calls` may be running without the GIL
-    cdef readonly str fate  # why it is not attached
-    cdef list spares  # the memory of a copy of the newest message that is no longer used
-    cdef object __weakref__
-
-    def __init__(self, memory=None):
-        self.fate = "This process has not joined the channel."
+    def __init__(self, memory=None, list leftovers=None):
+        self.fate = Fate.NOT_JOINED
         if memory is None:
             return
         self.base = address_of(memory)
-        cdef ow_status status = ow_join(&self.arena, self.base, len(memory))
+        cdef ow_status status = ow_join(&self.region, self.base, len(memory))
         if status == OW_FOREIGN:
             raise Broken(
                 f"The channel's memory has layout version {(<ow_header*>self.base).version}, but "
@@ -95,29 +30,30 @@ cdef class Arena:
                 "obswire release for the driver and for all workers."
             )
         if status == OW_CROWDED:
-            raise Broken(f"The channel has room for {self.arena.peer_count} processes on a node, "
-                         "and all places are taken. Give it a larger `capacity`.")
+            raise Crowded(f"The channel has room for {self.region.peer_count} processes on a node, "
+                          "and all places are taken. Give it a larger `capacity`.")
         if status != OW_OK:
             raise Broken("The system refused the semaphores that the channel sleeps on. Run the "
                          "driver and Ray as the same user.")
         self.memory, self.forks, self.spares = memory, forks, []
         self.joined = self.attached = True
-        self.fate = "A forked child cannot use its parent's channel. Use a Ray task or actor."
+        self.leftovers = [] if leftovers is None else leftovers
+        self.fate = Fate.FORKED  # the one way to lose an arena that nobody announces
 
     def __dealloc__(self):
         self.leave_now()
 
-    cdef inline bint is_usable(self) noexcept:
+    cdef bint is_usable(self) noexcept:
         return self.attached and self.forks == forks
 
-    cdef inline bint is_member(self) noexcept:
+    cdef bint is_member(self) noexcept:
         """Checked before every write to the arena."""
         return self.joined and self.forks == forks
 
     cdef void leave_now(self) noexcept:
         if self.is_member():
-            ow_leave(&self.arena)
-            ow_forget(&self.arena)
+            ow_leave(&self.region)
+            ow_forget(&self.region)
         self.joined = self.attached = False
         self.spares = None
         if self.forks != forks:
@@ -125,18 +61,18 @@ cdef class Arena:
         if not self.leases and not self.calls:
             self.memory = None
 
-    cdef inline void leave_if_done(self) noexcept:
+    cdef void leave_if_done(self) noexcept:
         if not self.attached and not self.leases and not self.calls:
             self.leave_now()
 
-    cdef inline void end_call(self) noexcept:
+    cdef void end_call(self) noexcept:
         self.calls -= 1
         self.leave_if_done()
 
     cdef void sleep(self, ow_wait* wait, uint64_t nanoseconds) noexcept:
         self.calls += 1
         with nogil:
-            ow_sleep(&self.arena, wait, nanoseconds)
+            ow_sleep(&self.region, wait, nanoseconds)
         self.end_call()
 
     cdef bint sleep_briefly(self, ow_status status, ow_wait* wait, uint64_t patience,
@@ -153,37 +89,43 @@ cdef class Arena:
         PyErr_CheckSignals()
         return self.is_usable()
 
-    cdef inline ow_arena* checked(self) except NULL:
+    cdef ow_region* checked(self) except NULL:
         if not self.is_usable():
-            raise Broken(self.fate)
-        return &self.arena
+            raise Moved if self.fate is Fate.MOVED else Broken(self.fate)
+        return &self.region
 
     cdef object outcome(self, ow_status status, ow_wait* wait):
-        """The one place where a status becomes a Wait, a truth value or an exception."""
+        """The one place where a status becomes an Outcome, a Wait or an exception."""
         cdef Wait later
+        if status == OW_OK:
+            return DONE
         if status == OW_WAIT or status == OW_BUSY:
             later = Wait.__new__(Wait)
             later.arena, later.wait, later.for_lock = self, wait[0], status == OW_BUSY
             return later
         if status == OW_CLOSED:
-            raise Closed(CLOSED_FATE)
+            raise Closed(Fate.CLOSED.value)
         if status == OW_BROKEN:
-            raise Broken(DESTROYED_FATE)
-        return status == OW_OK
+            raise Broken(Fate.DESTROYED)
+        if status == OW_ELSEWHERE:
+            raise Moved
+        if status == OW_CRAMPED:
+            return Outcome.CRAMPED
+        return Outcome.STALE if status == OW_STALE else Outcome.UNFIT
 
     # ---- The common case, start to finish ----
 
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1:
         """Queue `draft`, or else the bytes at `data`. False leaves no trace."""
-        if not self.is_usable() or claim.size > self.arena.max_message:
+        if not self.is_usable() or claim.size > self.region.max_message:
             return False
         cdef ow_wait wait
         cdef ow_status status
         cdef uint64_t deadline = 0
         self.calls += 1
         try:
-            while (status := ow_acquire(&self.arena, claim, &wait)) != OW_OK:
+            while (status := ow_acquire(&self.region, claim, &wait)) != OW_OK:
                 if not self.sleep_briefly(status, &wait, patience, &deadline):
                     return False
             if draft is None:
@@ -193,25 +135,32 @@ cdef class Arena:
             if not self.is_usable():
                 return False
             deadline = 0
-            while (status := ow_commit(&self.arena, claim, &wait)) != OW_OK:
+            while (status := ow_commit(&self.region, claim, &wait)) != OW_OK:
                 if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
                     return False
             return True
         finally:
             if claim.block and self.is_member():
-                ow_release(&self.arena, claim)
+                ow_release(&self.region, claim)
             self.end_call()
+
+    cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1:
+        cdef ow_claim claim
+        memset(&claim, 0, sizeof(claim))
+        claim.size, claim.pickled = draft.size, draft.pickled
+        return draft.handles is None and self.deliver(&claim, draft, NULL, patience)
 
     def send(self, value, timeout):
         """Send `value` and return None. If that takes anything more, return it as a Draft."""
         cdef uint64_t patience = patience_for(timeout)
         cdef Draft draft = measured(value, True)
-        cdef ow_claim claim
-        memset(&claim, 0, sizeof(claim))
-        claim.size, claim.pickled = draft.size, draft.pickled
-        if draft.handles is not None or not self.deliver(&claim, draft, NULL, patience):
+        if not self.deliver_draft(draft, patience):
             return draft
         recycle(draft)
+
+    def offer(self, Draft draft not None):
+        """Send a draft if there is room at once, and return whether there was."""
+        return self.deliver_draft(draft, 0)
 
     def forward(self, message):
         """Queue the bytes of a message from another node, if there is room at once."""
@@ -236,10 +185,10 @@ cdef class Arena:
         # Both are made first, so that running out of memory cannot lose a message.
         cdef Lease lease = Lease.__new__(Lease)
         batch = new_batch(lease)
-        if not self.is_usable():
+        if not self.is_usable() or self.leftovers:
             return None
         cdef ow_claim* claim = &lease.claim
-        while (status := ow_take(&self.arena, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
+        while (status := ow_take(&self.region, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return None
         lease.join(self)
@@ -250,74 +199,70 @@ cdef class Arena:
     # ---- Single attempts, which return a Wait if they should be made again ----
 
     def copy_newest(self, uint64_t newer_than):
-        """A private copy of the newest message, or False if it was replaced meanwhile."""
+        """A private copy of the newest message, its order and its token; or STALE."""
         cdef ow_wait wait
         cdef ow_glimpse glimpse
         cdef ow_status status = ow_peek(self.checked(), newer_than, &glimpse, &wait)
         if status != OW_OK:
             return self.outcome(status, &wait)
         cdef Buffer copy = private_buffer(glimpse.size, self.spares)
-        cdef uint64_t deadline = 0
-        self.checked()
-        self.calls += 1
-        copy_bytes(copy.data, self.base + glimpse.offset, glimpse.size, 0)
-        self.end_call()
-        while (status := ow_confirm(self.checked(), &glimpse, &wait)) != OW_OK:
-            if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
-                return self.outcome(status, &wait)
+        cdef uint64_t part, done = 0
+        while done < glimpse.size:
+            part = min(glimpse.size - done, READ_AT_ONCE)
+            self.checked()
+            self.calls += 1
+            copy_bytes(copy.data + done, self.base + glimpse.offset + done, part, done)
+            self.end_call()
+            done += part
+            if (outcome := self.confirm(&glimpse, done == glimpse.size)) is not DONE:
+                return outcome
         return copy, glimpse.order, glimpse.token
 
-    def has_newer(self, uint64_t order):
-        """True, once there is a message after that one."""
+    cdef object confirm(self, ow_glimpse* glimpse, bint finished):
         cdef ow_wait wait
-        cdef ow_glimpse glimpse
-        return self.outcome(ow_peek(self.checked(), order, &glimpse, &wait), &wait)
+        cdef ow_status status
+        cdef uint64_t deadline = 0
+        while (status := ow_confirm(self.checked(), glimpse, finished, &wait)) != OW_OK:
+            if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
+                break
+        return self.outcome(status, &wait)
 
-    def reap(self):
-        """Free what dead processes held. For the keeper only."""
+    def watch(self, uint64_t order):
+        """DONE, once a message whose order is above `order` is queued. Nothing is taken."""
         cdef ow_wait wait
-        return self.outcome(ow_reap(self.checked(), &wait), &wait)
+        return self.outcome(ow_watch(self.checked(), order, &wait), &wait)
 
-    def tokens(self):
-        """The tokens of all live messages."""
+    def requeue(self, Buffer message not None):
+        """Undo the receiving of a message, by a copy of it. UNFIT if there is no room."""
         cdef ow_wait wait
-        cdef uint32_t found
-        tokens = np.empty(self.checked().descriptor_count, np.uint64)
-        cdef uint64_t* data = <uint64_t*>PyArray_BYTES(<PyArrayObject*>tokens)
-        cdef ow_status status = ow_tokens(self.checked(), data, &found, &wait)
-        return set(tokens[:found].tolist()) if status == OW_OK else self.outcome(status, &wait)
-
-    def census(self, bint force):
-        """Totals, and a row for each process. With `force`, it does without a busy lock."""
-        cdef ow_wait wait
-        cdef ow_census census
-        cdef uint32_t row, count = self.checked().peer_count
-        rows = np.zeros(count * sizeof(ow_peer_census), np.uint8)
-        cdef ow_peer_census* peers = <ow_peer_census*>PyArray_BYTES(<PyArrayObject*>rows)
-        cdef ow_status status = ow_count(self.checked(), force, &census, peers, &wait)
-        if status != OW_OK:
-            return self.outcome(status, &wait)
-        totals = dict(
-            sent=census.sent, received=census.received, dropped=census.dropped,
-            copied=census.copied, lost=census.lost, pickled=census.pickled,
-            queued=census.count[<int>OW_QUEUED], queued_bytes=census.bytes[<int>OW_QUEUED],
-            held=census.count[<int>OW_HELD], held_bytes=census.bytes[<int>OW_HELD],
-            busy_bytes=census.bytes[<int>OW_WRITING] + census.bytes[<int>OW_READING],
-            blocked_seconds=census.blocked_time * 1e-9,
-        )
-        return totals, [
-            dict(pid=peers[row].pid, sent=peers[row].sent, received=peers[row].received,
-                 held=peers[row].held, held_bytes=peers[row].held_bytes,
-                 held_seconds=peers[row].held_time * 1e-9,
-                 blocked_seconds=peers[row].blocked_time * 1e-9)
-            for row in range(count) if peers[row].pid
-        ]
+        if message.data == NULL:
+            raise Released("This buffer has no bytes.")
+        return self.outcome(ow_requeue(self.checked(), message.data, message.size, &wait), &wait)
 
     # ---- Looking, without the lock ----
 
     @property
     def is_attached(self):
         return self.is_usable()
+
+    def check(self):
+        """Raise `Moved` or `Broken`, unless the channel is still in this arena."""
+        self.outcome(ow_fate(ow_flags(self.checked())), NULL)
+
+    def counts(self):
+        """The messages sent so far, and those that this process could receive now."""
+        self.check()
+        return ow_queue_in(&self.region).sent, ow_queued(&self.region) + len(self.leftovers)
+
+    @property
+    def growth_would_help(self):
+        """Whether a sender that has no room would get some by asking for a larger arena."""
+        return ow_growth_would_help(self.checked())
+
+    @property
+    def rebuilds(self):
+        """How often the arena has been repaired after a process died with the lock."""
+        return self.checked().header.rebuilds
 
     @property
     def capacity(self):
@@ -328,24 +273,20 @@ cdef class Arena:
         return self.checked().max_message
 
     @property
-    def maxsize(self):
-        return self.checked().header.maxsize
-
-    @property
     def flags(self):
-        return ow_flags(self.checked())
+        return Flag(ow_flags(self.checked()))
 
     @property
     def sent(self):
-        return self.checked().header.sent
+        return ow_queue_in(self.checked()).sent
 
     @property
     def dropped(self):
-        return self.checked().header.dropped
+        return ow_queue_in(self.checked()).dropped
 
     @property
     def queued(self):
-        return self.checked().header.count[<int>OW_QUEUED]
+        return ow_queued(self.checked())
 
     @property
     def queued_bytes(self):
@@ -362,39 +303,26 @@ cdef class Arena:
     def has_peer(self, uint32_t pid):
         return ow_has_peer(self.checked(), pid)
 
-    def wait_for(self, tuple bell):
-        """The Wait whose `bell` this is."""
-        cdef Wait later = Wait.__new__(Wait)
-        later.arena = self
-        later.wait.bell, later.wait.seen, later.wait.limit = bell
-        return later
-
     # ---- Ending ----
 
     def raise_flags(self, uint32_t flags):
         if self.is_usable():
-            ow_raise_flags(&self.arena, flags)
+            ow_raise_flags(&self.region, flags)
 
-    def detach(self, str fate):
+    def detach(self, fate):
         """Begin nothing new, wake our waiters, and leave when the last lease is gone."""
         if self.is_usable():
             self.attached, self.fate = False, fate
             if self.calls:
-                ow_wake_all(&self.arena)
+                ow_wake_all(&self.region)
             self.leave_if_done()
 
-    def abandon(self, str fate):
+    def abandon(self, fate):
         """Leave now, leases or not. Once this returns, this process writes no more."""
         self.detach(fate)
-        # Bounded, since a signal handler may have called us from inside one of the calls.
+        # The wait is bounded, since a signal handler may have called us from inside such a call.
         cdef uint64_t deadline = ow_os_now() + 30 * OW_SECOND
         while self.is_member() and self.calls and ow_os_now() < deadline:
             with nogil:
                 ow_os_nap(OW_MILLISECOND)
         self.leave_now()
-
-
-CLOSED_FATE = ("The channel was closed, by `close()` or `close_after()`: nothing can be sent, and "
-               "nothing comes after what it held then. To go on, make a new one.")
-DESTROYED_FATE = ("The channel was destroyed, by `destroy()` or by the end of its creator's `with` "
-                  "block. To let receivers finish first, use `close()`.")

@@ -4,10 +4,6 @@
 cdef class Batches:
     """A channel's iterator. `receive()` is for what takes more than `arena()` can do at once."""
 
-    cdef object receive, find_arena
-    cdef Arena arena
-    cdef BatchBase last
-
     def __init__(self, receive, arena):
         self.receive, self.find_arena, self.arena = receive, arena, arena()
 

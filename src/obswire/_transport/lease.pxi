@@ -8,16 +8,13 @@ cdef class Lease(Buffer):
     The methods that change a block's state make one attempt, and may return a Wait.
     """
 
-    cdef Arena arena  # None once freed
-    cdef ow_claim claim
-
     def __init__(self, Arena arena not None):
         self.join(arena)
 
     def __dealloc__(self):
         self.leave()
 
-    cdef inline void join(self, Arena arena) noexcept:
+    cdef void join(self, Arena arena) noexcept:
         self.arena, self.is_shared = arena, True
         arena.leases += 1
 
@@ -27,16 +24,16 @@ cdef class Lease(Buffer):
             return
         self.arena, self.data = None, NULL
         if arena.is_member():
-            ow_release(&arena.arena, &self.claim)
+            ow_release(&arena.region, &self.claim)
         arena.leases -= 1
         arena.leave_if_done()
 
-    cdef inline ow_arena* checked(self, bint needs_block) except NULL:
+    cdef ow_region* checked(self, bint needs_block) except NULL:
         if self.arena is None or (needs_block and self.data == NULL):
             raise Released("This lease has no block.")
         return self.arena.checked()
 
-    cdef inline void open(self) noexcept:
+    cdef void open(self) noexcept:
         """Show the bytes of the block that was just claimed."""
         self.data = self.arena.base + self.claim.offset
         self.size, self.backlog = self.claim.size, self.claim.backlog
@@ -104,7 +101,7 @@ cdef class Lease(Buffer):
         return self.finish(ow_keep(self.checked(True), &self.claim, &wait), &wait, True)
 
     def take(self, bint to_copy, uint64_t limit=NO_LIMIT):
-        """Take the oldest message. False if it is over `limit` bytes; `size` then says how many."""
+        """Take the oldest message. UNFIT if it is over `limit` bytes; `size` then says how many."""
         cdef ow_wait wait
         cdef ow_take_mode mode = OW_TAKE_BRIEFLY if to_copy else OW_TAKE_ANY
         cdef ow_status status = ow_take(self.checked(False), &self.claim, mode, limit, &wait)

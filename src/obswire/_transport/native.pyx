@@ -3,7 +3,7 @@
 """The hot path of the transport: moving messages through an arena.
 
 Each call here makes one attempt, or waits a few milliseconds at most. Timeouts, Ray and all that
-is rare are left to Python. The GIL is what keeps calls on one arena from overlapping.
+is rare are left to Python. The classes are declared in native.pxd.
 """
 
 cimport cython
@@ -19,10 +19,14 @@ from obswire._transport.queue_api cimport *
 import numpy as np
 
 from obswire._errors import Broken, Closed, Released, TooLarge
+from obswire._transport.states import Crowded, Fate, Flag, Moved, OnFull, Outcome, Pattern
 
 import_array()
+assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED]
 
 include "process.pxi"
+include "wait.pxi"
 include "arena.pxi"
+include "upkeep.pxi"
 include "lease.pxi"
 include "batches.pxi"

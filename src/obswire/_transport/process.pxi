@@ -1,4 +1,4 @@
-# This process: who it is, and whether it may still write to the arenas that it joined.
+# This process: whether it may still write to the arenas that it joined.
 
 LAYOUT_VERSION = OW_LAYOUT_VERSION
 
@@ -11,18 +11,9 @@ cdef void count_fork() noexcept nogil:
     forks += 1
 
 
-# Not os.register_at_fork: Python frees other threads' objects in the child before calling that.
+# os.register_at_fork would come too late: before it runs its hooks in the child, Python frees the
+# objects of the parent's other threads, and those may be leases.
 ow_os_on_fork(count_fork)
-
-
-def this_process():
-    """This process's id and start time, which together name it for ever."""
-    return ow_os_pid(), ow_os_start_time()
-
-
-def is_alive(uint32_t pid, uint64_t start_time):
-    """False only when that process can never run again. A zombie is dead; a paused one is not."""
-    return ow_os_alive(pid, start_time)
 
 
 def die_at(str step):

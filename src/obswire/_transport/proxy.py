@@ -3,97 +3,123 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import ray
 
-from obswire._codec import native as codec
-from obswire._transport.calls import ANSWER_GRACE, answer
-from obswire._transport.port import Message, Packed, Received
-from obswire._transport.waiting import Copy, Deadline, Expired, Steps
+from obswire._codec.native import private_buffer
+from obswire._transport import native
+from obswire._transport.calls import ANSWER_GRACE, HomeCalls, KeeperClient, Request
+from obswire._transport.messages import Encoded, Message, Received
+from obswire._transport.port import NO_ARENA, Counts
+from obswire._transport.waiting import Copy, Deadline, Expired, Get, Steps
 
 INLINE_LIMIT = 90_000  # Ray passes a value of up to 100 KB without using its store
-_CALL = 1.0  # the longest that one call waits: a pending call keeps the channel alive
+_LONGEST_CALL = 1.0  # so that a call whose caller has died soon ends
 
 
-@dataclass(frozen=True)
-class RemotePort:
-    """The methods of `Port`, by copy."""
+class ProxyPort:
+    """A `Port` that works by copy."""
 
-    keeper: Any
-    unclaimed: deque[ray.ObjectRef]  # calls to `receive` whose callers stopped waiting
+    def __init__(self, home: KeeperClient[HomeCalls]) -> None:
+        self._home = home
+        # What the next receives must return first: messages that were given back, and calls whose
+        # callers stopped waiting.
+        self.leftovers: deque[Received | Request[Encoded | None]] = deque()
+        self._watching: Request[bool] | None = None
+
+    @property
+    def arena(self) -> native.Arena:
+        return NO_ARENA
 
     def send(self, message: Message, deadline: Deadline) -> Steps[int]:
-        packed = yield Copy(lambda: Packed.of(message), message.size)
-        if packed.size > INLINE_LIMIT:
-            packed = ray.put(packed)  # once, however many calls it takes
+        encoded = yield Copy(lambda: Encoded.of(message), message.size)
+        if encoded.size > INLINE_LIMIT:
+            encoded = ray.put(encoded)  # once, however many calls it takes
         while True:
-            call = self.keeper.send.remote(packed, _slice(deadline))
+            request = self._home.ask(HomeCalls.send, encoded, _slice(deadline))
             try:
-                # With no limit of our own: only the keeper can say whether it was sent.
-                order: int | None = yield from answer(call)
+                # We set no limit of our own, since only the keeper can say whether it was sent.
+                order = yield from request.answer()
             except (asyncio.CancelledError, KeyboardInterrupt):
-                ray.cancel(call)
+                ray.cancel(request.ref)
                 raise
             if order is not None:
                 return order
-            _check(deadline)
+            deadline.check()
+
+    def send_all(self, messages: Sequence[Message]) -> Steps[None]:
+        request = self._home.ask(HomeCalls.send_all, [Encoded.of(each) for each in messages])
+        if not (yield from request.answer()):
+            raise Expired
+
+    def reserve(self, message: Message, deadline: Deadline) -> Steps[native.Lease | None]:
+        yield from ()
+        return None
 
     def receive(self, deadline: Deadline) -> Steps[Received]:
         while True:
             try:
-                call, is_fresh = self.unclaimed.popleft(), False
+                request, is_fresh = self.leftovers.popleft(), False
             except IndexError:
-                call, is_fresh = self.keeper.receive.remote(), True
+                request, is_fresh = self._home.ask(HomeCalls.receive), True
+            if isinstance(request, Received):
+                return request
             try:
-                packed = yield from answer(call, _patience(deadline))
-                if packed is not None:
-                    return (yield from _unpacked(packed))
+                encoded = yield from request.answer(_patience(deadline))
+                if encoded is not None:
+                    return (yield from _private(encoded))
             except BaseException as error:
                 if isinstance(error, Expired) or not isinstance(error, Exception):
-                    self.unclaimed.appendleft(call)
+                    self.leftovers.appendleft(request)
                 raise
             if is_fresh:
-                _check(deadline)
-                waiting = self.keeper.wait_for_message.remote(_slice(deadline))
-                yield from answer(waiting, _patience(deadline))
-
-    def send_all(self, messages: Sequence[Message]) -> Steps[None]:
-        if not (yield from answer(self.keeper.send_all.remote(list(map(Packed.of, messages))))):
-            raise Expired
+                deadline.check()
+                waiting = self._home.ask(HomeCalls.wait_for_message, _slice(deadline))
+                yield from waiting.answer(_patience(deadline))
 
     def receive_all(self, count: int) -> Steps[list[Received]]:
-        if (messages := (yield from answer(self.keeper.receive_all.remote(count)))) is None:
+        messages = yield from self._home.ask(HomeCalls.receive_all, count).answer()
+        if messages is None:
             raise Expired
         received = []
-        for packed in messages:
-            received.append((yield from _unpacked(packed)))
+        for encoded in messages:
+            received.append((yield from _private(encoded)))
         return received
+
+    def unreceive(self, messages: Sequence[Received]) -> None:
+        self.leftovers.extendleft(reversed(messages))
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         while True:
-            call = self.keeper.newest.remote(newer_than, _slice(deadline))
-            if (packed := (yield from answer(call, _patience(deadline)))) is not None:
-                return (yield from _unpacked(packed))
-            _check(deadline)
+            request = self._home.ask(HomeCalls.newest, newer_than, _slice(deadline))
+            if (encoded := (yield from request.answer(_patience(deadline)))) is not None:
+                return (yield from _private(encoded))
+            deadline.check()
+
+    def watch(self) -> Steps[Get | None]:
+        if self.leftovers or (yield from self._home.ask(HomeCalls.wait_for_message, 0).answer()):
+            return None
+        if self._watching is None or ray.wait([self._watching.ref], timeout=0)[0]:
+            self._watching = self._home.ask(HomeCalls.wait_for_message, _LONGEST_CALL)
+        return Get(self._watching.ref)
+
+    def counts(self) -> Steps[Counts]:
+        return self._home.ask(HomeCalls.counts).answer()
+
+    def failure(self) -> Steps[bytes]:
+        return self._home.ask(HomeCalls.failure).answer()
 
 
-def _unpacked(packed: Packed) -> Steps[Received]:
-    """Copied, so that keeping it does not pin Ray's store."""
-    lease = codec.private_buffer(packed.size)
-    yield Copy(lambda: packed.write(lease), packed.size)
-    return Received(lease, packed.handles, packed.order)
+def _private(encoded: Encoded) -> Steps[Received]:
+    """A copy, since keeping the original would pin Ray's store."""
+    buffer = private_buffer(encoded.size)
+    yield Copy(lambda: encoded.write(buffer), encoded.size)
+    return Received(buffer, encoded.handles, encoded.order)
 
 
 def _slice(deadline: Deadline) -> float:
-    return max(0.0, min(deadline.left(), _CALL))
+    return max(0.0, min(deadline.left(), _LONGEST_CALL))
 
 
 def _patience(deadline: Deadline) -> float:
     return max(deadline.left(), 0) + ANSWER_GRACE
-
-
-def _check(deadline: Deadline) -> None:
-    if deadline.left() <= 0:
-        raise Expired

@@ -1,32 +1,57 @@
-# The C core. Its headers say what each name means.
+# The C core, in ext/region and ext/queue. Its headers say what each name means.
 
 from libc.stdint cimport uint32_t, uint64_t
 
-cdef extern from "arena/arena.h" nogil:
+cdef extern from "region/region.h" nogil:
     const uint64_t OW_MILLISECOND, OW_SECOND
-    enum: OW_LAYOUT_VERSION
+    enum: OW_LAYOUT_VERSION, OW_DESTROYED, OW_MOVED
     enum: OW_WAITING, OW_WRITING, OW_QUEUED, OW_READING, OW_HELD, OW_STATES
-    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_DESTROYED
     ctypedef enum ow_status:
-        OW_OK, OW_WAIT, OW_BUSY, OW_CLOSED, OW_BROKEN, OW_AWKWARD, OW_STALE
-        OW_FOREIGN, OW_CROWDED, OW_NO_GATES
-    ctypedef enum ow_on_full:
-        OW_BLOCK, OW_DROP_OLDEST, OW_KEEP_NEWEST
-    ctypedef enum ow_take_mode:
-        OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
+        OW_OK, OW_WAIT, OW_BUSY, OW_CLOSED, OW_BROKEN, OW_ELSEWHERE, OW_CRAMPED, OW_AWKWARD
+        OW_STALE, OW_FOREIGN, OW_CROWDED, OW_NO_GATES
 
     ctypedef struct ow_header:
         uint32_t version
-        uint64_t capacity, maxsize, sent, dropped
+        uint64_t capacity, rebuilds
         uint32_t count[OW_STATES]
         uint64_t bytes[OW_STATES]
-    ctypedef struct ow_arena:
+    ctypedef struct ow_region:
         ow_header* header
         uint32_t peer_count, descriptor_count
         uint64_t max_message
     ctypedef struct ow_wait:
         uint32_t bell, seen
+        bint watching
         uint64_t limit
+
+    void ow_measure(ow_region*, uint64_t capacity)
+    ow_status ow_join(ow_region*, void* memory, uint64_t capacity)
+    void ow_leave(ow_region*)
+    void ow_forget(ow_region*)
+    bint ow_has_peer(ow_region*, uint32_t pid)
+    uint32_t ow_flags(ow_region*)
+    ow_status ow_fate(uint32_t flags)
+    void ow_raise_flags(ow_region*, uint32_t flags)
+    void ow_sleep(ow_region*, ow_wait*, uint64_t nanoseconds)
+    void ow_ring_for_one(ow_region*, uint32_t bell)
+    void ow_wake_all(ow_region*)
+    const char* ow_fatal_step
+
+    uint64_t ow_os_now()
+    void ow_os_nap(uint64_t nanoseconds)
+    void ow_os_on_fork(void (*in_child)() noexcept nogil)
+
+cdef extern from "queue/queue.h" nogil:
+    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_ARRIVAL_BELL
+    ctypedef enum ow_pattern:
+        OW_STREAM, OW_LATEST
+    ctypedef enum ow_on_full:
+        OW_BLOCK, OW_DROP_OLDEST
+    ctypedef enum ow_take_mode:
+        OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
+
+    ctypedef struct ow_queue:
+        uint64_t sent, dropped
     ctypedef struct ow_claim:
         uint32_t block
         bint lendable, crowded, relayed, pickled
@@ -40,34 +65,29 @@ cdef extern from "arena/arena.h" nogil:
         uint64_t sent, received, dropped, copied, lost, pickled, blocked_time
         uint64_t count[OW_STATES]
         uint64_t bytes[OW_STATES]
+    ctypedef struct ow_load:
+        uint64_t blocks, bytes, largest
 
-    void ow_format(void* memory, uint64_t capacity, uint64_t name, ow_on_full, uint64_t maxsize)
-    ow_status ow_join(ow_arena*, void* memory, uint64_t capacity)
-    void ow_leave(ow_arena*)
-    void ow_forget(ow_arena*)
-    bint ow_has_peer(ow_arena*, uint32_t pid)
-    uint32_t ow_flags(ow_arena*)
-    void ow_raise_flags(ow_arena*, uint32_t flags)
+    ow_queue* ow_queue_in(ow_region*)
+    uint32_t ow_queued(ow_region*)
 
-    ow_status ow_acquire(ow_arena*, ow_claim*, ow_wait*)
-    ow_status ow_commit(ow_arena*, ow_claim*, ow_wait*)
-    ow_status ow_keep(ow_arena*, ow_claim*, ow_wait*)
-    ow_status ow_take(ow_arena*, ow_claim*, ow_take_mode, uint64_t limit, ow_wait*)
-    ow_status ow_put_back(ow_arena*, ow_claim*, ow_wait*)
-    ow_status ow_peek(ow_arena*, uint64_t newer_than, ow_glimpse*, ow_wait*)
-    ow_status ow_confirm(ow_arena*, ow_glimpse*, ow_wait*)
-    void ow_release(ow_arena*, ow_claim*)
+    ow_status ow_acquire(ow_region*, ow_claim*, ow_wait*)
+    ow_status ow_commit(ow_region*, ow_claim*, ow_wait*)
+    ow_status ow_keep(ow_region*, ow_claim*, ow_wait*)
+    bint ow_growth_would_help(ow_region*)
+    ow_status ow_take(ow_region*, ow_claim*, ow_take_mode, uint64_t limit, ow_wait*)
+    ow_status ow_put_back(ow_region*, ow_claim*, ow_wait*)
+    ow_status ow_requeue(ow_region*, const void* message, uint64_t size, ow_wait*)
+    ow_status ow_watch(ow_region*, uint64_t order, ow_wait*)
+    ow_status ow_peek(ow_region*, uint64_t newer_than, ow_glimpse*, ow_wait*)
+    ow_status ow_confirm(ow_region*, ow_glimpse*, bint finished, ow_wait*)
+    void ow_release(ow_region*, ow_claim*)
 
-    void ow_sleep(ow_arena*, ow_wait*, uint64_t nanoseconds)
-    void ow_wake_all(ow_arena*)
-    ow_status ow_reap(ow_arena*, ow_wait*)
-    ow_status ow_count(ow_arena*, bint force, ow_census*, ow_peer_census*, ow_wait*)
-    ow_status ow_tokens(ow_arena*, uint64_t* tokens, uint32_t* found, ow_wait*)
-    const char* ow_fatal_step
-
-    uint64_t ow_os_now()
-    void ow_os_nap(uint64_t nanoseconds)
-    uint32_t ow_os_pid()
-    uint64_t ow_os_start_time()
-    bint ow_os_alive(uint32_t pid, uint64_t start_time)
-    void ow_os_on_fork(void (*in_child)() noexcept nogil)
+    void ow_format_queue(void* memory, uint64_t capacity, uint64_t name, ow_pattern, ow_on_full,
+                         uint64_t maxsize)
+    void ow_allow_growth(ow_region*, bint allowed)
+    ow_status ow_reap(ow_region*, ow_wait*)
+    ow_status ow_move(ow_region* source, ow_region* target, ow_wait*)
+    ow_status ow_count(ow_region*, bint force, ow_census*, ow_peer_census*, ow_wait*)
+    ow_status ow_weigh(ow_region*, ow_load*, ow_wait*)
+    ow_status ow_tokens(ow_region*, uint64_t* tokens, uint32_t* found, ow_wait*)

@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-import ray
 
 from obswire._units import format_size
-
-# Keepers are named, in this namespace, only so that `obswire doctor` can find them.
-NAMESPACE = "obswire"
 
 
 @dataclass(frozen=True)
 class ProcessStats:
-    """One living process that has used the channel."""
+    """One living process that has used the channel.
+
+    Example:
+        >>> max(channel.stats().processes, key=lambda row: row.held_bytes).name
+        'ray::Learner.train'
+    """
 
     __module__ = "obswire"
 
@@ -37,12 +38,13 @@ class ProcessStats:
 class Stats:
     """A channel's figures over all nodes. `sent == received + dropped + lost + queued`.
 
-    `print(stats)` gives a table.
+    Example:
+        >>> print(channel.stats())  # a table, with a row for each process
     """
 
     __module__ = "obswire"
 
-    capacity: int  # bytes on each node
+    capacity: int  # the bytes that it takes on its own node now
     sent: int = 0
     received: int = 0
     dropped: int = 0  # to make room, with on_full="drop_oldest"
@@ -57,10 +59,13 @@ class Stats:
     blocked_seconds: float = 0.0  # summed over senders
     lost_nodes: tuple[str, ...] = ()
     processes: tuple[ProcessStats, ...] = ()
+    max_capacity: int = 0  # how far a backlog grows it
 
     def __str__(self) -> str:
+        grows = self.capacity < self.max_capacity
+        growth = f" (up to {format_size(self.max_capacity)})" if grows else ""
         lines = [
-            f"capacity {format_size(self.capacity)}; "
+            f"capacity {format_size(self.capacity)}{growth}; "
             f"queued {self.queued:,} ({format_size(self.queued_bytes)}); "
             f"held {self.held:,} ({format_size(self.held_bytes)}); "
             f"senders blocked {self.blocked_seconds:.1f} s",
@@ -87,6 +92,10 @@ def _table(rows: list[Sequence[str]]) -> list[str]:
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
+# The fields of `ProcessStats` that an arena counts, by process id.
+Rows = dict[int, dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Census:
     """One node's share of the figures."""
@@ -96,12 +105,11 @@ class Census:
     lost_nodes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, node: str, totals: dict[str, Any], rows: list[dict[str, Any]]) -> "Census":
-        """From a keeper's count of its arena, leaving out the keeper itself."""
-        users = [row for row in rows if row["pid"] != os.getpid()]
-        totals["blocked_seconds"] -= sum(r["blocked_seconds"] for r in rows if r not in users)
-        processes = tuple(ProcessStats(node, name=_process_name(r["pid"]), **r) for r in users)
-        return cls(defaultdict(int, totals), processes)
+    def of(cls, node: str, totals: dict[str, Any], rows: Rows) -> "Census":
+        """From a keeper's count of its arenas, leaving out the keeper itself."""
+        totals["blocked_seconds"] -= rows.pop(os.getpid())["blocked_seconds"]
+        processes = (ProcessStats(node, pid, _process_name(pid), **r) for pid, r in rows.items())
+        return cls(defaultdict(int, totals), tuple(processes))
 
 
 def _process_name(pid: int) -> str:
@@ -110,27 +118,11 @@ def _process_name(pid: int) -> str:
     return "?"
 
 
-def add_up(capacity: int, shares: Iterable[Census]) -> Stats:
+def add_up(capacity: int, max_capacity: int, shares: Iterable[Census]) -> Stats:
     totals: defaultdict[str, Any] = defaultdict(int, processes=(), lost_nodes=())
     for share in shares:
         totals["processes"] += share.processes
         totals["lost_nodes"] += share.lost_nodes
         for name, amount in share.totals.items():
             totals[name] += amount
-    return Stats(capacity, **totals)
-
-
-def live_channels(timeout: float = 5.0) -> dict[str, Stats]:
-    """The figures of every channel on the cluster whose keeper answers in time, by name."""
-    asked = {}
-    for actor in ray.util.list_named_actors(all_namespaces=True):
-        if actor["namespace"] == NAMESPACE:
-            with contextlib.suppress(ValueError):  # it has just ended
-                asked[actor["name"]] = ray.get_actor(actor["name"], NAMESPACE).stats.remote()
-    if asked:
-        ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
-    found = {}
-    for name, ref in asked.items():
-        with contextlib.suppress(ray.exceptions.RayError):
-            found[name] = ray.get(ref, timeout=0.1)
-    return found
+    return Stats(capacity, max_capacity=max_capacity, **totals)

@@ -1,27 +1,31 @@
 """Work that may have to wait, written once for both blocking and async callers.
 
-Such work is a generator. It yields each thing that it must wait for, and is sent the result, or
-has the exception thrown in. `run` and `run_async` do the waiting.
+Such work is a generator. It yields a step for each thing that it must wait for, and is then sent
+the step's result, or has the step's exception thrown in. `run` and `run_async` do the waiting.
 """
 
 import asyncio
+import concurrent.futures
 import math
+import threading
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import ray
 
-from obswire import _ray
 from obswire._transport import native
 
 T = TypeVar("T")
 
-SLICE = 0.25  # the longest sleep: a process may die between queueing a message and saying so
-DOZE = 1.5  # the longest in a call to the keeper, which costs far more to repeat
-_GIVE_UP_CPU_AFTER = 0.05
+# No sleep lasts longer, since a process may die between queueing a message and ringing the bell.
+SLICE = 0.25
+# A copy of this size takes long enough to be kept out of the event loop.
+LONG_COPY = 2**20
+
+threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="obswire")
 
 
 class Expired(Exception):
@@ -31,57 +35,61 @@ class Expired(Exception):
 class Deadline:
     """When a user's timeout runs out."""
 
-    def __init__(self, timeout: float | None) -> None:
-        self.timeout = native.seconds_of(timeout)
+    def __init__(self, timeout: float | None, name: str = "timeout") -> None:
+        self.timeout = native.seconds_of(timeout, name)
         self._start = time.monotonic()
-
-    def elapsed(self) -> float:
-        return time.monotonic() - self._start
 
     def left(self, grace: float = 0.0) -> float:
         """Seconds to go, if the timeout were at least `grace`."""
-        return max(self.timeout, grace) - self.elapsed()
+        return max(self.timeout, grace) - (time.monotonic() - self._start)
 
-    def keep_cpu_for(self) -> float:
-        """Seconds before a task gives up its CPU. One that polls must give it up too."""
-        return min(_GIVE_UP_CPU_AFTER, self.timeout / 2) - self.elapsed()
+    def check(self, grace: float = 0.0) -> None:
+        if self.left(grace) <= 0:
+            raise Expired
 
 
-@dataclass(slots=True)
-class Nap:
-    """Sleep on an arena, for one slice at most of the `seconds` that are left."""
+class Step(Protocol):
+    """One thing to wait for."""
 
-    wait: native.Wait
-    seconds: float
-    # Starts a Ray call that ends when the sleep would, for a task that should give up its CPU.
-    in_ray: Callable[[], ray.ObjectRef] | None = None
-    keep_cpu_for: float = 0.0
-    slice: float = SLICE
+    def block(self) -> Any: ...
 
-    def block(self) -> None:
-        if self.in_ray is None or self.wait.is_short or not _ray.holds_task_cpu():
-            self.wait.sleep(min(self.seconds, self.slice))
-        elif self.keep_cpu_for > 0:
-            self.wait.sleep(min(self.seconds, self.keep_cpu_for))
-        else:
-            try:
-                ray.get(self.in_ray(), timeout=min(self.seconds, DOZE) + 0.01)
-            except ray.exceptions.GetTimeoutError:
-                pass
-            except ray.exceptions.RayError:  # the next attempt will soon find out why
-                self.wait.sleep(min(self.seconds, self.slice))
+    async def wait_async(self) -> Any: ...
 
-    async def wait_async(self) -> None:
-        # Coroutines that wait for the same thing share one sleeping thread.
-        key = self.wait.key
-        if (nap := _naps.get(key)) is None or nap.done():
-            nap = _naps[key] = _threads.submit(self.wait.sleep, self.slice)
-            nap.add_done_callback(lambda _: _naps.pop(key, None))
-        await asyncio.wait([asyncio.wrap_future(nap)], timeout=min(self.seconds, self.slice))
+
+Steps = Generator[Step, Any, T]
+
+
+def limit_of(seconds: float) -> float | None:
+    """`seconds` as Python's and Ray's own calls take a timeout. They refuse very large ones."""
+    return None if seconds > 1e6 else max(seconds, 0.0)
 
 
 @dataclass(slots=True)
-class Call:
+class Await(Generic[T]):
+    """Get the result of a future, which giving up does not cancel. Raises `Expired`."""
+
+    future: Future[T]
+    seconds: float = math.inf
+
+    def block(self) -> T:
+        deadline = Deadline(max(self.seconds, 0))
+        while not self.future.done():  # in slices, since Ctrl-C ends no wait on Windows
+            deadline.check()
+            concurrent.futures.wait([self.future], min(deadline.left(), SLICE))
+        return self.future.result()
+
+    async def wait_async(self) -> T:
+        result = asyncio.wrap_future(self.future)
+        # Fetch an error that comes after we have left, or asyncio would log it.
+        result.add_done_callback(lambda _: result.cancelled() or result.exception())
+        await asyncio.wait([result], timeout=limit_of(self.seconds))
+        if not result.done():
+            raise Expired
+        return result.result()
+
+
+@dataclass(slots=True)
+class Get:
     """Get a Ray object. Raises `Expired` after `seconds`."""
 
     ref: ray.ObjectRef
@@ -89,20 +97,25 @@ class Call:
 
     def block(self) -> Any:
         try:
-            return ray.get(self.ref, timeout=self._timeout())
+            return ray.get(self.ref, timeout=limit_of(max(self.seconds, 0.001)))
         except ray.exceptions.GetTimeoutError:
             raise Expired from None
 
     async def wait_async(self) -> Any:
-        answer = asyncio.wrap_future(self.ref.future())
-        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())
-        await asyncio.wait([answer], timeout=self._timeout())
-        if not answer.done():
-            raise Expired
-        return answer.result()
+        return await Await(self.ref.future(), max(self.seconds, 0.001)).wait_async()
 
-    def _timeout(self) -> float | None:
-        return None if self.seconds > 1e9 else max(self.seconds, 0.001)
+
+@dataclass(slots=True)
+class Pause:
+    """Let some time pass."""
+
+    seconds: float
+
+    def block(self) -> None:
+        time.sleep(self.seconds)
+
+    async def wait_async(self) -> None:
+        await asyncio.sleep(self.seconds)
 
 
 @dataclass(slots=True)
@@ -116,9 +129,9 @@ class Copy:
         return self.work()
 
     async def wait_async(self) -> Any:
-        if self.nbytes < 2**20:
+        if self.nbytes < LONG_COPY:
             return self.work()
-        done = asyncio.get_running_loop().run_in_executor(_threads, self.work)
+        done = asyncio.get_running_loop().run_in_executor(threads, self.work)
         cancelled = None
         while not done.done():  # its memory must not be given back while the thread is in it
             try:
@@ -129,12 +142,6 @@ class Copy:
         if cancelled:
             raise cancelled
         return result
-
-
-Steps = Generator[Nap | Call | Copy, Any, T]
-
-_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="obswire")
-_naps: dict[object, Future[None]] = {}
 
 
 def run(steps: Steps[T]) -> T:
@@ -163,3 +170,18 @@ async def run_async(steps: Steps[T]) -> T:
                 step = steps.send(result)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
+
+
+def run_in_background(steps: Steps[T]) -> Future[T]:
+    """Run work in a thread of its own, which no caller can cancel and which delays no exit."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        # An event loop, since Ray logs a warning if any thread of an async actor calls `ray.get`.
+        try:
+            future.set_result(asyncio.run(run_async(steps)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="obswire-background", daemon=True).start()
+    return future

@@ -1,4 +1,4 @@
-/* What must be true of an arena whenever its lock is free. */
+/* What must be true of a region whenever its lock is free. */
 #ifndef AUDIT_H
 #define AUDIT_H
 
@@ -15,6 +15,6 @@
     } while (0)
 
 /* Abort unless every list and tally agrees with the descriptors. The caller holds the lock. */
-void audit(const ow_arena *arena);
+void audit(const ow_region *region);
 
 #endif

@@ -1,4 +1,4 @@
-/* Many threads on one arena, each with a row of its own, as processes have.
+/* Many threads on one region, each with a row of its own, as processes have.
  *
  * Usage: stress SEED MESSAGES, where each sender of each scenario tries to send MESSAGES.
  */
@@ -16,6 +16,7 @@ typedef struct {
     ow_on_full on_full;
     uint64_t capacity, maxsize;
     unsigned receivers;
+    bool latest;   /* the pattern is OW_LATEST */
     bool mortal;   /* threads die at random steps, and join again */
     bool hoarding; /* some blocks are kept to the end */
     bool tiny;     /* messages are so small that descriptors run out before bytes do */
@@ -36,14 +37,14 @@ static const scenario SCENARIOS[] = {
     {"drop, maxsize 1", OW_DROP_OLDEST, 128 * KiB, .maxsize = 1, .receivers = 2},
     {"drop, hoarding", OW_DROP_OLDEST, 128 * KiB, .receivers = 2, .hoarding = true},
     {"drop, dying", OW_DROP_OLDEST, 128 * KiB, .receivers = 2, .mortal = true},
-    {"newest", OW_KEEP_NEWEST, 128 * KiB, .receivers = 4},
-    {"newest, dying", OW_KEEP_NEWEST, 128 * KiB, .receivers = 4, .mortal = true},
+    {"newest", OW_BLOCK, 128 * KiB, .receivers = 4, .latest = true},
+    {"newest, dying", OW_BLOCK, 128 * KiB, .receivers = 4, .latest = true, .mortal = true},
 };
 
 typedef struct worker {
     pthread_t thread;
     void (*work)(struct worker *);
-    ow_arena arena;
+    ow_region region;
     bool is_mortal;
     jmp_buf grave;
     uint64_t random, deaths;
@@ -76,7 +77,7 @@ void maybe_die(void) {
 static bool slept(worker *self, ow_status status, const ow_wait *wait) {
     if (status != OW_WAIT && status != OW_BUSY) return false;
     uint64_t start = ow_os_now(), patience = 30 * OW_SECOND;
-    ow_sleep(&self->arena, wait, plan->mortal ? 10 * OW_MILLISECOND : patience);
+    ow_sleep(&self->region, wait, plan->mortal ? 10 * OW_MILLISECOND : patience);
     CHECK(ow_os_now() - start < patience);
     return true;
 }
@@ -95,7 +96,7 @@ static uint64_t id_of_whole(const uint64_t *words, uint64_t size) {
 }
 
 static uint64_t any_size(worker *self) {
-    uint64_t largest = self->arena.max_message / WORD;
+    uint64_t largest = self->region.max_message / WORD;
     if (plan->tiny) return WORD * (1 + below(self, 8));
     if (one_in(self, 200)) return WORD * largest;
     return WORD * (2 + below(self, one_in(self, 10) ? largest - 1 : 64));
@@ -107,13 +108,13 @@ static void let_go(worker *self, unsigned slot) {
     ow_claim claim = self->kept[slot];
     self->kept[slot] = self->kept[--self->kept_count];
     CHECK(id_of_whole(words_at(claim.offset), claim.size) == claim.token);
-    ow_release(&self->arena, &claim);
+    ow_release(&self->region, &claim);
 }
 
 /* Keep a block for good, for a while or not at all, which leaves holes of every size. */
 static void keep_or_release(worker *self, ow_claim *claim) {
     if (!claim->lendable || one_in(self, 2)) {
-        ow_release(&self->arena, claim);
+        ow_release(&self->region, claim);
         return;
     }
     CHECK(self->kept_count < MAX_KEPT);
@@ -124,14 +125,14 @@ static void keep_or_release(worker *self, ow_claim *claim) {
 /* ---- Senders ---- */
 
 static void send_one(worker *self, uint64_t id) {
-    ow_arena *arena = &self->arena;
+    ow_region *region = &self->region;
     ow_claim claim = {.size = any_size(self), .token = id};
     ow_wait wait;
     ow_status status;
     do {
-        status = ow_acquire(arena, &claim, &wait);
+        status = ow_acquire(region, &claim, &wait);
         if (status == OW_WAIT && one_in(self, 20)) { /* as when a timeout runs out */
-            ow_release(arena, &claim);
+            ow_release(region, &claim);
             return;
         }
     } while (slept(self, status, &wait));
@@ -139,12 +140,12 @@ static void send_one(worker *self, uint64_t id) {
     fill(words_at(claim.offset), claim.size, id);
 
     if (one_in(self, 50)) {
-        ow_release(arena, &claim);
-    } else if (claim.lendable && plan->on_full != OW_KEEP_NEWEST && one_in(self, 50)) {
-        while (slept(self, ow_keep(arena, &claim, &wait), &wait)) continue;
+        ow_release(region, &claim);
+    } else if (claim.lendable && !plan->latest && one_in(self, 50)) {
+        while (slept(self, ow_keep(region, &claim, &wait), &wait)) continue;
         keep_or_release(self, &claim);
     } else {
-        while (slept(self, status = ow_commit(arena, &claim, &wait), &wait)) continue;
+        while (slept(self, status = ow_commit(region, &claim, &wait), &wait)) continue;
         CHECK(status == OW_OK);
         was_sent[id] = true;
     }
@@ -166,14 +167,14 @@ static void check_order(worker *self, uint64_t id, uint64_t order) {
 }
 
 static void receive_all(worker *self) {
-    ow_arena *arena = &self->arena;
+    ow_region *region = &self->region;
     for (;;) {
         ow_take_mode mode = one_in(self, 8) ? OW_TAKE_BRIEFLY : OW_TAKE_ANY;
         uint64_t limit = one_in(self, 8) ? 256 : UINT64_MAX;
         ow_claim claim;
         ow_wait wait;
         ow_status status;
-        while (slept(self, status = ow_take(arena, &claim, mode, limit, &wait), &wait)) continue;
+        while (slept(self, status = ow_take(region, &claim, mode, limit, &wait), &wait)) continue;
         if (status == OW_CLOSED) return;
         CHECK(status == (claim.size > limit ? OW_AWKWARD : OW_OK));
         if (status == OW_AWKWARD) continue;
@@ -182,7 +183,7 @@ static void receive_all(worker *self) {
         CHECK(id == claim.token);
         /* With a second receiver, putting back would change the order that that one sees. */
         if (plan->receivers == 1 && one_in(self, 10)) {
-            while (slept(self, ow_put_back(arena, &claim, &wait), &wait)) continue;
+            while (slept(self, ow_put_back(region, &claim, &wait), &wait)) continue;
             continue;
         }
         check_order(self, id, claim.order);
@@ -198,18 +199,18 @@ static void copy_racing(uint64_t *target, const volatile uint64_t *source, uint6
 }
 
 static void read_newest(worker *self) {
-    ow_arena *arena = &self->arena;
-    uint64_t copy[arena->max_message / WORD];
+    ow_region *region = &self->region;
+    uint64_t copy[region->max_message / WORD];
     for (;;) {
         ow_glimpse seen;
         ow_wait wait;
         ow_status status;
-        do status = ow_peek(arena, self->last_order, &seen, &wait);
+        do status = ow_peek(region, self->last_order, &seen, &wait);
         while (slept(self, status, &wait));
         if (status == OW_CLOSED) return;
         if (one_in(self, 4)) ow_os_yield(); /* give senders the time to overwrite it */
         copy_racing(copy, words_at(seen.offset), seen.size);
-        while (slept(self, status = ow_confirm(arena, &seen, &wait), &wait)) continue;
+        while (slept(self, status = ow_confirm(region, &seen, true, &wait), &wait)) continue;
         if (status == OW_STALE) continue;
         CHECK(id_of_whole(copy, seen.size) == seen.token);
         check_order(self, seen.token, seen.order);
@@ -220,14 +221,14 @@ static void read_newest(worker *self) {
 
 static void join(worker *self) {
     ow_status status;
-    while ((status = ow_join(&self->arena, memory, plan->capacity)) == OW_CROWDED) ow_os_yield();
+    while ((status = ow_join(&self->region, memory, plan->capacity)) == OW_CROWDED) ow_os_yield();
     CHECK(status == OW_OK);
 }
 
 static void *live(void *argument) {
     worker *self = argument;
     if (setjmp(self->grave)) {
-        ow_leave(&self->arena);
+        ow_leave(&self->region);
         self->deaths++, self->kept_count = 0;
     }
     mortal = self->is_mortal ? self : NULL;
@@ -237,13 +238,13 @@ static void *live(void *argument) {
 }
 
 static void *tend(void *argument) {
-    ow_arena *arena = argument;
+    ow_region *region = argument;
     ow_wait wait;
     while (!ow_load32(&keeper_may_stop)) {
         uint64_t start = ow_os_now();
-        if (ow_reap(arena, &wait) == OW_OK && ow_lock(arena, &wait)) {
-            audit(arena);
-            ow_unlock(arena);
+        if (ow_reap(region, &wait) == OW_OK && ow_lock(region, &wait)) {
+            audit(region);
+            ow_unlock(region);
         }
         /* An audit of a long queue is slow, and must leave others their share of the lock. */
         ow_os_nap(200 * OW_MICROSECOND + 3 * (ow_os_now() - start));
@@ -253,8 +254,9 @@ static void *tend(void *argument) {
 
 /* ---- The end of a scenario ---- */
 
-static void check_accounts(const ow_arena *keeper, const worker *workers) {
+static void check_accounts(const ow_region *keeper, const worker *workers) {
     const ow_header *header = keeper->header;
+    const ow_queue *queue = ow_queue_in(keeper);
     uint64_t sent = 0, received = 0, sender_deaths = 0, receiver_deaths = 0;
     for (uint64_t id = 1; id <= SENDERS * messages; id++)
         sent += was_sent[id], received += was_received[id];
@@ -262,23 +264,23 @@ static void check_accounts(const ow_arena *keeper, const worker *workers) {
         *(i < SENDERS ? &sender_deaths : &receiver_deaths) += workers[i].deaths;
 
     /* A death leaves at most one message in doubt. */
-    CHECK(sent <= header->sent && header->sent <= sent + sender_deaths);
-    CHECK(received <= header->received && header->received <= received + receiver_deaths);
-    CHECK(header->lost <= (header->dropped ? sender_deaths : 0) + receiver_deaths);
-    CHECK(plan->on_full != OW_BLOCK || header->dropped == 0);
-    CHECK(plan->on_full == OW_KEEP_NEWEST || header->count[OW_QUEUED] == 0);
+    CHECK(sent <= queue->sent && queue->sent <= sent + sender_deaths);
+    CHECK(received <= queue->received && queue->received <= received + receiver_deaths);
+    CHECK(queue->lost <= (queue->dropped ? sender_deaths : 0) + receiver_deaths);
+    CHECK(plan->on_full != OW_BLOCK || plan->latest || queue->dropped == 0);
+    CHECK(plan->latest || header->count[OW_QUEUED] == 0);
     CHECK(!plan->hoarding || header->bytes[OW_HELD] > keeper->max_message ||
           header->count[OW_HELD] >= keeper->block_limit / 2);
     CHECK(plan->mortal == (sender_deaths + receiver_deaths > 0));
-    if (plan->on_full == OW_KEEP_NEWEST)
+    if (plan->latest)
         for (unsigned i = 0; i < plan->receivers; i++)
-            CHECK(workers[SENDERS + i].last_order == header->sent);
+            CHECK(workers[SENDERS + i].last_order == queue->sent);
     printf("%s: %llu sent, %llu dropped, %llu lost, %llu deaths\n", plan->name,
-           (unsigned long long)header->sent, (unsigned long long)header->dropped,
-           (unsigned long long)header->lost, (unsigned long long)(sender_deaths + receiver_deaths));
+           (unsigned long long)queue->sent, (unsigned long long)queue->dropped,
+           (unsigned long long)queue->lost, (unsigned long long)(sender_deaths + receiver_deaths));
 }
 
-static void check_all_comes_free(ow_arena *keeper, worker *workers) {
+static void check_all_comes_free(ow_region *keeper, worker *workers) {
     for (unsigned i = 0; i < SENDERS + plan->receivers; i++)
         while (workers[i].kept_count) let_go(&workers[i], 0);
     ow_collect(keeper);
@@ -295,17 +297,17 @@ static void run(uint64_t seed) {
     keeper_may_stop = false;
     worker *workers = calloc(SENDERS + MAX_RECEIVERS, sizeof *workers);
 
-    ow_arena keeper;
+    ow_region keeper;
     ow_wait wait;
     pthread_t tender;
-    ow_format(memory, plan->capacity, seed, plan->on_full, plan->maxsize);
+    ow_format_queue(memory, plan->capacity, seed, plan->latest ? OW_LATEST : OW_STREAM,
+                    plan->on_full, plan->maxsize);
     CHECK(ow_join(&keeper, memory, plan->capacity) == OW_OK);
-    ow_arena closer = keeper; /* raising flags needs no row */
+    ow_region closer = keeper; /* raising flags needs no row */
     CHECK(!pthread_create(&tender, NULL, tend, &keeper));
     for (unsigned i = 0; i < SENDERS + plan->receivers; i++) {
         worker *it = &workers[i];
-        it->work = i < SENDERS ? send_all : plan->on_full == OW_KEEP_NEWEST ? read_newest
-                                                                            : receive_all;
+        it->work = i < SENDERS ? send_all : plan->latest ? read_newest : receive_all;
         /* One receiver outlasts the rest, so that reaping its row cannot hide a leak. */
         it->is_mortal = plan->mortal && i != SENDERS + 1;
         it->random = (seed << 8 | i) * 0x9e3779b97f4a7c15ull;

@@ -1,0 +1,47 @@
+/* The queue's part of a region's header. Any change here needs a new OW_LAYOUT_VERSION. */
+#ifndef OW_QUEUE_LAYOUT_H
+#define OW_QUEUE_LAYOUT_H
+
+#include "../region/layout.h"
+
+typedef enum {
+    OW_STREAM, /* each message is taken by one receiver */
+    OW_LATEST, /* the newest message is read in place by any number, and is never taken */
+} ow_pattern;
+
+/* What a stream's sender does when there is no room. */
+typedef enum { OW_BLOCK, OW_DROP_OLDEST } ow_on_full;
+
+enum {
+    OW_SHUT = OW_TENANT_FLAG,        /* senders are refused, unless they relay for another node */
+    OW_SEALED = OW_TENANT_FLAG << 1, /* nothing more will come */
+    OW_FAILED = OW_TENANT_FLAG << 2, /* a failed task ended the stream; only Python reads this */
+};
+
+enum {
+    OW_ARRIVAL_BELL, /* a message was queued */
+    OW_DRAIN_BELL,   /* a long queue has become short */
+    OW_TURN_BELL,    /* blocked senders are spread over this bell and all those after it */
+};
+
+typedef struct {
+    /* In the lock's cache line. */
+    ow_list messages, line;
+    uint64_t sent, received;
+
+    /* In a line that is written now and then. */
+    uint64_t copied, dropped, lost, pickled, blocked_time;
+    uint64_t tickets;     /* numbers the places in the line of senders */
+    uint64_t front_since; /* when the first sender in line became the first */
+    uint64_t largest;     /* the largest message since the keeper last asked */
+
+    /* In a line that everyone reads, and that seldom changes. */
+    uint32_t front_bell; /* atomic: the bell of the first sender in line, or 0 */
+    uint32_t may_grow;   /* atomic: whether the keeper would move the queue to a larger region */
+    uint32_t pattern, on_full;
+    uint64_t maxsize;
+} ow_queue;
+
+_Static_assert(sizeof(ow_queue) <= OW_TENANT_WORDS * sizeof(uint64_t), "the queue's header fits");
+
+#endif

@@ -1,0 +1,86 @@
+/* Taking messages off the queue. */
+#include "internal.h"
+
+static bool may_lend(ow_region *region, ow_claim *claim, const ow_block *block) {
+    const uint32_t *held = &region->header->count[OW_HELD];
+    bool in_reserve = ow_in_reserve(region, block);
+    if (!in_reserve && *held < region->block_limit / 2) return true;
+    ow_collect(region); /* the count includes blocks that were released since the last send */
+    claim->crowded = *held > 1;
+    return !in_reserve && *held < region->block_limit / 2;
+}
+
+static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit) {
+    ow_queue *queue = ow_queue_in(region);
+    uint32_t index = queue->messages.head;
+    ow_block *block = &region->blocks[index];
+    *claim = (ow_claim){.offset = block->offset, .size = block->size, .order = block->order,
+                        .token = block->token, .backlog = region->header->bytes[OW_QUEUED]};
+    claim->lendable = mode != OW_TAKE_BRIEFLY && may_lend(region, claim, block);
+    if (block->size > limit || (mode == OW_TAKE_PLAIN && (!claim->lendable || claim->token)))
+        return OW_AWKWARD;
+
+    if (claim->lendable) block->since = ow_os_now();
+    ow_set_state(region, block, claim->lendable ? OW_HELD : OW_READING);
+    OW_STEP("receive: committed");
+    ow_remove(region, &queue->messages, index);
+    queue->received++;
+    if (!claim->lendable) queue->copied++;
+    region->peers[region->me].received++;
+    claim->block = index;
+    return OW_OK;
+}
+
+ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
+                  ow_wait *wait) {
+    const ow_header *header = region->header;
+    const ow_queue *queue = ow_queue_in(region);
+    uint32_t seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
+    /* While an open queue is empty, leave the lock to the senders. */
+    if (!flags && !ow_queued(region)) return ow_nothing_yet(flags, seen, false, wait);
+    ow_status status = ow_enter(region, wait);
+    if (status != OW_OK) return status;
+    OW_STEP("receive: locked");
+    status = queue->messages.head ? take_head(region, claim, mode, limit)
+                                  : ow_nothing_yet(flags, seen, false, wait);
+    /* Taking frees no bytes, but it may satisfy `maxsize`, or open the reserve zone. */
+    bool helps = queue->maxsize || ow_passing_bytes(header) < region->max_message;
+    bool drained = header->count[OW_QUEUED] == OW_LONG_QUEUE / 2;
+    ow_unlock(region);
+    if (status != OW_OK) return status;
+    OW_STEP("receive: taken");
+    if (drained) ow_ring(region, OW_DRAIN_BELL);
+    if (helps) ow_ring_front(region);
+    return OW_OK;
+}
+
+ow_status ow_put_back(ow_region *region, ow_claim *claim, ow_wait *wait) {
+    ow_queue *queue = ow_queue_in(region);
+    ow_status status = ow_enter(region, wait);
+    if (status != OW_OK) return status;
+    ow_block *block = &region->blocks[claim->block];
+    queue->received--;
+    queue->copied -= !claim->lendable;
+    region->peers[region->me].received--;
+    ow_set_state(region, block, OW_QUEUED);
+
+    uint32_t *link = &queue->messages.head;
+    while (*link && region->blocks[*link].order < block->order) link = &region->blocks[*link].link;
+    block->link = *link;
+    *link = claim->block;
+    if (!block->link) queue->messages.tail = claim->block;
+    claim->block = OW_NONE;
+    ow_unlock(region);
+    ow_ring_arrival(region);
+    return OW_OK;
+}
+
+ow_status ow_watch(ow_region *region, uint64_t order, ow_wait *wait) {
+    uint32_t seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
+    ow_status status = ow_enter(region, wait);
+    if (status != OW_OK) return status;
+    uint32_t newest = ow_queue_in(region)->messages.tail;
+    bool found = newest && region->blocks[newest].order > order;
+    ow_unlock(region);
+    return found ? OW_OK : ow_nothing_yet(flags, seen, true, wait);
+}

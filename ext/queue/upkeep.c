@@ -1,0 +1,33 @@
+/* What only the keeper does to a queue: making it, and repairing it after a death. */
+#include "internal.h"
+
+void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern pattern,
+                     ow_on_full on_full, uint64_t maxsize) {
+    ow_format(memory, capacity, name);
+    ow_queue *queue = (ow_queue *)((ow_header *)memory)->tenant;
+    queue->pattern = pattern;
+    queue->on_full = on_full;
+    queue->maxsize = maxsize;
+}
+
+void ow_allow_growth(ow_region *region, bool allowed) {
+    if (ow_swap32(&ow_queue_in(region)->may_grow, allowed) != allowed) ow_ring_front(region);
+}
+
+static void rebuild_lists(ow_region *region) {
+    ow_queue *queue = ow_queue_in(region);
+    queue->messages = ow_gather(region, OW_QUEUED, OW_QUEUED, offsetof(ow_block, order));
+    queue->line = ow_gather(region, OW_WAITING, OW_WAITING, offsetof(ow_block, order));
+    ow_line_announce_front(region);
+
+    /* A process that died between a step and its counter left the counter one short. */
+    uint32_t newest = queue->messages.tail;
+    if (newest && region->blocks[newest].order > queue->sent)
+        queue->sent = region->blocks[newest].order;
+    queue->lost = queue->sent - queue->received - queue->dropped - ow_queued(region);
+}
+
+ow_status ow_reap(ow_region *region, ow_wait *wait) {
+    static const ow_tenant queue = {.unlist = ow_line_leave, .rebuild = rebuild_lists};
+    return ow_recover(region, &queue, wait);
+}

@@ -1,0 +1,257 @@
+"""The memory of one channel on one node, as it grows and shrinks.
+
+An arena never changes its size. The keeper admits another, moves the queued messages there, and
+tells everyone to follow. The old arena is *retired*: it lasts until its last view is released.
+"""
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import ray
+
+from obswire._errors import CapacityError, TooLarge
+from obswire._keepers import growth
+from obswire._keepers.tally import Count, Tally
+from obswire._memory import admission
+from obswire._memory.admission import Urgency
+from obswire._transport import native, session
+from obswire._transport.address import Settings
+from obswire._transport.local import Leftover
+from obswire._transport.sleeping import LOCK_GRACE, persist
+from obswire._transport.states import Fate, Flag, Moved, Outcome, Pattern
+from obswire._transport.stats import Census
+from obswire._transport.waiting import Deadline, Expired, Pause, Steps, run, threads
+from obswire._units import exact_size
+
+T = TypeVar("T")
+
+_RETRY_AFTER = 1.0  # seconds after the store has refused a larger arena
+# Seconds of little use before a channel shrinks. This doubles each time, so that a channel which
+# is used in bursts soon stays as it is.
+_FIRST_QUIET_SPELL, _LONGEST_QUIET_SPELL = 3.0, 60.0
+_BUSY_STREAM = 8  # messages between two rounds of tending
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One arena of a channel."""
+
+    number: int
+    memory: ray.ObjectRef | None
+    arena: native.Arena
+
+
+class Arenas:
+    """The methods that change it block, so the keeper calls them in threads."""
+
+    def __init__(self, settings: Settings, leftovers: list[Leftover], transit: int = 0) -> None:
+        self._settings, self._leftovers = settings, leftovers
+        self._changing = threading.Lock()  # held while messages or flags might be left behind
+        first = growth.first(settings.capacity) if settings.grows else settings.capacity
+        self.live = self._make(0, first, Urgency.NEEDED, transit)
+        self._retired: list[native.Arena] = []
+        self._tally = Tally()
+        self._has_ended = self._is_adjusting = False
+        self._refused_until = 0.0
+        self._quiet_spell, self._quiet_since = _FIRST_QUIET_SPELL, time.monotonic()
+        self._peak_need = self._sent_before = 0
+        self._offer_growth()
+
+    def grow(self, generation: int, size: int) -> bool:
+        """Move on from that arena, for a message of `size` bytes. Returns whether it has moved."""
+        with self._changing:
+            if generation != self.live.number:
+                return True
+            if not self._settings.grows:
+                return False
+            arena, limit = self.live.arena, self._settings.capacity
+            if size > arena.max_message_size:
+                return self._grow_for_message(size)
+            larger = max(growth.for_backlog(arena.capacity, limit), growth.for_stream(size, limit))
+            has_grown = arena.capacity < limit and self._try_moving(larger)
+            if not has_grown:
+                self._refused_until = time.monotonic() + _RETRY_AFTER
+                self._offer_growth()
+            return has_grown
+
+    def _grow_for_message(self, size: int) -> bool:
+        roomy = growth.for_stream(size, self._settings.capacity)
+        least = min(growth.least_for_message(size), roomy)
+        if least >= (share := admission.channels_share()):
+            raise TooLarge(
+                f"This message takes {exact_size(size)}, and needs a channel of "
+                f"{exact_size(least)}, but all channels together may take {exact_size(share)} of "
+                "this node's object store. Nothing was sent. Send it in parts, or start Ray with "
+                "a larger `object_store_memory`."
+            )
+        if self._try_moving(roomy):
+            return True
+        try:
+            return self._move(least, Urgency.NEEDED)
+        except CapacityError:
+            if self._settings.pattern is Pattern.LATEST:  # publishing never waits
+                raise
+            return False
+
+    def _try_moving(self, capacity: int, urgency: Urgency = Urgency.OPTIONAL) -> bool:
+        with contextlib.suppress(CapacityError):
+            return self._move(capacity, urgency)
+        return False
+
+    def _move(self, capacity: int, urgency: Urgency) -> bool:
+        old = self.live
+        new = self._make(old.number + 1, capacity, urgency, replacing=old.arena.capacity)
+        outcome = None
+        with contextlib.suppress(Expired):  # a paused process has the lock
+            outcome = run(persist(partial(native.move, old.arena, new.arena), Deadline(1)))
+        if outcome is not Outcome.DONE:
+            return False
+        self._tally.carry_over(native.census(old.arena, True)[1])
+        self._retired.append(old.arena)
+        self.live = new
+        self._refused_until, self._peak_need, self._quiet_since = 0, 0, time.monotonic()
+        self._offer_growth()
+        return True
+
+    def _make(
+        self,
+        number: int,
+        capacity: int,
+        urgency: Urgency,
+        transit: int = 0,
+        replacing: int = 0,
+    ) -> Generation:
+        settings = self._settings
+        ref, view = admission.allocate(
+            settings.id, capacity, transit=transit, urgency=urgency, replacing=replacing
+        )
+        name = secrets.randbits(63)
+        native.format_arena(view, name, settings.pattern, settings.on_full, settings.maxsize)
+        return Generation(number, ref, session.current().join(settings.id, view, self._leftovers))
+
+    def _offer_growth(self) -> None:
+        settings, arena = self._settings, self.live.arena
+        has_backlog = settings.grows and settings.pattern is not Pattern.LATEST
+        is_allowed = arena.capacity < settings.capacity and time.monotonic() >= self._refused_until
+        native.allow_growth(arena, has_backlog and is_allowed)
+
+    # ---- Five times a second. Nothing here may wait, since other channels are tended next. ----
+
+    def tend(self) -> None:
+        """Free what dead processes held, give back unused arenas, and see to the size."""
+        for arena in [self.live.arena, *self._retired]:
+            _try_briefly(partial(native.reap, arena))
+        for arena in list(self._retired):
+            if (load := _try_briefly(partial(native.weigh, arena))) and not load[0]:
+                self._retired.remove(arena)
+                arena.detach(Fate.MOVED)
+        if self._settings.grows and not self._is_adjusting and self._changing.acquire(False):
+            try:
+                self._offer_growth()
+                if capacity := self._better_capacity():
+                    self._is_adjusting = True
+                    threads.submit(self._adjust, self.live.number, capacity)
+            finally:
+                self._changing.release()
+
+    def _better_capacity(self) -> int | None:
+        arena, limit, now = self.live.arena, self._settings.capacity, time.monotonic()
+        if (load := _try_briefly(partial(native.weigh, arena))) is None:
+            return None
+        blocks, nbytes, largest = load
+        for_stream = growth.for_stream(largest, limit)
+        is_busy = arena.sent - self._sent_before >= _BUSY_STREAM
+        self._sent_before = arena.sent
+        if is_busy and arena.growth_would_help and for_stream >= 1.5 * arena.capacity:
+            return for_stream
+
+        self._peak_need = max(self._peak_need, for_stream, growth.for_load(blocks, nbytes, 0))
+        if now - self._quiet_since < self._quiet_spell:
+            return None
+        need, self._peak_need, self._quiet_since = self._peak_need, 0, now
+        if need >= arena.capacity or (need > arena.capacity // 2 and need > growth.first(limit)):
+            return None
+        rows = native.census(arena, True)[1].values()
+        # A view that is kept would pin the old arena, and then a move would free nothing.
+        if self._retired or any(row["held_seconds"] > self._quiet_spell / 2 for row in rows):
+            return None
+        need = max(need, growth.for_load(0, 0, len(rows)))
+        return need if need < arena.capacity else None
+
+    def _adjust(self, generation: int, capacity: int) -> None:
+        try:
+            with self._changing:
+                if generation != self.live.number or self._has_ended:
+                    return
+                if capacity > self.live.arena.capacity:
+                    if not self._try_moving(capacity):
+                        self._refused_until = time.monotonic() + _RETRY_AFTER
+                elif self._try_moving(capacity, Urgency.NEEDED):
+                    self._quiet_spell = min(2 * self._quiet_spell, _LONGEST_QUIET_SPELL)
+        finally:
+            self._is_adjusting = False
+
+    def tokens(self) -> set[int] | None:
+        """The tokens of all live messages, or None if they cannot be had just now."""
+        if not self._changing.acquire(False):
+            return None
+        try:
+            arenas = [self.live.arena, *self._retired]
+            found = [_try_briefly(partial(native.tokens, arena)) for arena in arenas]
+        finally:
+            self._changing.release()
+        return None if None in found else set().union(*filter(None, found))
+
+    # ---- Looking, and ending ----
+
+    def census(self, node: str) -> Steps[Census]:
+        """The figures as they are at the instant when this returns."""
+        deadline = Deadline(LOCK_GRACE)
+        while True:
+            # A lock that stays busy belongs to a paused process. That is just when a user wants to
+            # see who holds what, so then we do without it.
+            force = deadline.left() <= 0
+            live = self.live.arena
+            with contextlib.suppress(Moved):
+                counts = [_count(arena, force) for arena in [live, *self._retired]]
+                live.check()
+                if None not in counts:
+                    first, *retired = filter(None, counts)
+                    return self._tally.census(node, first, retired)
+            yield Pause(0.001)
+
+    def capacity(self) -> int:
+        """The bytes of the live arena, and of those that kept views pin."""
+        return sum(arena.capacity for arena in [self.live.arena, *self._retired])
+
+    def raise_flags(self, flags: Flag) -> None:
+        with self._changing:
+            self.live.arena.raise_flags(flags)
+
+    def end(self) -> None:
+        with self._changing:
+            self._has_ended = True
+            for arena in [self.live.arena, *self._retired]:
+                arena.raise_flags(Flag.DESTROYED)
+                arena.detach(Fate.DESTROYED)
+            self.live = replace(self.live, memory=None)  # or Ray would keep the object
+
+
+def _try_briefly(attempt: Callable[[], T | native.Wait]) -> T | None:
+    """The answer, unless the lock stays busy. Its holder may be paused, or dead."""
+    for _ in range(3):
+        if not isinstance(outcome := attempt(), native.Wait):
+            return outcome
+        outcome.sleep(0.002)
+    return None
+
+
+def _count(arena: native.Arena, force: bool) -> Count | None:
+    count = native.census(arena, True) if force else native.census(arena, False)
+    return None if isinstance(count, native.Wait) else count

@@ -1,0 +1,43 @@
+"""Which size of arena a growing channel should have: a pure policy."""
+
+from obswire._memory.sizing import KiB, MiB
+from obswire._transport.native import max_message_size
+
+SMALLEST = 1 * MiB
+_STEP = 4  # each arena is this many times the last, so all the smaller ones add up to a third
+_DEPTH = 8  # messages' worth of capacity, with which a sender and a receiver seldom wait
+_BYTES_PER_BLOCK = 4 * KiB  # twice what an arena that may grow has for each block
+_BYTES_PER_PROCESS = 16 * KiB  # twice what an arena has for each process
+
+
+def first(limit: int) -> int:
+    """The capacity that a channel starts with, and returns to when it is idle."""
+    return min(SMALLEST, limit)
+
+
+def for_backlog(capacity: int, limit: int) -> int:
+    """The next capacity up. The steps are counted down from `limit`, so that one lands on it."""
+    larger = limit
+    while larger // _STEP >= 2 * capacity:
+        larger //= _STEP
+    return larger
+
+
+def least_for_message(size: int) -> int:
+    """About the smallest capacity that takes such a message."""
+    capacity = max(3 * size, SMALLEST)
+    while max_message_size(capacity) < size:
+        capacity += capacity // 32
+    return capacity
+
+
+def for_stream(size: int, limit: int) -> int:
+    """The capacity for a stream of such messages. It passes `limit` only if a single one must."""
+    if size > max_message_size(limit):
+        return least_for_message(size + size // 16)  # the next may well be a little larger
+    return max(first(limit), min(_DEPTH * size, limit))
+
+
+def for_load(blocks: int, nbytes: int, processes: int) -> int:
+    """A capacity that holds this much with plenty to spare."""
+    return max(_STEP * nbytes, blocks * _BYTES_PER_BLOCK, processes * _BYTES_PER_PROCESS)

@@ -1,0 +1,87 @@
+"""The keepers that this process has started: one on each node, for all its channels there."""
+
+import functools
+import math
+import secrets
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from obswire import _ray
+from obswire._errors import Broken
+from obswire._transport import session
+from obswire._transport.calls import Request
+from obswire._transport.stats import Stats
+from obswire._transport.waiting import Steps
+
+T = TypeVar("T")
+
+# Keepers are named, in this Ray namespace, so that `named` and `obswire doctor` can find them.
+NAMESPACE = "obswire"
+# Seconds that a keeper without channels waits for another. Any actor keeps its node from being
+# idle, and so from being removed by the autoscaler.
+_LINGER = 20.0
+
+
+class KeeperPool:
+    def __init__(self, keeper_class: type) -> None:
+        self._keeper_class = keeper_class
+
+    @functools.cached_property
+    def _actor_class(self) -> Any:
+        """Made once, since Ray keeps each decorated class for good."""
+        return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=2**20)(self._keeper_class)
+
+    def open(self, node: str | None, ask: Callable[[Any], Request[T]]) -> Steps[tuple[Any, T]]:
+        """Ask that node's keeper for a site, and return the keeper with its answer.
+
+        A keeper that has died or retired since its last use is replaced.
+        """
+        current = session.current()
+        while True:
+            with current.lock:
+                is_new = node not in current.keepers
+                if is_new:
+                    current.keepers[node] = self._start(node, is_near=node == current.node)
+                keeper = current.keepers[node]
+            try:
+                return keeper, (yield from ask(keeper).answer())
+            except Broken:
+                with current.lock:
+                    if current.keepers.get(node) is keeper:
+                        del current.keepers[node]
+                if is_new:
+                    raise
+
+    def _start(self, node: str | None, is_near: bool) -> Any:
+        # A driver or an actor keeps its own node busy anyway, so its keeper there can stay.
+        linger = math.inf if is_near and not _ray.is_task_worker() else _LINGER
+        name = f"keeper-{secrets.token_hex(6)}"
+        options: dict[str, Any] = {"name": name, "namespace": NAMESPACE}
+        # Naming a strategy also keeps it out of the creator's placement group.
+        options["scheduling_strategy"] = (
+            "DEFAULT" if node is None else NodeAffinitySchedulingStrategy(node, soft=False)
+        )
+        return self._actor_class.options(**options).remote(name, linger)
+
+
+def find(name: str) -> Any | None:
+    """The living keeper of this name, if there is one."""
+    try:
+        return ray.get_actor(name, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def live_channels(timeout: float = 5.0) -> dict[str, Stats]:
+    """The figures of every channel on the cluster whose keeper answers in time."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    keepers = [find(actor["name"]) for actor in actors if actor["namespace"] == NAMESPACE]
+    asked = [keeper.all_stats.remote() for keeper in keepers if keeper is not None]
+    found: dict[str, Stats] = {}
+    for ref in ray.wait(asked, num_returns=len(asked), timeout=timeout)[0] if asked else ():
+        if ref.future().exception() is None:
+            found |= ray.get(ref)
+    return found

@@ -1,0 +1,211 @@
+"""One process's way to one channel. All its handles to that channel share it."""
+
+import contextlib
+import os
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from obswire._errors import Broken
+from obswire._memory.native import is_alive
+from obswire._transport import native, retention, session
+from obswire._transport.address import Address
+from obswire._transport.calls import HomeCalls, KeeperClient, Request, SiteCalls
+from obswire._transport.local import Leftover, LocalPort
+from obswire._transport.port import NO_ARENA, Port
+from obswire._transport.proxy import ProxyPort
+from obswire._transport.sleeping import Doze
+from obswire._transport.states import Crowded, Fate, Flag, Moved, Pattern
+from obswire._transport.waiting import SLICE, Await, Deadline, Expired, Steps, run_in_background
+
+# Even a timeout of 0 allows this long to join an arena or to grow one, which may start an actor.
+_JOIN_GRACE = 60.0
+
+
+@dataclass(frozen=True)
+class Joined:
+    """An arena that this process has joined, and its keeper."""
+
+    arena: native.Arena
+    generation: int
+    keeper: KeeperClient[SiteCalls]
+    keeper_process: tuple[int, int]
+
+
+class Connection:
+    """It chooses between the two ports, and is the `Host` of the local one.
+
+    It holds no tether, so it does not keep the channel alive.
+    """
+
+    def __init__(self, address: Address, fate: Fate | None = None) -> None:
+        self.address = address
+        self.leftovers: list[Leftover] = []
+        self.joined: Joined | None = None
+        self._session = session.current()
+        self._home = KeeperClient[HomeCalls](address.keeper, address.settings.id)
+        self._local, self._proxy = LocalPort(self), ProxyPort(self._home)
+        self._joining: Future[None] | None = None
+        self._is_mappable = True
+        self._fate, self._has_warned = fate, False
+
+    @staticmethod
+    def to(address: Address) -> "Connection":
+        current = session.current()
+        with current.lock:
+            found: Connection | None = current.connections.get(address.settings.id)
+            if found is None:
+                found = current.connections[address.settings.id] = Connection(address)
+        return found
+
+    @property
+    def fate(self) -> Fate | None:
+        """Why this process can no longer use the channel, if it knows without asking."""
+        if self._fate is not None:
+            return self._fate
+        return None if self._session is session.current() else Fate.RAY_SHUT_DOWN
+
+    @property
+    def home(self) -> KeeperClient[HomeCalls]:
+        if (fate := self.fate) is not None:
+            raise Broken(fate)
+        return self._home
+
+    def port(self, deadline: Deadline, *, writing: bool) -> Steps[Port]:
+        """The way to write or to read. Away from home, at most one of them is in shared memory."""
+        if (fate := self.fate) is not None:
+            raise Broken(fate)
+        node = self._session.node
+        has_outpost = node is not None and self.address.settings.has_outposts(writing=writing)
+        if node == self.address.node or has_outpost:
+            if self._is_mappable and self.joined is None:
+                yield from self._await_join(deadline)
+            if self._is_mappable:
+                return self._local
+        self._session.watch(self)  # so that its leftovers outlive the handles
+        return self._proxy
+
+    def destroy(self) -> Request[None] | None:
+        """End the channel on this node at once, and ask its keeper to end it everywhere."""
+        if self.fate is not None:
+            return None
+        self._fate = Fate.DESTROYED
+        self.arena.raise_flags(Flag.DESTROYED)
+        self.arena.detach(Fate.DESTROYED)
+        self._proxy.leftovers.clear()
+        self.leftovers.clear()
+        # A Ray Client driver may have disconnected.
+        return self._home.ask(HomeCalls.destroy) if ray.is_initialized() else None
+
+    def tend(self) -> bool:
+        """Leave an arena that has moved or ended, so that Ray gets its memory back."""
+        if (joined := self.joined) is not None and joined.arena.is_attached:
+            try:
+                joined.arena.check()
+                if not is_alive(*joined.keeper_process):
+                    raise Broken(Fate.KEEPER_GONE)
+            except Moved:
+                joined.arena.detach(Fate.MOVED)
+            except Broken as error:
+                joined.arena.detach(error.args[0])
+                self.leftovers.clear()
+        return self.arena.is_attached or bool(self.leftovers or self._proxy.leftovers)
+
+    # ---- Joining ----
+
+    @property
+    def arena(self) -> native.Arena:
+        return NO_ARENA if self.joined is None else self.joined.arena
+
+    def join(self, deadline: Deadline) -> Steps[native.Arena]:
+        while not self.arena.is_attached:
+            yield from self._await_join(deadline)
+            if not self._is_mappable:
+                raise Broken(Fate.KEEPER_GONE)
+        return self.arena
+
+    def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
+        if isinstance(error, Moved):
+            arena.detach(Fate.MOVED)
+            return True
+        # An outpost can fail while the channel lives on. If it does not, its home will say so.
+        is_outpost = self._session.node != self.address.node
+        if is_outpost:
+            arena.detach(Fate.KEEPER_GONE)
+        return is_outpost
+
+    def _await_join(self, deadline: Deadline) -> Steps[None]:
+        """All who wait share one join, which goes on even if they all give up."""
+        home = self.home
+        with self._session.lock:
+            if self._joining is None or self._joining.done():
+                if self.arena.is_attached:
+                    return
+                self._joining = run_in_background(self._join(home))
+            joining = self._joining
+        while True:
+            with contextlib.suppress(Expired):
+                yield Await(joining, min(deadline.left(_JOIN_GRACE), SLICE))
+                return
+            self._session.check()  # after `ray.shutdown()` no answer will come
+            deadline.check(_JOIN_GRACE)
+
+    def _join(self, home: KeeperClient[HomeCalls]) -> Steps[None]:
+        settings = self.address.settings
+        ref = yield from home.ask(HomeCalls.arena_on, str(self._session.node)).answer()
+        keeper = KeeperClient[SiteCalls](ref.keeper, ref.site)
+        self._session.check()
+        if not is_alive(*ref.keeper_process):
+            # If it answers, we are in another container, and it would take us for dead too.
+            yield from keeper.ask(SiteCalls.arena_ref).answer()
+            self._is_mappable = False
+            return
+        memory = yield from Request[Any](ref.memory).answer()
+        try:
+            arena = self._session.join(settings.id, memory, self.leftovers)
+        except Crowded as error:
+            if not (yield from keeper.ask(SiteCalls.grow, ref.generation, 0).answer()):
+                raise Broken(str(error)) from None
+            return (yield from self._join(home))
+        if not (yield from keeper.ask(SiteCalls.sees, ref.generation, os.getpid()).answer()):
+            raise Broken(
+                f"Ray {ray.__version__} gave this process a copy of the channel's memory, where "
+                "obswire needs it shared. Use a Ray version that obswire was tested with."
+            )
+        self.joined = Joined(arena, ref.generation, keeper, ref.keeper_process)
+        self._session.watch(self)
+
+    # ---- The rest of what the local port needs ----
+
+    @property
+    def _present(self) -> Joined:
+        if self.fate is not None or self.joined is None:
+            raise Broken(self.fate or Fate.NOT_JOINED)
+        return self.joined
+
+    def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
+        joined = self._present
+        if joined.arena is arena:
+            request = joined.keeper.ask(SiteCalls.grow, joined.generation, size)
+            yield from request.answer(deadline.left(_JOIN_GRACE))
+
+    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
+        return self._present.keeper.ask(SiteCalls.pin, token, handles).answer_by(deadline)
+
+    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
+        return self._present.keeper.ask(SiteCalls.pinned, token).answer_by(deadline)
+
+    def failure(self) -> Steps[bytes]:
+        return self.home.ask(HomeCalls.failure).answer()
+
+    def dozer(self) -> Doze:
+        keeper, generation = self._present.keeper, self._present.generation
+        return lambda wait, seconds: keeper.ask(SiteCalls.doze, generation, wait.bell, seconds).ref
+
+    def on_crowded(self, arena: native.Arena) -> None:
+        lends = self.address.settings.pattern is Pattern.CHANNEL
+        if lends and not self._has_warned and retention.is_to_blame(arena):
+            self._has_warned = True
+            retention.warn(arena)

@@ -1,0 +1,293 @@
+"""Sending and receiving in shared memory, however long it takes and wherever the channel moves."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from obswire._codec.native import private_buffer
+from obswire._errors import Broken
+from obswire._transport import native
+from obswire._transport.messages import Message, Received
+from obswire._transport.port import Counts
+from obswire._transport.sleeping import LOCK_GRACE, Doze, LockExpired, Nap, persist
+from obswire._transport.states import Flag, Moved, Outcome
+from obswire._transport.turnstile import Turnstile
+from obswire._transport.waiting import SLICE, Copy, Deadline, Expired, Pause, Steps
+
+T = TypeVar("T")
+
+# A message that was taken but not handed over, and that could not go back into the queue.
+Leftover = native.Lease | Received
+
+
+class Host(Protocol):
+    """What a port needs from the keeper of its arena, which may be this very process."""
+
+    leftovers: list[Leftover]
+
+    @property
+    def arena(self) -> native.Arena:
+        """The arena that was joined last. It may have moved or ended since."""
+
+    def join(self, deadline: Deadline) -> Steps[native.Arena]:
+        """`arena`, after joining the channel's present one if need be."""
+
+    def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
+        """Whether `join` may find another arena than this one, which has failed."""
+
+    def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
+        """Ask for a larger arena than this one, for a message of `size` bytes."""
+
+    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]: ...
+
+    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]: ...
+
+    def failure(self) -> Steps[bytes]: ...
+
+    def dozer(self) -> Doze | None: ...
+
+    def on_crowded(self, arena: native.Arena) -> None:
+        """Called before a copy is handed out because too much is kept. It may raise."""
+
+
+class LocalPort:
+    """A `Port` for a process that maps the arena."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._senders, self._receivers = Turnstile(), Turnstile()
+
+    @property
+    def arena(self) -> native.Arena:
+        return self._host.arena
+
+    def on_arena(self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline) -> Steps[T]:
+        """Do `work`, and do it again in the next arena if this one is replaced meanwhile."""
+        while True:
+            arena = yield from self._host.join(deadline)
+            try:
+                return (yield from work(arena))
+            except (Moved, Broken) as error:
+                if not self._host.can_replace(arena, error):
+                    raise
+
+    def persist(self, attempt: Callable[[], T | native.Wait], deadline: Deadline) -> Steps[T]:
+        return persist(attempt, deadline, self._host.dozer())
+
+    # ---- Sending ----
+
+    def send(
+        self, message: Message, deadline: Deadline, *, relayed: bool = False, order: int = 0
+    ) -> Steps[int]:
+        def work(arena: native.Arena) -> Steps[int]:
+            lease = yield from self._acquire(arena, message, deadline, relayed)
+            try:
+                yield Copy(partial(message.write, lease), message.size)
+                return (yield from commit(lease, deadline, order))
+            finally:
+                lease.free()
+
+        return self.on_arena(work, deadline)
+
+    def send_all(self, messages: Sequence[Message]) -> Steps[None]:
+        unsent = list(messages)
+
+        def work(arena: native.Arena) -> Steps[None]:
+            # If the channel moved between two commits, the rest must follow whatever it takes.
+            patience = 0 if len(unsent) == len(messages) else None
+            leases: list[native.Lease] = []
+            try:
+                for message in unsent:
+                    leases.append((yield from self._acquire(arena, message, Deadline(patience))))
+                    yield Copy(partial(message.write, leases[-1]), message.size)
+                for lease in leases:
+                    yield from commit(lease, Deadline(None))
+                    del unsent[0]
+            finally:
+                for lease in leases:
+                    lease.free()
+
+        return self.on_arena(work, Deadline(None))
+
+    def reserve(self, message: Message, deadline: Deadline) -> Steps[native.Lease | None]:
+        return self.on_arena(lambda arena: self._acquire(arena, message, deadline), deadline)
+
+    def _acquire(
+        self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
+    ) -> Steps[native.Lease]:
+        while message.size > arena.max_message_size:
+            yield from self._host.grow(arena, message.size, deadline)
+            arena.check()
+            deadline.check()
+            yield Pause(min(deadline.left(), SLICE))  # the store has no room for it yet
+
+        token = secrets.randbits(63) + 1 if message.handles else 0
+        lease = native.Lease(arena)
+        attempt = partial(lease.acquire, message.size, token, message.pickled, relayed)
+        try:
+            room = self._wait_for_room(arena, attempt, message.size, deadline)
+            yield from self._senders.in_turn(room, deadline)
+            if message.handles:  # only now, since the keeper drops tokens that no block has
+                yield from self._host.pin(token, message.handles, deadline)
+        except BaseException:
+            lease.free()
+            raise
+        return lease
+
+    def _wait_for_room(
+        self,
+        arena: native.Arena,
+        attempt: Callable[[], Outcome | native.Wait],
+        size: int,
+        deadline: Deadline,
+    ) -> Steps[None]:
+        while True:
+            try:
+                if (yield from self.persist(attempt, deadline)) is Outcome.DONE:
+                    return
+            except Expired as error:
+                # A channel that can still grow is not full, however short the timeout.
+                if isinstance(error, LockExpired) or not arena.growth_would_help:
+                    raise
+            yield from self._host.grow(arena, size, deadline)
+
+    # ---- Receiving ----
+
+    def receive(self, deadline: Deadline, *, to_copy: bool = False) -> Steps[Received]:
+        """The message is lent if that cannot block senders, and is otherwise a copy."""
+
+        def work(arena: native.Arena) -> Steps[Received]:
+            taking = self._take(arena, to_copy, deadline)
+            taken = yield from self._receivers.in_turn(taking, deadline)
+            try:
+                if isinstance(taken, native.Lease) and taken.crowded:
+                    self._host.on_crowded(arena)
+                return (yield from self._claim(taken, deadline))
+            except BaseException:
+                self.put_back([taken])
+                raise
+
+        return self.on_arena(work, deadline)
+
+    def receive_all(self, count: int) -> Steps[list[Received]]:
+        def work(arena: native.Arena) -> Steps[list[Received]]:
+            if Counts._make(arena.counts()).queued < count:
+                raise Expired
+            taken: list[Leftover] = []
+            received = []
+            try:
+                for _ in range(count):
+                    taken.append((yield from self._take(arena, True, Deadline(0))))
+                for each in taken:
+                    received.append((yield from self._claim(each, Deadline(0))))
+            except BaseException:
+                self.put_back(taken)
+                raise
+            return received
+
+        return self.on_arena(work, Deadline(None))
+
+    def _take(self, arena: native.Arena, to_copy: bool, deadline: Deadline) -> Steps[Leftover]:
+        lease = native.Lease(arena)
+
+        def attempt() -> Leftover | native.Wait:
+            with contextlib.suppress(IndexError):
+                return self._host.leftovers.pop(0)
+            outcome = lease.take(to_copy)
+            return outcome if isinstance(outcome, native.Wait) else lease
+
+        return self.persist(attempt, deadline)
+
+    def _claim(self, taken: Leftover, deadline: Deadline) -> Steps[Received]:
+        """A message that was taken, with its handles, in memory that may be kept."""
+        if isinstance(taken, Received):
+            return taken
+        handles = (yield from self._host.pinned(taken.token, deadline)) if taken.token else None
+        if taken.lendable:
+            return Received(taken, handles, taken.order)
+        copy = private_buffer(taken.size)
+        yield Copy(partial(copy.fill, taken), taken.size)
+        return Received(copy, handles, taken.order)
+
+    def put_back(self, taken: Sequence[Leftover]) -> None:
+        """Return messages to the queue. Those that it cannot take wait for this process."""
+        leftovers = self._host.leftovers
+        for each in reversed(taken):
+            with contextlib.suppress(Broken):
+                if leftovers or not self._requeue(each):
+                    leftovers.insert(0, each)
+
+    def unreceive(self, messages: Sequence[Received]) -> None:
+        self.put_back(messages)
+
+    def _requeue(self, taken: Leftover) -> bool:
+        if isinstance(taken, native.Lease):
+            with contextlib.suppress(Moved):
+                return _insist(taken.put_back)
+        # The keeper lets go of a message's handles with its block, so a copy could not have them.
+        if taken.token if isinstance(taken, native.Lease) else taken.handles:
+            return False
+        with contextlib.suppress(Moved):
+            buffer = taken if isinstance(taken, native.Lease) else taken.buffer
+            return _insist(partial(self.arena.requeue, buffer))
+        return False
+
+    def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
+        def work(arena: native.Arena) -> Steps[Received]:
+            while True:
+                # Waiting and copying are apart, so that an event loop can do each its own way.
+                yield from self.persist(partial(arena.watch, newer_than), deadline)
+                found = yield Copy(partial(arena.copy_newest, newer_than), arena.queued_bytes)
+                if isinstance(found, tuple):
+                    copy, order, token = found
+                    handles = (yield from self._host.pinned(token, deadline)) if token else None
+                    if handles or not token:
+                        return Received(copy, handles, order)
+                deadline.check(LOCK_GRACE)  # it was replaced while we read it
+
+        return self.on_arena(work, deadline)
+
+    # ---- Looking ----
+
+    def watch(self) -> Steps[Nap | None]:
+        def work(arena: native.Arena) -> Steps[Nap | None]:
+            yield from ()
+            if self._host.leftovers or not isinstance(wait := arena.watch(0), native.Wait):
+                return None
+            return Nap(wait, SLICE, self._host.dozer())
+
+        return self.on_arena(work, Deadline(None))
+
+    def wait_for_newer(self, order: int, deadline: Deadline) -> Steps[Outcome]:
+        """Wait until a message whose order is above `order` is queued."""
+        return self.on_arena(
+            lambda arena: self.persist(partial(arena.watch, order), deadline), deadline
+        )
+
+    def counts(self) -> Steps[Counts]:
+        def work(arena: native.Arena) -> Steps[Counts]:
+            yield from ()
+            return Counts._make(arena.counts())
+
+        return self.on_arena(work, Deadline(None))
+
+    def failure(self) -> Steps[bytes]:
+        def work(arena: native.Arena) -> Steps[bytes]:
+            return (yield from self._host.failure()) if Flag.FAILED in arena.flags else b""
+
+        return self.on_arena(work, Deadline(None))
+
+
+def commit(lease: native.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
+    """Queue a block that has been written. Writing took time, so the lock's grace starts anew."""
+    yield from persist(partial(lease.commit, order), Deadline(max(deadline.left(), 0)))
+    return lease.order
+
+
+def _insist(attempt: Callable[[], Outcome | native.Wait]) -> bool:
+    """Wait for the lock here and now, as cleaning up after an exception must."""
+    while isinstance(outcome := attempt(), native.Wait):
+        outcome.sleep(SLICE)
+    return outcome is Outcome.DONE

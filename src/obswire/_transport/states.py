@@ -1,0 +1,70 @@
+"""The kinds and states of a channel, which Python and the extension share."""
+
+import enum
+
+
+class Pattern(enum.Enum):
+    """How messages get from senders to receivers."""
+
+    CHANNEL = "channel"  # each message is lent to one receiver
+    QUEUE = "queue"  # the same by copy, with one order and one size for all nodes
+    LATEST = "latest"  # every reader copies the newest message
+
+
+class OnFull(enum.Enum):
+    """What a sender does when there is no room."""
+
+    BLOCK = "block"
+    DROP_OLDEST = "drop_oldest"
+
+
+class Flag(enum.IntFlag):
+    """What has happened to an arena. The values are those in the C headers."""
+
+    DESTROYED = 1
+    MOVED = 2  # the channel has grown or shrunk, and goes on in another arena
+    SHUT = 4  # senders are refused, unless they relay for another node
+    SEALED = 8  # nothing more will come
+    FAILED = 16  # it was closed because a task given to `close_after` failed
+
+
+class Outcome(enum.Enum):
+    """How an attempt ended, if it need not be repeated."""
+
+    DONE = enum.auto()
+    CRAMPED = enum.auto()  # there is no room, and the channel should grow
+    UNFIT = enum.auto()  # a message is larger than the caller's limit, or than the room left
+    STALE = enum.auto()  # a message was replaced while it was read
+
+
+class Fate(enum.StrEnum):
+    """Why an arena cannot be used. Each is also the text of the error that says so."""
+
+    NOT_JOINED = "This process has not joined the channel."
+    MOVED = "The channel has moved to memory of another size."
+    FORKED = "A forked child cannot use its parent's channel. Use a Ray task or actor."
+    CLOSED = (
+        "The channel was closed, by `close()` or `close_after()`: nothing can be sent, and nothing "
+        "comes after what it held then. To go on, make a new one."
+    )
+    DESTROYED = (
+        "The channel was destroyed, by `destroy()` or by the end of its creator's `with` block. To "
+        "let receivers finish first, use `close()`."
+    )
+    KEEPER_GONE = (
+        "The channel is gone: it was destroyed, or the process that created it ended, or its "
+        "keeper actor or that actor's node died. Create channels in a process that outlives their "
+        "users."
+    )
+    RAY_SHUT_DOWN = (
+        "This channel belongs to a Ray that this process has since left with `ray.shutdown()`, or "
+        "to the parent of this forked process. Create a new channel."
+    )
+
+
+class Moved(Exception):
+    """The arena has been replaced, and nothing was done. A port joins the new one and goes on."""
+
+
+class Crowded(Exception):
+    """The arena has no row for another process."""

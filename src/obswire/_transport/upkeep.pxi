@@ -1,0 +1,88 @@
+# What only a keeper does to an arena. Those that take the lock may return a Wait.
+
+def max_message_size(uint64_t capacity):
+    """The largest message that an arena of this capacity takes."""
+    cdef ow_region region
+    ow_measure(&region, capacity)
+    return region.max_message
+
+
+def format_arena(memory, uint64_t name, pattern, on_full, uint64_t maxsize):
+    """Make an empty arena of an array of zeros. `name` is random; a `maxsize` of 0 is no limit."""
+    ow_format_queue(address_of(memory), len(memory), name,
+                    OW_LATEST if pattern is Pattern.LATEST else OW_STREAM,
+                    OW_DROP_OLDEST if on_full is OnFull.DROP_OLDEST else OW_BLOCK, maxsize)
+
+
+def allow_growth(Arena arena not None, bint allowed):
+    """Say whether senders that find no room should ask for a larger arena."""
+    ow_allow_growth(arena.checked(), allowed)
+
+
+def move(Arena source not None, Arena target not None):
+    """Move the queued messages and the counters to a new arena. UNFIT if they do not fit."""
+    cdef ow_wait wait
+    cdef ow_status status
+    cdef ow_region* old = source.checked()
+    cdef ow_region* new = target.checked()
+    source.calls += 1
+    target.calls += 1
+    with nogil:
+        status = ow_move(old, new, &wait)
+    source.end_call()
+    target.end_call()
+    return source.outcome(status, &wait)
+
+
+def reap(Arena arena not None):
+    """Free what dead processes held."""
+    cdef ow_wait wait
+    return arena.outcome(ow_reap(arena.checked(), &wait), &wait)
+
+
+def weigh(Arena arena not None):
+    """The blocks and the bytes in use, and the largest message since the last call."""
+    cdef ow_wait wait
+    cdef ow_load load
+    cdef ow_status status = ow_weigh(arena.checked(), &load, &wait)
+    if status != OW_OK:
+        return arena.outcome(status, &wait)
+    return load.blocks, load.bytes, load.largest
+
+
+def tokens(Arena arena not None):
+    """The tokens of all live messages."""
+    cdef ow_wait wait
+    cdef uint32_t count
+    found = np.empty(arena.checked().descriptor_count, np.uint64)
+    cdef uint64_t* data = <uint64_t*>PyArray_BYTES(<PyArrayObject*>found)
+    cdef ow_status status = ow_tokens(arena.checked(), data, &count, &wait)
+    return set(found[:count].tolist()) if status == OW_OK else arena.outcome(status, &wait)
+
+
+def census(Arena arena not None, bint force):
+    """Totals, and a row for each process by its id. With `force`, it does without a busy lock."""
+    cdef ow_wait wait
+    cdef ow_census whole
+    cdef uint32_t row, count = arena.checked().peer_count
+    rows = np.zeros(count * sizeof(ow_peer_census), np.uint8)
+    cdef ow_peer_census* peers = <ow_peer_census*>PyArray_BYTES(<PyArrayObject*>rows)
+    cdef ow_status status = ow_count(arena.checked(), force, &whole, peers, &wait)
+    if status != OW_OK:
+        return arena.outcome(status, &wait)
+    totals = dict(
+        sent=whole.sent, received=whole.received, dropped=whole.dropped,
+        copied=whole.copied, lost=whole.lost, pickled=whole.pickled,
+        queued=whole.count[<int>OW_QUEUED], queued_bytes=whole.bytes[<int>OW_QUEUED],
+        held=whole.count[<int>OW_HELD], held_bytes=whole.bytes[<int>OW_HELD],
+        busy_bytes=whole.bytes[<int>OW_WRITING] + whole.bytes[<int>OW_READING],
+        blocked_seconds=whole.blocked_time * 1e-9,
+    )
+    return totals, {
+        peers[row].pid: dict(
+            sent=peers[row].sent, received=peers[row].received, held=peers[row].held,
+            held_bytes=peers[row].held_bytes, held_seconds=peers[row].held_time * 1e-9,
+            blocked_seconds=peers[row].blocked_time * 1e-9,
+        )
+        for row in range(count) if peers[row].pid
+    }

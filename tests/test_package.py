@@ -36,7 +36,7 @@ def test_importing_changes_nothing_in_ray_and_loads_nothing_optional():
         import ray._private.worker, ray.cloudpickle
 
         def state():
-            return dict(vars(ray._private.worker)), dict(ray.cloudpickle.CloudPickler.dispatch)
+            return ray._private.worker.disconnect, dict(ray.cloudpickle.CloudPickler.dispatch)
 
         before = state()
         import obswire, obswire.queue

@@ -27,8 +27,8 @@ def main():
             found = [IMPORT.findall(source.read_text("utf-8")) for source in sources]
             modules = sorted({first or second for each in found for first, second in each})
             extension.with_suffix(".py").write_text("".join(f"import {m}\n" for m in modules))
-        command = ["lint-imports", "--no-cache", "--config", ROOT / "pyproject.toml"]
-        return subprocess.call(command, env={**os.environ, "PYTHONPATH": folder})
+        command = ["lint-imports", "--no-cache", "--no-logo"]
+        return subprocess.call(command, cwd=ROOT, env={**os.environ, "PYTHONPATH": folder})
 
 
 if __name__ == "__main__":

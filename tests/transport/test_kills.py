@@ -284,7 +284,7 @@ def test_a_paused_process_is_never_taken_for_dead(channel, victim, process, is_t
     assert after.sent - before.sent == after.received - before.received == churned + passed + 1
 
 
-# ---- The ends of a channel ----
+# ---- The ends of a channel. These kill the keeper of the shared one too, so they come last. ----
 
 
 def kill_from_outside(channel):
@@ -315,7 +315,9 @@ def test_the_death_of_the_keeper_wakes_everyone_and_spares_views(cluster, kill):
     assert identify(kept) == (DRIVER, 0)
 
 
-def test_the_death_of_the_creator_ends_the_channel_and_spares_views(victim, process):
+def test_the_death_of_the_creator_ends_the_channel_and_spares_views(cluster):
+    victim = Victim.options(max_restarts=0).remote(None)
+    process = psutil.Process(ray.get(victim.pid.remote()))
     channel = ray.get(victim.create.remote())
     kept = channel.receive().value
     keeper_process = joined_to(channel).keeper_process

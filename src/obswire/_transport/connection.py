@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +49,8 @@ class Connection:
         self._session = session.current()
         self._home = KeeperClient[HomeCalls](address.keeper, address.settings.id)
         self._local, self._proxy = LocalPort(self), ProxyPort(self._home)
-        self._joining: Future[None] | None = None
+        # A weak reference, since a future keeps the event loops that have waited for it.
+        self._joining: Callable[[], Future[None] | None] = lambda: None
         self._is_mappable = True
         self._fate, self._has_warned = fate, False
 
@@ -140,11 +143,12 @@ class Connection:
         """All who wait share one join, which goes on even if they all give up."""
         home = self.home
         with self._session.lock:
-            if self._joining is None or self._joining.done():
+            joining = self._joining()
+            if joining is None or joining.done():
                 if self.arena.is_attached:
                     return
-                self._joining = run_in_background(self._join(home))
-            joining = self._joining
+                joining = run_in_background(self._join(home))
+                self._joining = weakref.ref(joining)
         while True:
             with contextlib.suppress(Expired):
                 yield Await(joining, min(deadline.left(_JOIN_GRACE), SLICE))

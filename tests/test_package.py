@@ -33,7 +33,7 @@ def test_each_class_and_function_has_an_example(name):
 def test_importing_changes_nothing_in_ray_and_loads_nothing_optional():
     run_program("""
         import sys
-        import ray._private.worker, ray.cloudpickle
+        import numpy, ray._private.worker, ray.cloudpickle
 
         def state():
             return ray._private.worker.disconnect, dict(ray.cloudpickle.CloudPickler.dispatch)

@@ -60,6 +60,9 @@ typedef enum {
 /* Take the oldest message. One over `limit` bytes is OW_AWKWARD, and the claim has its size. */
 OW_API ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
                          ow_wait *wait);
+/* Take from 1 to `most` messages to copy out at once, stopping once they pass `most_bytes`. */
+OW_API ow_status ow_take_several(ow_region *region, ow_claim *claims, uint32_t most,
+                                 uint64_t most_bytes, uint32_t *taken, ow_wait *wait);
 OW_API ow_status ow_put_back(ow_region *region, ow_claim *claim, ow_wait *wait);
 /* OW_OK if a message whose order is above `order` is queued. Nothing is taken. */
 OW_API ow_status ow_watch(ow_region *region, uint64_t order, ow_wait *wait);
@@ -81,6 +84,8 @@ OW_API ow_status ow_confirm(ow_region *region, ow_glimpse *glimpse, bool finishe
 
 /* Give up a block in any state. This never waits, so a finalizer may call it. */
 OW_API void ow_release(ow_region *region, ow_claim *claim);
+/* The same for blocks that were taken together. */
+OW_API void ow_release_several(ow_region *region, ow_claim *claims, uint32_t count);
 
 /* ---- move.c: these copy while they hold the lock, which no common step does ---- */
 

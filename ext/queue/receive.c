@@ -31,26 +31,53 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
     return OW_OK;
 }
 
-ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
-                  ow_wait *wait) {
-    const ow_header *header = region->header;
-    const ow_queue *queue = ow_queue_in(region);
+/* Take the lock if there is a message to take, and return OW_OK. */
+static ow_status begin_taking(ow_region *region, ow_wait *wait) {
     uint32_t seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
     /* While an open queue is empty, leave the lock to the senders. */
     if (!flags && !ow_queued(region)) return ow_nothing_yet(flags, seen, false, wait);
     ow_status status = ow_enter(region, wait);
     if (status != OW_OK) return status;
     OW_STEP("receive: locked");
-    status = queue->messages.head ? take_head(region, claim, mode, limit)
-                                  : ow_nothing_yet(flags, seen, false, wait);
-    /* Taking frees no bytes, but it may satisfy `maxsize`, or open the reserve zone. */
-    bool helps = queue->maxsize || ow_passing_bytes(header) < region->max_message;
-    bool drained = header->count[OW_QUEUED] == OW_LONG_QUEUE / 2;
+    if (ow_queue_in(region)->messages.head) return OW_OK;
     ow_unlock(region);
-    if (status != OW_OK) return status;
+    return ow_nothing_yet(flags, seen, false, wait);
+}
+
+/* Give up the lock, and wake the senders whom the taking of `count` messages may have helped. */
+static void end_taking(ow_region *region, uint32_t count) {
+    const ow_header *header = region->header;
+    uint32_t left = header->count[OW_QUEUED];
+    /* Taking frees no bytes, but it may satisfy `maxsize`, or open the reserve zone. */
+    bool helps = ow_queue_in(region)->maxsize || ow_passing_bytes(header) < region->max_message;
+    ow_unlock(region);
+    if (!count) return;
     OW_STEP("receive: taken");
-    if (drained) ow_ring(region, OW_DRAIN_BELL);
+    if (left <= OW_LONG_QUEUE / 2 && left + count > OW_LONG_QUEUE / 2)
+        ow_ring(region, OW_DRAIN_BELL);
     if (helps) ow_ring_front(region);
+}
+
+ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
+                  ow_wait *wait) {
+    ow_status status = begin_taking(region, wait);
+    if (status != OW_OK) return status;
+    status = take_head(region, claim, mode, limit);
+    end_taking(region, status == OW_OK);
+    return status;
+}
+
+ow_status ow_take_several(ow_region *region, ow_claim *claims, uint32_t most, uint64_t most_bytes,
+                          uint32_t *taken, ow_wait *wait) {
+    ow_status status = begin_taking(region, wait);
+    if (status != OW_OK) return status;
+    uint32_t count = 0;
+    uint64_t bytes = 0;
+    while (count < most && bytes < most_bytes && ow_queue_in(region)->messages.head) {
+        take_head(region, &claims[count], OW_TAKE_BRIEFLY, UINT64_MAX);
+        bytes += claims[count++].size;
+    }
+    end_taking(region, *taken = count);
     return OW_OK;
 }
 

@@ -23,3 +23,12 @@ void ow_release(ow_region *region, ow_claim *claim) {
     ow_fence();
     ow_ring_front(region);
 }
+
+void ow_release_several(ow_region *region, ow_claim *claims, uint32_t count) {
+    for (ow_claim *claim = claims; claim < claims + count; claim++) {
+        ow_mark_released(region, claim->block);
+        claim->block = OW_NONE;
+    }
+    ow_fence();
+    ow_ring_front(region);
+}

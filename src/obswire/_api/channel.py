@@ -12,6 +12,7 @@ import ray
 from obswire._api.handle import Handle
 from obswire._api.reservation import Reservation, measure_model
 from obswire._api.slot import Slot
+from obswire._api.stacking import Group, Grouping, Stacks
 from obswire._codec.batch import Batch
 from obswire._codec.native import batch_of, pack
 from obswire._errors import Broken, Closed, Empty, Full
@@ -48,6 +49,7 @@ class Channel(Handle):
         on_full: "block" has `send` wait. "drop_oldest" has it drop queued messages, and count them.
         near: A node id or an actor: where the receiver is. The default is this process's node.
         name: Lets any task or driver in this Ray namespace find it with `Channel.named`.
+        compress: Whether to compress messages between nodes. "auto" does so when that is faster.
 
     Raises:
         CapacityError: The store cannot safely hold that capacity.
@@ -65,10 +67,11 @@ class Channel(Handle):
         on_full: Literal["block", "drop_oldest"] = "block",
         near: Any = None,
         name: str | None = None,
+        compress: bool | Literal["auto"] = "auto",
     ) -> None:
         if on_full not in ("block", "drop_oldest"):
             raise ValueError(f'on_full={on_full!r} must be "block" or "drop_oldest".')
-        self._create(capacity, near, name, OnFull(on_full), _checked_maxsize(maxsize))
+        self._create(capacity, near, name, compress, OnFull(on_full), _checked_maxsize(maxsize))
 
     # ---- Sending ----
 
@@ -181,6 +184,66 @@ class Channel(Handle):
                 return
             yield batch
             batch.release()
+
+    def receive_stacked(
+        self,
+        n: int,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        axis: int = 0,
+        out: Any = None,
+    ) -> Any:
+        """`ow.stack` of the next 1 to `n` messages, copied straight into its columns.
+
+        After a timeout, an interrupt or a cancellation, the messages are still to be received.
+
+        Example:
+            >>> channel.receive_stacked(256, wait=0.01)["obs"].shape
+            (256, 17)
+
+        Args:
+            wait: Seconds to wait for more, once the first has come. None waits until there are `n`
+                or the channel closes.
+            timeout: Seconds to wait for the first.
+            axis: As in `ow.stack`.
+            out: As in `ow.stack`.
+
+        Raises:
+            ShapeError: The messages do not stack. Those that were taken are in its `consumed`.
+            Empty, Closed, Broken: As `receive` does, for the first message.
+        """
+        return run(self._receive_stacked(Grouping.checked(n, wait, axis, out), timeout))
+
+    async def receive_stacked_async(
+        self,
+        n: int,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        axis: int = 0,
+        out: Any = None,
+    ) -> Any:
+        """`receive_stacked`, without blocking the event loop."""
+        steps = self._receive_stacked(Grouping.checked(n, wait, axis, out), timeout)
+        await asyncio.sleep(0)
+        return await run_async(steps)
+
+    def stacked(
+        self, n: int, *, wait: float | None = None, axis: int = 0, out: Any = None
+    ) -> Stacks:
+        """Iterate over `receive_stacked` until the channel is closed and empty, `async` or not.
+
+        Example:
+            >>> for steps in channel.stacked(64):
+            ...     replay.extend(steps)
+        """
+        grouping = Grouping.checked(n, wait, axis, out)
+        return Stacks(lambda: self._receive_stacked(grouping, None))
+
+    def _receive_stacked(self, grouping: Grouping, timeout: float | None) -> Steps[Any]:
+        deadline = Deadline(timeout)
+        return self._read(deadline, lambda port: Group(grouping).receive(port, deadline))
 
     def _receive(self, deadline: Deadline, writable: bool) -> Steps[Batch]:
         received = yield from self._read(deadline, lambda port: port.receive(deadline))

@@ -20,7 +20,7 @@ from obswire._transport.calls import HomeCalls, KeeperClient, Request
 from obswire._transport.connection import Connection
 from obswire._transport.port import NO_ARENA, Counts, Port
 from obswire._transport.sleeping import Nap
-from obswire._transport.states import Fate, Flag, Moved, OnFull, Pattern
+from obswire._transport.states import Compression, Fate, Flag, Moved, OnFull, Pattern
 from obswire._transport.waiting import Deadline, Expired, Get, Steps, run
 from obswire._units import exact_size, format_size, parse_size
 
@@ -44,15 +44,19 @@ class Handle:
         capacity: int | str | None,
         near: Any = None,
         name: str | None = None,
+        compress: bool | str = "auto",
         on_full: OnFull = OnFull.BLOCK,
         maxsize: int = 0,
     ) -> None:
         size = 0 if capacity is None else _checked_capacity(capacity)
         if name is not None:
             _check_name(name)
+        compression = _checked_compression(compress)
         _ray.ensure_started()
         unique = f"{self._pattern.value}-{secrets.token_hex(6)}"
-        settings = Settings(unique, self._pattern, size, not size, on_full, maxsize, name)
+        settings = Settings(
+            unique, self._pattern, size, not size, on_full, maxsize, name, compression
+        )
         namespace = "" if name is None else ray.get_runtime_context().namespace
 
         def open_home(keeper: Any) -> Request[tuple[Address, Tether] | None]:
@@ -197,6 +201,12 @@ def _checked_capacity(capacity: int | str) -> int:
             "It counts bytes, not messages."
         )
     return size
+
+
+def _checked_compression(compress: object) -> Compression:
+    if not isinstance(compress, bool) and compress != "auto":
+        raise ValueError(f'compress={compress!r} must be "auto", True or False.')
+    return Compression(compress)
 
 
 def _check_name(name: object) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import operator
-from typing import Any
+from typing import Any, Literal
 
 from obswire._api.handle import Handle
 from obswire._codec.native import decode, pack
@@ -30,6 +30,7 @@ class Latest(Handle):
             up to `max_message_size`, which is at least a quarter of that. By default it takes what
             its values need.
         name: Lets any task or driver in this Ray namespace find it with `Latest.named`.
+        compress: Whether to compress versions between nodes. "auto" does so when that is faster.
 
     Raises:
         CapacityError: The store cannot safely hold that capacity.
@@ -39,8 +40,14 @@ class Latest(Handle):
     __module__ = "obswire"
     _pattern = Pattern.LATEST
 
-    def __init__(self, capacity: int | str | None = None, *, name: str | None = None) -> None:
-        self._create(capacity, name=name)
+    def __init__(
+        self,
+        capacity: int | str | None = None,
+        *,
+        name: str | None = None,
+        compress: bool | Literal["auto"] = "auto",
+    ) -> None:
+        self._create(capacity, name=name, compress=compress)
 
     def publish(self, value: Any) -> int:
         """Replace the value, and return its version, from 1 up. This never waits for readers.

@@ -16,6 +16,7 @@ from obswire._errors import Broken
 from obswire._keepers import names
 from obswire._keepers.home import Home
 from obswire._keepers.outpost import Outpost
+from obswire._keepers.patterns import HOMES
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.site import Site, in_thread
 from obswire._memory import admission
@@ -46,7 +47,7 @@ class Keeper:
 
         def make() -> Home:
             capacity = settings.capacity or admission.default_capacity()
-            return Home(replace(settings, capacity=capacity), POOL)
+            return HOMES[settings.pattern](replace(settings, capacity=capacity), POOL)
 
         await self._open(make)
         found = await self.address_of(settings.id)

@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 
-from obswire._transport.states import OnFull, Pattern
+from obswire._transport.states import Compression, OnFull, Pattern
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Settings:
     on_full: OnFull = OnFull.BLOCK
     maxsize: int = 0
     name: str | None = None
+    compression: Compression = Compression.AUTO
 
     def has_outposts(self, *, writing: bool) -> bool:
         """Whether other nodes do this in an arena of their own, rather than by proxy."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from obswire._codec.native import private_buffer
+from obswire._codec.native import Stacker, private_buffer
 from obswire._errors import Broken
 from obswire._transport import native
-from obswire._transport.messages import Message, Received
+from obswire._transport.messages import Message, Received, stack_while_fit
 from obswire._transport.port import Counts
 from obswire._transport.sleeping import LOCK_GRACE, Doze, LockExpired, Nap, persist
 from obswire._transport.states import Flag, Moved, Outcome
@@ -171,21 +171,36 @@ class LocalPort:
 
         return self.on_arena(work, deadline)
 
+    def receive_some(
+        self, limit: int, deadline: Deadline, stacker: Stacker | None
+    ) -> Steps[list[Received]]:
+        def work(arena: native.Arena, stacker: Stacker) -> Steps[list[Received]]:
+            unfit: list[native.Lease] = []
+            attempt = partial(native.take_into, arena, stacker, unfit)
+            try:
+                if isinstance((yield Copy(attempt, arena.queued_bytes)), native.Wait):
+                    yield from self._receivers.in_turn(self.persist(attempt, deadline), deadline)
+                return (yield from self._claim_all(unfit))
+            except BaseException:
+                self.put_back(unfit)
+                raise
+
+        if stacker is not None and not self._host.leftovers:
+            return (yield from self.on_arena(lambda arena: work(arena, stacker), deadline))
+        return stack_while_fit([(yield from self.receive(deadline, to_copy=True))], stacker)
+
     def receive_all(self, count: int) -> Steps[list[Received]]:
         def work(arena: native.Arena) -> Steps[list[Received]]:
             if Counts._make(arena.counts()).queued < count:
                 raise Expired
             taken: list[Leftover] = []
-            received = []
             try:
                 for _ in range(count):
                     taken.append((yield from self._take(arena, True, Deadline(0))))
-                for each in taken:
-                    received.append((yield from self._claim(each, Deadline(0))))
+                return (yield from self._claim_all(taken))
             except BaseException:
                 self.put_back(taken)
                 raise
-            return received
 
         return self.on_arena(work, Deadline(None))
 
@@ -210,6 +225,12 @@ class LocalPort:
         copy = private_buffer(taken.size)
         yield Copy(partial(copy.fill, taken), taken.size)
         return Received(copy, handles, taken.order)
+
+    def _claim_all(self, taken: Sequence[Leftover]) -> Steps[list[Received]]:
+        received = []
+        for each in taken:
+            received.append((yield from self._claim(each, Deadline(0))))
+        return received
 
     def put_back(self, taken: Sequence[Leftover]) -> None:
         """Return messages to the queue. Those that it cannot take wait for this process."""

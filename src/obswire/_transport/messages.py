@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._codec.native import Buffer, Draft, private_buffer
+from obswire._codec.native import Buffer, Draft, Stacker, private_buffer
 
 
 def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
@@ -52,3 +52,11 @@ class Received:
 
     def encoded(self) -> Encoded:
         return Encoded(bytes_of(self.buffer), self.handles, order=self.order)
+
+
+def stack_while_fit(messages: list[Received], stacker: Stacker | None) -> list[Received]:
+    """Add messages to `stacker` until it refuses one, and return that one and the rest."""
+    for index, message in enumerate(messages):
+        if stacker is None or not stacker.add_buffer(message.buffer):
+            return messages[index:]
+    return []

@@ -11,7 +11,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from obswire._codec.native cimport (
-    ALIGNMENT, BatchBase, Buffer, Draft, copy_bytes, measured, new_batch, private_buffer, recycle,
+    ALIGNMENT, BatchBase, Buffer, Draft, Stacker, copy_bytes, measured, new_batch, private_buffer,
+    recycle,
 )
 from obswire._codec.python_api cimport *
 from obswire._transport.queue_api cimport *
@@ -30,3 +31,4 @@ include "arena.pxi"
 include "upkeep.pxi"
 include "lease.pxi"
 include "batches.pxi"
+include "stacking.pxi"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from obswire._codec.native import Stacker
 from obswire._transport import native
 from obswire._transport.messages import Message, Received
 from obswire._transport.sleeping import Nap
@@ -39,6 +40,14 @@ class Port(Protocol):
 
     def receive(self, deadline: Deadline) -> Steps[Received]:
         """Take the oldest message."""
+
+    def receive_some(
+        self, limit: int, deadline: Deadline, stacker: Stacker | None
+    ) -> Steps[list[Received]]:
+        """Take from 1 to `limit` messages, waiting only for the first.
+
+        They are added to `stacker` until it refuses one. Copies of that and the rest are returned.
+        """
 
     def receive_all(self, count: int) -> Steps[list[Received]]:
         """Take copies of the `count` oldest messages if there are that many, and otherwise none."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import ray
 
-from obswire._codec.native import private_buffer
+from obswire._codec.native import Stacker, private_buffer
 from obswire._transport import native
 from obswire._transport.calls import ANSWER_GRACE, HomeCalls, KeeperClient, Request
-from obswire._transport.messages import Encoded, Message, Received
+from obswire._transport.messages import Encoded, Message, Received, stack_while_fit
 from obswire._transport.port import NO_ARENA, Counts
 from obswire._transport.waiting import Copy, Deadline, Expired, Get, Steps
 
@@ -76,6 +76,11 @@ class ProxyPort:
                 deadline.check()
                 waiting = self._home.ask(HomeCalls.wait_for_message, _slice(deadline))
                 yield from waiting.answer(_patience(deadline))
+
+    def receive_some(
+        self, limit: int, deadline: Deadline, stacker: Stacker | None
+    ) -> Steps[list[Received]]:
+        return stack_while_fit([(yield from self.receive(deadline))], stacker)
 
     def receive_all(self, count: int) -> Steps[list[Received]]:
         messages = yield from self._home.ask(HomeCalls.receive_all, count).answer()

@@ -76,12 +76,15 @@ cdef extern from "queue/queue.h" nogil:
     ow_status ow_keep(ow_region*, ow_claim*, ow_wait*)
     bint ow_growth_would_help(ow_region*)
     ow_status ow_take(ow_region*, ow_claim*, ow_take_mode, uint64_t limit, ow_wait*)
+    ow_status ow_take_several(ow_region*, ow_claim*, uint32_t most, uint64_t most_bytes,
+                              uint32_t* taken, ow_wait*)
     ow_status ow_put_back(ow_region*, ow_claim*, ow_wait*)
     ow_status ow_requeue(ow_region*, const void* message, uint64_t size, ow_wait*)
     ow_status ow_watch(ow_region*, uint64_t order, ow_wait*)
     ow_status ow_peek(ow_region*, uint64_t newer_than, ow_glimpse*, ow_wait*)
     ow_status ow_confirm(ow_region*, ow_glimpse*, bint finished, ow_wait*)
     void ow_release(ow_region*, ow_claim*)
+    void ow_release_several(ow_region*, ow_claim*, uint32_t count)
 
     void ow_format_queue(void* memory, uint64_t capacity, uint64_t name, ow_pattern, ow_on_full,
                          uint64_t maxsize)

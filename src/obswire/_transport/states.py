@@ -18,6 +18,14 @@ class OnFull(enum.Enum):
     DROP_OLDEST = "drop_oldest"
 
 
+class Compression(enum.Enum):
+    """Whether messages are compressed between nodes."""
+
+    AUTO = "auto"
+    ALWAYS = True
+    NEVER = False
+
+
 class Flag(enum.IntFlag):
     """What has happened to an arena. The values are those in the C headers."""
 

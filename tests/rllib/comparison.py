@@ -1,0 +1,80 @@
+"""Training stock RLlib and the accelerated form so that they draw the same steps."""
+
+import numpy as np
+import tree
+
+from obswire.rllib import accelerate
+
+# The accelerated form runs no learner connector, so it has no metrics of one.
+_ABSENT = ("learner_connector",)
+# Times differ, and a buffer that is told what to choose never has to draw again.
+_NOT_COMPARED = ("time", "sample'", "throughput", "duration", "resamples")
+_SECTIONS = ("env_runners", "learners", "replay_buffer", "evaluation", "timers", "fault_tolerance")
+
+
+def log_more(config):
+    """Add callbacks that log a metric of each kind."""
+
+    def on_step(*, episode, metrics_logger, **_):
+        metrics_logger.log_value("smoothed", episode.t)
+        metrics_logger.log_value("last", episode.t, window=1)
+        metrics_logger.log_value(("deep", "windowed"), episode.t, window=3)
+        for kind in ("sum", "lifetime_sum", "min", "max", "mean"):
+            metrics_logger.log_value(f"t_{kind}", episode.t, reduce=kind)
+
+    def on_end(*, episode, metrics_logger, **_):
+        metrics_logger.log_value("lengths", episode.t, reduce="item_series")
+
+    return config.callbacks(on_episode_step=on_step, on_episode_end=on_end)
+
+
+def train_in_step(build, config, *, iterations):
+    """Stock RLlib and the accelerated form, each with its results.
+
+    Only their random choices differ. So ours runs first, and RLlib's buffer is then made to choose
+    the same steps. It still makes the batches, the weights and the metrics itself.
+    """
+    ours, chosen = build(accelerate(config)), []
+    draw = ours.local_replay_buffer.draw
+
+    def draw_and_note():
+        columns, ids = draw()
+        chosen.extend(ids.tolist())
+        return columns, ids
+
+    ours.local_replay_buffer.draw = draw_and_note
+    our_results = [ours.train() for _ in range(iterations)]
+
+    stock = build(config)
+    if hasattr(buffer := stock.local_replay_buffer, "_sum_segment"):
+        _follow(buffer._sum_segment, "find_prefixsum_idx", chosen)
+    else:
+        buffer.rng = type("Choices", (), {})()
+        _follow(buffer.rng, "integers", chosen)
+    return (stock, [stock.train() for _ in range(iterations)]), (ours, our_results)
+
+
+def _follow(target, method, chosen):
+    """Until RLlib's buffer is full, it numbers steps in their order of arrival, as ours does."""
+    choices = iter(chosen)
+    setattr(target, method, lambda _: next(choices))
+
+
+def assert_same_results(our_results, stock_results):
+    """Fail unless the results have the same metrics, with the same values unless they are times."""
+    for ours, stock in zip(our_results, stock_results, strict=True):
+        ours, stock = _metrics(ours), _metrics(stock)
+        assert ours.keys() == stock.keys()
+        for key, value in stock.items():
+            if not any(word in key for word in _NOT_COMPARED) or _is_count(key):
+                np.testing.assert_allclose(ours[key], value, rtol=1e-6, err_msg=key)
+
+
+def _is_count(key):
+    return ("lifetime'" in key or "per_sample'" in key) and "throughput" not in key
+
+
+def _metrics(result):
+    sections = {name: result[name] for name in _SECTIONS if name in result}
+    named = {str(path): value for path, value in tree.flatten_with_path(sections)}
+    return {key: value for key, value in named.items() if not any(w in key for w in _ABSENT)}

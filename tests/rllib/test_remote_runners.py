@@ -1,0 +1,106 @@
+"""Remote runners: the same training, and runners that die, stall or are far away."""
+
+import os
+import time
+
+import pytest
+import ray
+import torch
+from ray.cluster_utils import Cluster
+from support import STORE_SIZE
+
+import obswire as ow
+from obswire.rllib import accelerate
+
+from .comparison import assert_same_results, log_more, train_in_step
+from .setups import STEPS, assert_same_weights, dqn, learner_weights
+
+pytestmark = pytest.mark.slow
+
+
+def assert_runners_have_the_newest_weights(algo):
+    expected = learner_weights(algo)
+    for state in algo.env_runner_group.foreach_env_runner(lambda r: r.module.state_dict()):
+        torch.testing.assert_close(state, {key: expected[key] for key in state}, rtol=0, atol=0)
+
+
+def test_with_the_same_draws_the_weights_and_the_metrics_are_the_same(build):
+    config = log_more(dqn().env_runners(num_env_runners=2, num_envs_per_env_runner=2))
+    config.training(epsilon=[(0, 1.0), (40, 0.0)], lr=0.01)
+    (stock, stock_results), (ours, our_results) = train_in_step(build, config, iterations=4)
+    assert_same_weights(ours, stock)
+    assert_same_results(our_results, stock_results)
+    assert_runners_have_the_newest_weights(ours)
+
+
+def test_training_outlives_runners_that_stall_or_die(cluster, tmp_path):
+    stall, die, recreated = tmp_path / "stall", tmp_path / "die", []
+
+    def misbehave(*, env_runner, **_):
+        while env_runner.worker_index == 2 and stall.exists():
+            time.sleep(0.01)
+        if env_runner.worker_index == 2 and die.exists():
+            die.unlink()
+            os._exit(1)
+
+    def call_all(*, env_runner_group, **_):
+        recreated.extend(env_runner_group.foreach_env_runner(lambda runner: runner.worker_index))
+
+    config = dqn().env_runners(num_env_runners=2, sample_timeout_s=1)
+    config.callbacks(on_sample_end=misbehave, on_env_runners_recreated=call_all)
+    algo = accelerate(config).build_algo()
+    algo.train()
+
+    stall.touch()
+    dropped = algo.env_runner_group.num_env_runners_dropped_lifetime()
+    algo.training_step()
+    assert algo.env_runner_group.num_env_runners_dropped_lifetime() > dropped
+    stall.unlink()
+    assert algo.train()["num_env_steps_sampled_lifetime"] == len(algo.local_replay_buffer)
+
+    die.touch()
+    while not recreated:
+        algo.train()
+    result = algo.train()
+    assert sorted(recreated) == [0, 1, 2]
+    assert result["fault_tolerance"]["num_healthy_workers"] == 2
+    assert result["num_env_steps_sampled_lifetime"] == len(algo.local_replay_buffer)
+    assert_runners_have_the_newest_weights(algo)
+
+    channel, latest = algo._runners._reports, algo._runners._orders
+    algo.stop()
+    for use in (channel.send, latest.publish):
+        with pytest.raises(ow.Broken):
+            use(None)
+
+
+def test_a_runner_that_fails_for_good_raises_as_in_rllib(build):
+    def fail(**_):
+        raise RuntimeError("the simulator is down")
+
+    config = dqn().env_runners(num_env_runners=1).callbacks(on_sample_end=fail)
+    algo = build(accelerate(config.fault_tolerance(restart_failed_env_runners=False)))
+    with pytest.raises(ray.exceptions.RayActorError):
+        algo.train()
+
+
+@pytest.mark.own_ray
+def test_runners_on_another_node():
+    ray.shutdown()
+    nodes = Cluster()
+    try:
+        nodes.add_node(num_cpus=0, object_store_memory=STORE_SIZE, include_dashboard=False)
+        nodes.add_node(num_cpus=1, object_store_memory=STORE_SIZE)
+        ray.init(nodes.address)
+        config = dqn().env_runners(
+            num_env_runners=1, num_cpus_per_env_runner=1, create_local_env_runner=False
+        )
+        algo = accelerate(config).build_algo()
+        for _ in range(2):
+            algo.train()
+        assert len(algo.local_replay_buffer) == 2 * STEPS
+        assert_runners_have_the_newest_weights(algo)
+        algo.stop()
+    finally:
+        ray.shutdown()
+        nodes.shutdown()

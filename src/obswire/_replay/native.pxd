@@ -209,7 +209,7 @@ cdef class Links:
     cdef uint32_t* to_earlier  # For each position, the distance back along its bucket, or 0.
     cdef int32_t* to_successor  # For each position, the distance to its successor, or 0.
 
-    cdef rebuild(self)
+    cdef void rebuild(self, cnp.ndarray memory) noexcept
     cdef void add(self, Py_ssize_t first) noexcept
     cdef Py_ssize_t find(
         self, const char* episode, uint32_t digest, uint64_t time, Py_ssize_t linked

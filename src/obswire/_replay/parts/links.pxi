@@ -18,12 +18,13 @@ cdef class Links:
         self.times = times
         self.is_signed = times.dtype.kind == "i"
         episodes.is_required = times.is_required = True
-        self.rebuild()
+        self.rebuild(new_link_memory(ring.capacity))
 
-    cdef rebuild(self):
-        """Link every step afresh, in memory that suits the ring's capacity."""
+    cdef void rebuild(self, cnp.ndarray memory) noexcept:
+        """Link every step afresh, in `memory` that was made for the ring's capacity."""
         cdef Py_ssize_t capacity = self.ring.capacity
-        self.memory = np.full((3, capacity), 0, np.uint32)
+        self.memory = memory
+        memset(cnp.PyArray_DATA(memory), 0, cnp.PyArray_NBYTES(memory))
         self.newest = <uint32_t*>cnp.PyArray_DATA(self.memory)
         self.to_earlier = self.newest + capacity
         self.to_successor = <int32_t*>(self.to_earlier + capacity)
@@ -155,6 +156,10 @@ cdef class Links:
                 index, count = self.successor(index), count + 1
             lengths[start] = <int32_t>(count + (lengths[index] if index > start else 0))
         return np.flatnonzero(memory >= length)
+
+
+cdef cnp.ndarray new_link_memory(Py_ssize_t capacity):
+    return new_vector(3 * capacity, cnp.NPY_UINT32)
 
 
 cdef inline Py_ssize_t bucket_of(uint32_t episode, uint64_t time, Py_ssize_t buckets) noexcept:

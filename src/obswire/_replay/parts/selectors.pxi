@@ -91,8 +91,10 @@ cdef class Prioritized(Selector):
         masses = masses[len(masses) - self.ring.length :]
         older, newer = self.ring.runs(self.tree.leaves)
         older[:], newer[:] = masses[: len(older)], masses[len(older) :]
-        if not np.all((self.tree.leaves >= 0) & (self.tree.leaves <= LARGEST_MASS * 2)):
-            raise ValueError("the steps are damaged: a priority is negative or not finite")
+        cdef Py_ssize_t position
+        for position in range(self.ring.capacity):
+            if not 0 <= self.tree.sums[0][position] <= 2 * LARGEST_MASS:
+                raise ValueError("the steps are damaged: a priority is negative or not finite")
         self.tree.refresh_range(0, self.ring.capacity)
 
     def update(self, ids, priorities):

@@ -68,7 +68,7 @@ cdef class Table:
         self.ring.length = length
         self.storage.adopt()
         if self.links is not None:
-            self.links.rebuild()
+            self.links.rebuild(self.links.memory)
         if self.prioritized is not None:
             self.prioritized.restore(masses)
 
@@ -111,15 +111,19 @@ cdef class Table:
         The oldest steps leave if they must. The pools go first, so that the memory that they give
         back is there for the rest.
         """
-        masses = None if self.prioritized is None else self.prioritized.save()
+        # Whatever runs Python code comes first, so that an interrupt cannot split the parts.
+        if self.links is not None:
+            memory = new_link_memory(capacity)
+        if self.prioritized is not None:
+            masses, tree = self.prioritized.save(), SumTree(capacity)
         self.storage.evict_to_fit(capacity, limits)
         for pool, limit in zip(self.storage.pools, limits):
             self.storage.limit_pool(pool, limit)
         self.storage.resize(capacity)
         if self.links is not None:
-            self.links.rebuild()
+            self.links.rebuild(memory)
         if self.prioritized is not None:
-            self.prioritized.tree = SumTree(capacity)
+            self.prioritized.tree = tree
             self.prioritized.restore(masses)
 
 

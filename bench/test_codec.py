@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import ray
-from messages import MESSAGES
+from messages import MESSAGES, bulk, frame, rollout, step
 
+import obswire as ow
 from obswire._codec import native as codec
 
 
@@ -88,6 +89,76 @@ def repeat(there_and_back, value):
 def test_codec(harness, cluster, make, peer):
     value = make()
     harness.time(f"codec/{make.__name__}", peer, repeat(CODECS[peer](value), value))
+
+
+def into_with_obswire(value):
+    room = codec.private_buffer(codec.pack(value).size)
+    return lambda: codec.pack(value).write(room), lambda: codec.decode(room)
+
+
+def into_with_arrow(value):
+    """The record batch is made off the clock, so only the IPC writer is timed."""
+    batch = pa.record_batch({key: [leaf.tobytes()] for key, leaf in value.items()})
+    room = pa.allocate_buffer(batch.nbytes + 4096)
+
+    def write():
+        with pa.ipc.new_stream(pa.FixedSizeBufferWriter(room), batch.schema) as writer:
+            writer.write_batch(batch)
+
+    def read():
+        (row,) = pa.ipc.open_stream(room).read_next_batch().to_pylist()
+        return {key: np.ndarray(leaf.shape, leaf.dtype, row[key]) for key, leaf in value.items()}
+
+    return write, read
+
+
+WRITERS = {"obswire": into_with_obswire, "pyarrow IPC": into_with_arrow}
+
+
+@pytest.mark.parametrize("peer", WRITERS)
+@pytest.mark.parametrize("make", [rollout, bulk])
+def test_encode(harness, make, peer):
+    """Encoding alone, into memory that was written before, as a channel's has been."""
+    value = make()
+    write, read = WRITERS[peer](value)
+    write()
+    np.testing.assert_equal(read(), value)
+    harness.time(f"encode/{make.__name__}", peer, lambda count: [write() for _ in range(count)])
+
+
+def stack_with_obswire(messages):
+    stacker = codec.Stacker(len(messages))
+    for message in messages:
+        stacker.add_buffer(message)
+    return stacker.result()
+
+
+def stack_with_numpy(values):
+    """The values are decoded off the clock. For frames, this is no more than the bare copies."""
+    first = {key: np.asarray(leaf) for key, leaf in values[0].items()}
+    columns = {key: np.empty((len(values), *leaf.shape), leaf.dtype) for key, leaf in first.items()}
+    for row, value in enumerate(values):
+        for key, column in columns.items():
+            column[row] = value[key]
+    return columns
+
+
+@pytest.mark.parametrize("peer", ["obswire", "numpy loop"])
+@pytest.mark.parametrize("make", [step, frame])
+def test_stack(harness, make, peer):
+    value = make()
+    messages = [codec.encode(value) for _ in range(256)]
+    values = list(map(codec.decode, messages))
+    stack, items = (
+        (stack_with_obswire, messages) if peer == "obswire" else (stack_with_numpy, values)
+    )
+    np.testing.assert_equal(stack(items), ow.stack(values))
+
+    def run(count):
+        for _ in range(count):
+            stack(items)
+
+    harness.time(f"stack/{make.__name__}", peer, run, senders=len(items))
 
 
 _serial = itertools.count()

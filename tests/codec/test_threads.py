@@ -1,5 +1,6 @@
 """Values that change while they are being sent."""
 
+import collections
 import random
 import sys
 import threading
@@ -39,3 +40,36 @@ def test_a_freed_address_is_never_taken_for_a_repeat(eager_switching):
     finally:
         done.set()
         thread.join()
+
+
+def meddling(change):
+    """A value that calls `change` from inside the packer, where another thread could run."""
+
+    class Point(collections.namedtuple("Point", "x")):
+        __dict__ = property(lambda _: change() and None)
+
+    return Point(1)
+
+
+@pytest.mark.parametrize("change", [list.clear, lambda items: items.insert(0, None)])
+def test_a_list_that_changes_size_is_refused(change):
+    value = []
+    value += [meddling(lambda: change(value)), [1], [2]]
+    with pytest.raises(RuntimeError, match="changed"):
+        codec.encode(value)
+
+
+@pytest.mark.parametrize("cls", [dict, collections.OrderedDict])
+def test_a_dict_that_loses_a_key_is_refused(cls):
+    value = cls()
+    value.update(first=meddling(lambda: value.pop("second")), second=[2])
+    with pytest.raises(RuntimeError, match="changed"):
+        codec.encode(value)
+
+
+def test_a_column_that_is_resized_before_its_row_is_copied_is_refused():
+    column = np.ones((2, 10))
+    draft = codec.Unstacker(column, 2).row(1)
+    column.resize((1, 10), refcheck=False)
+    with pytest.raises(RuntimeError, match="changed"):
+        draft.write(codec.private_buffer(draft.size))

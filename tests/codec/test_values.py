@@ -1,16 +1,38 @@
 """What RL programs send, through a real channel."""
 
+import collections
+import dataclasses
+import enum
 import gc
+import importlib.util
 import threading
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import ray
-from samples import COMPILED, PICKLED, arrays_in, assert_same
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+from samples import (
+    COMPILED,
+    PICKLED,
+    RECORDS,
+    Colour,
+    Holder,
+    Keys,
+    Phase,
+    Point,
+    Transition,
+    arrays_in,
+    assert_same,
+)
 from support import eventually
 
 import obswire as ow
+from obswire._codec import native as codec
+
+IN_MAIN = {"__module__": "__main__"}
 
 
 def lies_in(batch, address):
@@ -41,6 +63,79 @@ def test_values_cross_processes_exactly_and_as_views(channel):
         assert all(a.flags.writeable for a in arrays_in(batch.copy()))
         assert not any(lies_in(batch, a.ctypes.data) for a in arrays_in(batch.copy()))
     assert channel.stats().pickled == len(PICKLED)
+
+
+def any_values():
+    """Nested values of every kind. Some of their classes are local, and so travel whole."""
+    local_pair = collections.namedtuple("Pair", "first second")
+    local_record = dataclasses.make_dataclass("Record", ["first", "second"], namespace=IN_MAIN)
+    members = [*Colour, *Phase, Keys(0), Keys(3), *enum.StrEnum("Side", "LEFT RIGHT")]
+    hashables = st.one_of(
+        st.none() | st.booleans() | st.integers() | st.text(max_size=3) | st.binary(max_size=3),
+        st.sampled_from(members),
+    )
+    dtypes = st.sampled_from(["?", "u1", "i4", "f2", "f8", "c8", "M8[s]", "U2", "u1,f4"])
+    shapes = npst.array_shapes(min_dims=0, min_side=0, max_side=3)
+    arrays = npst.arrays(dtypes.map(np.dtype), shapes)
+    atoms = [hashables, st.floats(), arrays, arrays.map(np.transpose), st.builds(range, st.just(3))]
+    atoms += [st.sets(hashables, max_size=3), st.frozensets(st.integers(), min_size=7, max_size=9)]
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        atoms.append(npst.arrays(st.sampled_from(["?", "i8", "f4"]), shapes).map(torch.tensor))
+    classes = [Point, Transition, local_pair, local_record, *RECORDS]
+    classes += [
+        lambda a, b: Holder(a=a, b=b),
+        lambda a, b: (a, Holder(a=a), b),
+        lambda a, _: [a, a],
+    ]
+
+    def containers(inner):
+        dicts = st.dictionaries(hashables, inner, max_size=3)
+        return st.one_of(
+            st.builds(lambda make, *parts: make(*parts), st.sampled_from(classes), inner, inner),
+            st.lists(inner, max_size=3),
+            dicts | dicts.map(collections.OrderedDict),
+        )
+
+    return st.recursive(st.one_of(atoms), containers, max_leaves=6)
+
+
+def test_send_gives_back_what_ray_put_does(channel):
+    @settings(max_examples=200)
+    @given(any_values())
+    def check(value):
+        assert_same(through(channel, value).value, ray.get(ray.put(value)))
+
+    check()
+
+
+def test_a_serializer_that_is_registered_with_ray_keeps_its_meaning(channel):
+    assert through(channel, Point(1, 2)).value == Point(1, 2)
+    ray.util.register_serializer(Point, serializer=sum, deserializer=str)
+    try:
+        assert through(channel, [Point(1, 2)]).value == ray.get(ray.put([Point(1, 2)])) == ["3"]
+    finally:
+        ray.util.deregister_serializer(Point)
+
+
+def test_a_scripts_class_from_several_senders_is_one_class_and_stacks(channel):
+    step = dataclasses.make_dataclass("Step", ["obs", "reward"], namespace=IN_MAIN)
+
+    @ray.remote
+    def send(number):
+        channel.send(step(np.full(2, number), 0.5))
+
+    ray.get(send.remote(0))
+    channel.send(step(np.full(2, 1), 0.5))
+    stacker, sent = codec.Stacker(2), [bytes(channel.receive(timeout=10).buffer) for _ in "12"]
+    for data in sent:
+        message = codec.private_buffer(len(data))
+        message.fill(data)
+        assert stacker.add_buffer(message)
+    assert_same(stacker.result(), step(np.array([[0, 0], [1, 1]]), np.full(2, 0.5)))
+    assert list(map(bytes, stacker.messages())) == sent
+    assert channel.stats().pickled == 0
 
 
 def test_an_unpicklable_value_leaves_the_channel_unharmed(channel):

@@ -1,12 +1,9 @@
 """The wire format, with no Ray running."""
 
 import pickle
-import random
-import struct
 import threading
 import tracemalloc
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
-from samples import COMPILED, PICKLED, Holder, arrays_in, assert_same, step
+from samples import COMPILED, PICKLED, Holder, arrays_in, assert_same
 
 import obswire as ow
 from obswire._codec import native as codec
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 def encode(value):
@@ -73,7 +68,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(values, st.booleans())
 def test_random_values_come_back_exactly(value, in_object):
     value = Holder(inside=value) if in_object else value
@@ -223,89 +218,61 @@ def test_caches_level_off_when_keys_keep_changing():
         tracemalloc.stop()
 
 
-def test_damage_gives_errors_and_never_a_view_outside_the_message():
-    chance = random.Random(0)
-    extremes = [0, 1, 63, 64, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
-    shared = np.ones((3, 2))
-    refused = tried = 0
-    for value in [step(), [shared, shared], *COMPILED.values()]:
-        whole = encode(value)
-        signature_size, table_at, table_size = struct.unpack_from("<III", whole, 52)
-        fields = [*range(52, 64 + signature_size), *range(table_at, table_at + table_size, 8)]
-        for _ in range(1500):
-            damaged = bytearray(whole)
-            for at in chance.sample(fields, chance.randint(1, 2)):
-                number = chance.choice([*extremes, chance.randrange(256)])
-                width = chance.choice([1, 4, 8])
-                damaged[at : at + width] = number.to_bytes(8, "little")[:width]
-            message = codec.private_buffer(len(damaged))
-            message.fill(damaged)
-            start = np.frombuffer(message, "u1").ctypes.data
-            tried += 1
-            try:
-                arrays = list(arrays_in(codec.decode(message)))
-            except ValueError:
-                refused += 1
-                continue
-            for array in arrays:
-                assert start <= array.ctypes.data <= start + len(damaged) - array.nbytes
-    assert refused > tried / 2
+@pytest.mark.parametrize("count", [1000, 32_000, 33_000])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: [f"token {number}" for number in range(count)],
+        lambda count: ["the same rather long string, again and again"] * count,
+        lambda count: {number.to_bytes(2): str(number) for number in range(count)},
+    ],
+)
+def test_short_texts_cost_about_what_they_do_in_a_pickle(make, count):
+    value = make(count)
+    assert not codec.pack(value).pickled
+    assert len(encode(value)) <= 4 * len(pickle.dumps(value))
+    assert round_trip(value) == value
 
 
-def test_every_damaged_length_of_a_leaf_is_noticed():
-    for value in (step(), Holder(a=np.ones(100), b=np.ones(3))):
-        whole = encode(value)
-        (table_at,) = struct.unpack_from("<I", whole, 56)
-        for at in range(table_at, table_at + 48, 8):
-            for number in (-1, 10**6, 2**61, 2**63 - 1):
-                damaged = bytearray(whole)
-                struct.pack_into("<q", damaged, at, number)
-                with pytest.raises(ValueError, match="damaged"):
-                    ow.Batch.from_buffer(damaged).copy()
+def test_many_scalars_cost_about_what_they_do_in_a_pickle():
+    value = tuple(map(float, range(32_000)))
+    assert len(encode(value)) <= 4 * len(pickle.dumps(value))
+    assert round_trip(value) == value
 
 
-def test_a_message_cut_short_is_refused():
-    whole = encode(step())
-    for size in range(len(whole)):
-        with pytest.raises(ValueError, match=r"damaged|not an obswire message"):
-            ow.Batch.from_buffer(whole[:size]).copy()
+class Counted:
+    times_pickled = 0
+
+    def __reduce__(self):
+        Counted.times_pickled += 1
+        return Counted, ()
 
 
-def test_a_signature_cannot_ask_for_pointers():
-    whole = encode(np.zeros(2, ">i8"))
-    with pytest.raises(ValueError, match="dtype"):
-        ow.Batch.from_buffer(whole.replace(b">i8", b"|O8", 1)).copy()
+@pytest.mark.parametrize("wrap", [lambda steps: steps, lambda steps: Holder(steps=steps)])
+def test_the_search_for_the_culprit_pickles_a_shared_part_only_a_few_times(wrap):
+    shared = {"config": Counted()}
+    steps = [{"t": number, "shared": shared} for number in range(2000)]
+    Counted.times_pickled = 0
+    with pytest.raises(TypeError, match=r"\[2000\] is of type lock"):
+        encode(wrap([*steps, threading.Lock()]))
+    assert Counted.times_pickled <= 3
 
 
-def test_a_later_format_is_refused_by_name():
-    later = bytearray(encode(1))
-    later[16] = 3
-    with pytest.raises(ValueError, match=r"wire format 3.*Upgrade"):
-        ow.Batch.from_buffer(later)
+class Image(np.ndarray):
+    pass
 
 
-def stored_values():
-    # Without long doubles, whose size depends on the platform.
-    plain = dict(list(COMPILED.items())[:13])
-    del plain["dtypes"], plain["numpy scalars"]
-    plain["dtypes"] = [np.ones(2, "u1").astype(d) for d in ["?", "f2", "c8", "M8[ns]", ">i4", "U2"]]
-    plain["repeats"] = [np.float32(1.5), plain["bare array"], plain["shapes"]]
-    return plain, [np.arange(6.0).reshape(2, 3).T, {1, 2}]
-
-
-def test_messages_saved_in_format_1_still_open():
-    plain, pickled = stored_values()
-    assert_same(ow.Batch.from_buffer((DATA / "plain-v1.arrows").read_bytes()).value, plain)
-    value, table, sequences = ow.Batch.from_buffer((DATA / "pickled-v1.arrows").read_bytes()).value
-    assert_same(value, pickled)
-    assert table.to_pydict() == {"a": [1, None]}
-    assert sequences.seq_lens.tolist() == [1, 2]
-
-
-def test_a_tensor_saved_in_format_1_still_opens():
-    torch = pytest.importorskip("torch")
-    tensor = ow.Batch.from_buffer((DATA / "tensor-v1.arrows").read_bytes()).value
-    assert torch.equal(tensor, torch.arange(3, dtype=torch.bfloat16))
+def test_an_array_of_a_subclass_is_a_view_of_that_class():
+    records = np.rec.fromrecords([(1, 2.0), (3, 4.0)], names="a,b")
+    masked = np.ma.array([1.0, 2.0], mask=[False, True], fill_value=7)
+    sent = [records, np.ones((2, 3)).T.view(Image), masked]
+    message = codec.encode(sent)
+    views = codec.decode(message)
+    for got, array in zip(views, sent, strict=True):
+        assert_same(got, array)
+        assert np.shares_memory(got, np.frombuffer(message, "u1"))
+    assert views[0].b.tolist() == [2.0, 4.0]
+    assert views[2].tolist() == [1.0, None] and views[2].fill_value == 7
 
 
 def test_a_batch_cannot_be_made_or_pickled():

@@ -19,6 +19,15 @@ class Batch(native.BatchBase, Lent):
 
     Its memory is never changed or reused while an array, tensor or Arrow table made from it is
     alive, released or not. After `release()`, the batch itself raises `Released`.
+
+    `batch[key]` is `batch.value[key]`. The fields of a namedtuple or a dataclass go by name or by
+    position.
+
+    Example:
+        >>> channel.send({"obs": np.zeros(4), "reward": 1.0})
+        >>> with channel.receive() as batch:
+        ...     print(batch["obs"].shape, batch["reward"])
+        (4,) 1.0
     """
 
     __slots__ = ()

@@ -68,3 +68,11 @@ cpdef Buffer private_buffer(uint64_t size, list spares=None):
     buffer.data = <char*><size_t>padded(<size_t>start, ALIGNMENT)
     buffer.size, buffer.writable = size, True
     return buffer
+
+
+cdef Buffer pooled_buffer(uint64_t size):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.large_allocation = pa.allocate_buffer(size)
+    buffer.data = <char*><size_t>buffer.large_allocation.address
+    buffer.size, buffer.writable = size, True
+    return buffer

@@ -57,9 +57,8 @@ class Profile(NamedTuple):
     """The fields of a namedtuple, or the slots of a dataclass."""
     members: dict[Any, Any] | None = None
     """The members of an enum, by value."""
-    namespace: dict[str, Any] | None = None
-    """For a class that is pickled by name, the globals of its module."""
-    name: str = ""
+    lookups: tuple[tuple[dict[str, Any], str, Any], ...] = ()
+    """For a class that is pickled by name, the way to it: each dict, its key, and what is there."""
 
 
 _STANDARD: dict[type, Form] = {
@@ -87,8 +86,8 @@ def profile(cls: Any) -> Profile:
     if not is_pickled_by_name(cls):
         return found
     outermost = sys.intern(cls.__qualname__.partition(".")[0])
-    namespace = vars(sys.modules[cls.__module__])
-    return found._replace(namespace=namespace, name=outermost) if outermost in namespace else found
+    steps = [(sys.modules, cls.__module__), (vars(sys.modules[cls.__module__]), outermost)]
+    return found._replace(lookups=tuple((at, key, at[key]) for at, key in steps if key in at))
 
 
 def _own_hooks(cls: type, base: type) -> dict[str, str]:

@@ -222,8 +222,8 @@ cdef Draft measured(value, bint merges_repeats):
 cdef void recycle(Draft draft) noexcept:
     """Keep the working memory of a draft that nobody else has seen."""
     global spare_draft
-    if (draft.signature.capacity + draft.pool.capacity + draft.memo.capacity * sizeof(Sighting)
-            < REUSE_LIMIT):
+    cdef size_t memo_size = draft.memo.capacity * sizeof(Sighting)
+    if draft.signature.capacity + draft.pool.capacity + memo_size < REUSE_LIMIT:
         draft.clear()
         spare_draft = draft
 
@@ -234,9 +234,10 @@ def pack(value, bint merge_repeats=True):
 
 
 def encode(value):
-    """`value` as a message in private memory."""
+    """`value` as a message in private memory. A large one is in Arrow's pool, which reuses it."""
     cdef Draft draft = measured(value, True)
-    cdef Buffer buffer = private_buffer(draft.size)
+    cdef Buffer buffer = (private_buffer(draft.size) if draft.size < UNLOCKED_COPY_FROM
+                          else pooled_buffer(draft.size))
     draft.write_to(buffer.data, 0, True)
     recycle(draft)
     return buffer

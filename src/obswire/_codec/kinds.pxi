@@ -28,13 +28,15 @@ cdef class Kind:
         profile = classes.profile(cls)
         self.cls, self.tag, self.is_plain = cls, FORM_TAGS[profile.form], profile.is_plain
         self.has_dict, self.names, self.members = profile.has_dict, profile.names, profile.members
-        self.namespace, self.name = profile.namespace, profile.name
-        if self.namespace is not None:
-            self.named = self.namespace.get(self.name)
+        self.lookups = list(profile.lookups)
 
     cdef bint is_current(self) except -1:
-        """False once the class's name in its module has been given to another class."""
-        return self.namespace is None or lookup(self.namespace, self.name) is self.named
+        """False once the class's name leads to another class, as after its module is reloaded."""
+        for step in self.lookups:
+            namespace, name, found = <tuple>step
+            if lookup(namespace, name) is not found:
+                return False
+        return True
 
 
 cdef inline object lookup(mapping, key):

@@ -107,7 +107,7 @@ cdef class Kind:
     cdef bytes definition
     cdef tuple names
     cdef dict members
-    cdef object namespace, name, named
+    cdef list lookups
 
     cdef bint is_current(self) except -1
 
@@ -224,11 +224,12 @@ cdef class Stacker:
     cdef object out
     cdef Layout layout
     cdef list arrays, targets, heads
-    cdef Scratch columns, senders
+    cdef Scratch columns, senders, staging
 
     cdef bint add(self, const char* message, uint64_t size) except -1
     cdef bint begin(self, const Preamble* head, uint64_t size) except -1
     cdef bint bind(self, Layout layout, list arrays) except -1
+    cdef int stage(self, Py_ssize_t capacity) except -1
     cdef int resize(self, Py_ssize_t capacity) except -1
     cpdef object result(self)
     cpdef list messages(self)

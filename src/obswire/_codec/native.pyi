@@ -1,7 +1,11 @@
-from typing import Any, Self, final
+from typing import Any, Self, final, type_check_only
+
+from typing_extensions import disjoint_base
 
 from obswire._codec.batch import Batch
 
+__pyx_capi__: dict[str, Any]
+__test__: dict[str, str]
 MAX_DEPTH: int
 MAX_LEAVES: int
 
@@ -14,8 +18,10 @@ def decode_slot(message: Buffer, /) -> Any: ...
 def private_buffer(size: int, spares: list[Any] | None = None) -> Buffer: ...
 def batch_of(buffer: Buffer, handles: list[Any] | None, writable: bool) -> Batch: ...
 
+@disjoint_base
 class Buffer:
     writable: bool
+    @type_check_only
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def fill(self, source: Any, /) -> None: ...
     @property
@@ -33,6 +39,7 @@ class Draft:
     def handles(self) -> list[Any] | None: ...
     def write(self, buffer: Buffer, with_arrays: bool = True) -> None: ...
 
+@disjoint_base
 class BatchBase:
     def __getitem__(self, key: Any, /) -> Any: ...
     def __enter__(self) -> Self: ...
@@ -62,3 +69,14 @@ class Stacker:
 class Unstacker:
     def __init__(self, columns: Any, rows: int) -> None: ...
     def row(self, index: int, /) -> Draft: ...
+
+# These are only used from Cython.
+@final
+class Kind:
+    def __init__(self, cls: type) -> None: ...
+
+@final
+class Layout: ...
+
+@final
+class Plan: ...

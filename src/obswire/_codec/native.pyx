@@ -18,6 +18,7 @@ from obswire._codec.python_api cimport *
 from collections import OrderedDict
 
 import numpy as np
+import pyarrow as pa
 
 from obswire._codec import classes, columns as python_columns, header, pickling
 from obswire._errors import Released, TooLarge

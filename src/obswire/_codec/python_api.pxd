@@ -2,6 +2,29 @@
 
 from cpython.object cimport PyObject, PyTypeObject
 
+# For this ABI, Cython makes every change of a reference count a function call, which is a fifth
+# of the time of a small message. Only immortal objects need that. Their counts look negative in
+# 32 bits, so all other objects get Python.h's own inline functions back.
+cdef extern from *:
+    """
+    static inline void ow_incref(PyObject *object) {
+        if ((int32_t)Py_REFCNT(object) < 0) Py_IncRef(object); else (Py_INCREF)(object);
+    }
+    static inline void ow_decref(PyObject *object) {
+        if ((int32_t)Py_REFCNT(object) < 0) Py_DecRef(object); else (Py_DECREF)(object);
+    }
+    static inline void ow_xincref(PyObject *object) { if (object) ow_incref(object); }
+    static inline void ow_xdecref(PyObject *object) { if (object) ow_decref(object); }
+    #undef Py_INCREF
+    #undef Py_DECREF
+    #undef Py_XINCREF
+    #undef Py_XDECREF
+    #define Py_INCREF(object) ow_incref((PyObject *)(object))
+    #define Py_DECREF(object) ow_decref((PyObject *)(object))
+    #define Py_XINCREF(object) ow_xincref((PyObject *)(object))
+    #define Py_XDECREF(object) ow_xdecref((PyObject *)(object))
+    """
+
 cdef extern from "Python.h":
     """
     #define allocate(type, args) \\
@@ -16,8 +39,8 @@ cdef extern from "Python.h":
     PyTypeObject* type_of "Py_TYPE"(PyObject*)
     Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
     void Py_INCREF(object)
-    void Py_IncRef(PyObject*)
-    void Py_DecRef(PyObject*)
+    void Py_IncRef "Py_XINCREF"(PyObject*)
+    void Py_DecRef "Py_XDECREF"(PyObject*)
     int PyErr_CheckSignals() except -1
     void PyErr_Clear()
     void* PyMem_Malloc(size_t)

@@ -41,9 +41,14 @@ cdef inline int put_text(Scratch* scratch, const char* text, uint8_t size) excep
     return 0
 
 
+cdef inline size_t scramble(uint64_t number) noexcept:
+    """A hash whose low bits depend on all the bits of `number`."""
+    return <size_t>((number ^ (number >> 32)) * 0x9E3779B97F4A7C15ULL >> 32)
+
+
 cdef inline Sighting* find(Memo* memo, void* address) noexcept:
     """The slot that has `address`, or else the empty one where it belongs."""
-    cdef size_t at = <size_t>((<uint64_t><size_t>address * 0x9E3779B97F4A7C15ULL) >> 32)
+    cdef size_t at = scramble(<size_t>address)
     cdef Sighting* slot = &memo.slots[at & (memo.capacity - 1)]
     while slot.address != NULL and slot.address != address:
         at += 1

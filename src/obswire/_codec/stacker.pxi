@@ -1,7 +1,7 @@
 # Stacking messages: their numbers are copied straight into columns, with no object for each.
 
 cdef enum:
-    FIRST_ROOM = 256 * 1024  # The columns start with about this many bytes, if the limit allows.
+    FIRST_ROOM = 64 * 1024  # The columns start with about this many bytes, if the limit allows.
     GROWTH = 8
 
 
@@ -22,6 +22,7 @@ cdef class Stacker:
     def __dealloc__(self):
         PyMem_Free(self.columns.data)
         PyMem_Free(self.senders.data)
+        PyMem_Free(self.staging.data)
 
     cdef bint add(self, const char* message, uint64_t size) except -1:
         """Copy a message in. False, with nothing changed, if it needs the general path."""
@@ -85,9 +86,11 @@ cdef class Stacker:
             return False
         self.layout, self.arrays, self.heads = layout, arrays, []
         # Room that is never touched costs next to nothing, and growing costs a copy.
-        cdef Py_ssize_t room = max(<Py_ssize_t>(FIRST_ROOM // (layout.row_size + 1)) + 1,
-                                   2 * layout.last_count)
-        self.resize(min(self.limit, room))
+        cdef Py_ssize_t room = min(self.limit, <Py_ssize_t>(FIRST_ROOM // (layout.row_size + 1)))
+        if layout.last_count < room:
+            self.stage(room)
+        else:
+            self.resize(min(self.limit, max(2 * layout.last_count, 1)))
         return True
 
     cdef bint bind(self, Layout layout, list arrays) except -1:
@@ -116,8 +119,21 @@ cdef class Stacker:
         self.limit, self.targets = limit, targets
         return True
 
+    cdef int stage(self, Py_ssize_t capacity) except -1:
+        """Start in plain memory. For a few small rows, a copy is quicker than resizing arrays."""
+        self.staging.size = 0
+        cdef char* room = extend(&self.staging, capacity * self.layout.row_size + 1)
+        cdef Column* column = <Column*>self.columns.data
+        for _ in range(len(self.arrays)):
+            if not column.is_out:
+                column.data, column.capacity = room, capacity
+                room += column.runs * capacity * column.run_size
+            column += 1
+        self.capacity = capacity
+        return 0
+
     cdef int resize(self, Py_ssize_t capacity) except -1:
-        """Give every column of our own room for exactly `capacity` rows."""
+        """Make every column of our own an array of exactly `capacity` rows."""
         cdef npy_intp[<int>FIELD_DIMENSION_LIMIT] shape
         cdef PyArray_Dims dimensions
         cdef Field* field
@@ -126,11 +142,11 @@ cdef class Stacker:
         self.capacity = min(self.capacity, capacity)  # This stays true if an allocation fails.
         for index in range(len(self.arrays)):
             field, column = <Field*>self.layout.fields.data + index, <Column*>self.columns.data + index
-            if column.is_out or column.capacity == capacity:
+            array = self.arrays[index]
+            if column.is_out or (array is not None and column.capacity == capacity):
                 continue
             column_shape(shape, field, column.axis, capacity)
-            if capacity < column.capacity and column.runs == 1:  # It can shrink in place.
-                array = self.arrays[index]
+            if array is not None and capacity < column.capacity and column.runs == 1:
                 dimensions.ptr, dimensions.len = &shape[0], field.ndim + 1
                 PyArray_Resize(<PyArrayObject*>array, &dimensions, False, NPY_CORDER)
             else:
@@ -223,7 +239,7 @@ cdef object build(Stacker stacker, recipe):
         array = stacker.arrays[index]
         return tensor_over(array) if (<Field*>stacker.layout.fields.data)[index].is_tensor else array
     if recipe is None:
-        return np.full(stacker.count, None)
+        return np.empty(stacker.count, object)
     node, keys, children = <tuple>recipe
     if keys is None:
         return node.build([build(stacker, child) for child in <list>children])

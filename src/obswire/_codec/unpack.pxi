@@ -130,6 +130,10 @@ cdef inline object read_any_key(Reader* reader, int depth, bint is_attribute):
     if reader.signature.at != reader.signature.end and reader.signature.at[0] == KEY:
         reader.signature.at += 1
         return read_key(reader, is_attribute)
+    return read_other_key(reader, depth)
+
+
+cdef object read_other_key(Reader* reader, int depth):
     key = read_fixed(reader, depth)
     try:
         hash(key)

@@ -6,6 +6,7 @@ cdef enum:
 cdef struct Key:
     PyObject* key  # It is owned, and `text` points into it.
     const char* text
+    uint64_t start  # The first eight bytes of the text, or all of a shorter one.
     Py_ssize_t size
     bint is_interned
 
@@ -15,19 +16,23 @@ cdef object from_numpy = None
 
 cdef inline object read_key(Reader* reader, bint is_attribute):
     """A key that was seen lately is used again, with the hash that it has cached."""
-    cdef Py_ssize_t index, size = read_u8(reader)
+    cdef Py_ssize_t size = read_u8(reader)
     cdef const char* text = advance(&reader.signature, size)
-    cdef uint32_t slot = 0
-    for index in range(size):
-        slot = slot * 31 + <uint8_t>text[index]
-    cdef Key* recent = &recent_keys[slot % KEY_CACHE_SIZE]
-    if (recent.key == NULL or recent.size != size or recent.is_interned < is_attribute
-            or memcmp(recent.text, text, size) != 0):
-        replace_key(recent, PyUnicode_DecodeUTF8(text, size, NULL), is_attribute)
+    cdef uint64_t start, end = 0
+    memcpy(&start, text, 8)  # The fingerprint follows the signature, so there are eight bytes.
+    if size < 8:
+        start &= (<uint64_t>1 << 8 * size) - 1
+    else:
+        memcpy(&end, text + size - 8, 8)
+    cdef Key* recent = &recent_keys[scramble(start + scramble(end)) % KEY_CACHE_SIZE]
+    if (recent.start != start or recent.size != size or recent.key == NULL
+            or recent.is_interned < is_attribute
+            or (size > 8 and memcmp(recent.text, text, size) != 0)):
+        replace_key(recent, PyUnicode_DecodeUTF8(text, size, NULL), start, is_attribute)
     return <object>recent.key
 
 
-cdef int replace_key(Key* recent, key, bint is_attribute) except -1:
+cdef int replace_key(Key* recent, key, uint64_t start, bint is_attribute) except -1:
     # Some Pythons never free an interned string, so keys that may keep changing are not interned.
     if is_attribute:
         key = intern(key)
@@ -37,7 +42,7 @@ cdef int replace_key(Key* recent, key, bint is_attribute) except -1:
         raise MemoryError
     Py_INCREF(key)
     Py_DecRef(recent.key)
-    recent[0] = Key(<PyObject*>key, text, size, is_attribute)
+    recent[0] = Key(<PyObject*>key, text, start, size, is_attribute)
     return 0
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import ray
-from messages import MESSAGES, bulk, frame, rollout, step
+from messages import MESSAGES, bulk, rollout
 
-import obswire as ow
 from obswire._codec import native as codec
 
 
@@ -124,41 +123,6 @@ def test_encode(harness, make, peer):
     write()
     np.testing.assert_equal(read(), value)
     harness.time(f"encode/{make.__name__}", peer, lambda count: [write() for _ in range(count)])
-
-
-def stack_with_obswire(messages):
-    stacker = codec.Stacker(len(messages))
-    for message in messages:
-        stacker.add_buffer(message)
-    return stacker.result()
-
-
-def stack_with_numpy(values):
-    """The values are decoded off the clock. For frames, this is no more than the bare copies."""
-    first = {key: np.asarray(leaf) for key, leaf in values[0].items()}
-    columns = {key: np.empty((len(values), *leaf.shape), leaf.dtype) for key, leaf in first.items()}
-    for row, value in enumerate(values):
-        for key, column in columns.items():
-            column[row] = value[key]
-    return columns
-
-
-@pytest.mark.parametrize("peer", ["obswire", "numpy loop"])
-@pytest.mark.parametrize("make", [step, frame])
-def test_stack(harness, make, peer):
-    value = make()
-    messages = [codec.encode(value) for _ in range(256)]
-    values = list(map(codec.decode, messages))
-    stack, items = (
-        (stack_with_obswire, messages) if peer == "obswire" else (stack_with_numpy, values)
-    )
-    np.testing.assert_equal(stack(items), ow.stack(values))
-
-    def run(count):
-        for _ in range(count):
-            stack(items)
-
-    harness.time(f"stack/{make.__name__}", peer, run, senders=len(items))
 
 
 _serial = itertools.count()

@@ -59,7 +59,8 @@ def opens(data, intact):
         return False
     start = np.frombuffer(message, "u1").ctypes.data
     for array in arrays_in(codec.decode(message)):
-        assert not array.size or start <= array.ctypes.data <= start + len(data) - array.nbytes
+        is_view = array.size and type(array) is np.ndarray  # Format 1 copied other classes.
+        assert not is_view or start <= array.ctypes.data <= start + len(data) - array.nbytes
     with contextlib.suppress(ValueError):
         batch.to_arrow()
     return True

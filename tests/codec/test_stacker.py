@@ -97,6 +97,33 @@ def test_it_equals_stack(make, count, spare, axis):
         assert out is None or spare or result is out
 
 
+# With these the compiled path refuses the first message, or gives way at a later one.
+unusual_makers = st.sampled_from(
+    [
+        lambda chance: "abc"[: chance.integers(3)],
+        lambda chance: Colour.RED,
+        lambda chance: range(chance.integers(3)),
+        lambda chance: [1, 0.5, None][chance.integers(3)],
+        lambda chance: np.ones(2, ["f4", "f8"][chance.integers(2)]),
+    ]
+)
+
+
+def test_receive_stacked_equals_stack(channel):
+    mixed = st.builds(container_maker, st.sampled_from(CONTAINERS), makers, unusual_makers)
+
+    @settings(max_examples=150)
+    @given(makers | mixed, st.integers(1, 5), st.sampled_from([0, -1]), st.integers(0, 9))
+    def check(make, count, axis, seed):
+        chance = np.random.default_rng(seed)
+        values = [make(chance) for _ in range(count)]
+        for value in values:
+            channel.send(value)
+        assert_same(channel.receive_stacked(count, axis=axis), ow.stack(values, axis=axis))
+
+    check()
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_columns_grow_and_keep_their_rows(axis):
     values = [{"obs": frame(number), "axis": axis, f"axis {axis}": 0.5} for number in range(40)]

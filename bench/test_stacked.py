@@ -8,7 +8,7 @@ import obswire as ow
 
 GROUP = 256
 GROUPS = {step: 64, frame: 2}  # These make a round long enough to time.
-CAPACITY = 128 * 2**20
+CAPACITY = 256 * 2**20
 
 
 def columns_like(value):
@@ -19,7 +19,7 @@ def columns_like(value):
 def with_obswire(channel, value, groups):
     def fill():
         for _ in range(groups * GROUP):
-            channel.send(value)
+            channel.send(value, timeout=10)
 
     return fill, lambda: channel.receive_stacked(GROUP)
 

@@ -251,6 +251,11 @@ def test_other_columns_take_the_general_path():
         assert_same(list(rows_of({key: columns[key]}, 2))[1], {key: expected[key]})
 
 
+def test_infos_are_a_column_even_if_their_arrays_have_as_many_rows():
+    infos = [{}, {"final_obs": np.arange(2)}]
+    assert_same(list(rows_of(infos, 2)), infos)
+
+
 def test_a_model_output_needs_no_detaching():
     torch = pytest.importorskip("torch")
     for column in (torch.ones(2, 3, requires_grad=True) * 2, torch.ones(2, 3).bfloat16()):

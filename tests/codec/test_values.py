@@ -119,15 +119,22 @@ def test_a_serializer_that_is_registered_with_ray_keeps_its_meaning(channel):
         ray.util.deregister_serializer(Point)
 
 
-def test_a_scripts_class_from_several_senders_is_one_class_and_stacks(channel):
-    step = dataclasses.make_dataclass("Step", ["obs", "reward"], namespace=IN_MAIN)
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_scripts_classes_from_several_senders_are_compiled_and_stack(channel, slots):
+    fields = ["obs", "reward"]
+    pair = collections.namedtuple("Pair", fields, module="__main__")
+    record = dataclasses.make_dataclass("Step", fields, namespace=IN_MAIN, frozen=True, slots=slots)
+    phase = enum.Enum("Phase", "ONLY", module="__main__")
 
-    @ray.remote
+    def step(obs, reward):
+        return record({phase.ONLY: pair(obs, reward)}, reward)
+
+    @ray.remote(max_calls=1)
     def send(number):
         channel.send(step(np.full(2, number), 0.5))
 
-    ray.get(send.remote(0))
-    channel.send(step(np.full(2, 1), 0.5))
+    for number in range(2):
+        ray.get(send.remote(number))
     stacker, sent = codec.Stacker(2), [bytes(channel.receive(timeout=10).buffer) for _ in "12"]
     for data in sent:
         message = codec.private_buffer(len(data))

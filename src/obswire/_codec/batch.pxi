@@ -92,8 +92,8 @@ cdef class BatchBase:
 
     def _origin(self):
         cdef Buffer memory = self.checked()
-        cdef const Preamble* head = checked_preamble(memory.data, memory.size)
-        return PyBytes_FromStringAndSize(<const char*>head.sender.node, NODE_ID_SIZE), head.sender.pid
+        cdef Origin sender = checked_preamble(memory.data, memory.size).sender
+        return PyBytes_FromStringAndSize(<const char*>sender.node, NODE_ID_SIZE), sender.pid
 
 
 cdef BatchBase new_batch(Buffer memory):

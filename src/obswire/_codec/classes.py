@@ -11,6 +11,7 @@ import enum
 import hashlib
 import struct
 import sys
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ def profile(cls: Any) -> Profile:
     elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
         found = Profile(Form.NAMEDTUPLE, _is_plain_namedtuple(cls), has_dict, tuple(cls._fields))
     elif dataclasses.is_dataclass(cls):
-        slots = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
+        slots = _slots(cls)
         found = Profile(Form.DATACLASS, _is_plain_dataclass(cls, slots), has_dict, slots)
     else:
         return Profile(Form.OTHER, False)
@@ -88,6 +89,12 @@ def profile(cls: Any) -> Profile:
     outermost = sys.intern(cls.__qualname__.partition(".")[0])
     steps = [(sys.modules, cls.__module__), (vars(sys.modules[cls.__module__]), outermost)]
     return found._replace(lookups=tuple((at, key, at[key]) for at, key in steps if key in at))
+
+
+def _slots(cls: type) -> tuple[str, ...]:
+    """A class that was pickled by value may still declare slots which it no longer has."""
+    declared = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    return tuple(n for n in declared if isinstance(getattr(cls, n, None), MemberDescriptorType))
 
 
 def _own_hooks(cls: type, base: type) -> dict[str, str]:
@@ -134,6 +141,7 @@ def define(cls: type) -> tuple[int, bytes] | None:
     if pickled.buffers or pickled.handles or len(pickled.payload) > _DEFINITION_LIMIT:
         return None
     name = f"{cls.__module__}:{cls.__qualname__}" if is_pickled_by_name(cls) else tracking_id(cls)
+    name += str(getattr(cls, "_fields", ""))  # These name Arrow's columns, and are in no signature.
     digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little"), pickled.payload
 

@@ -5,7 +5,7 @@ cdef enum:
     HEAD_LIMIT = 256
 
 cdef list layouts = []  # The one that was used last comes first.
-cdef set unstackable = set()  # Signatures that have no layout.
+cdef set unstackable = set()  # The hashes of the signatures that have no layout.
 
 
 @cython.final
@@ -75,7 +75,7 @@ cdef Layout layout_of(const Preamble* head, uint64_t size):
 
 cdef Layout new_layout(const Preamble* head, uint64_t size):
     signature = PyBytes_FromStringAndSize(<const char*>(head + 1), head.signature_size)
-    if signature in unstackable:
+    if hash(signature) in unstackable:
         return None
     # The survey looks at a copy, since an error could keep its views for longer than the message.
     cdef Buffer copy = private_buffer(size)
@@ -89,7 +89,7 @@ cdef Layout new_layout(const Preamble* head, uint64_t size):
     if not survey.run(value, slot):
         if len(unstackable) >= PLAN_COUNT_LIMIT:
             unstackable.clear()
-        unstackable.add(signature)
+        unstackable.add(hash(signature))
         return None
 
     cdef Layout layout = Layout.__new__(Layout)

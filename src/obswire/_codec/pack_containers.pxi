@@ -80,7 +80,8 @@ cdef int add_list(Draft draft, list items, int depth) except -1:
             raise changed_meanwhile()
         item = <object>PyList_GetItem(items, index)
         add(draft, item, depth + 1)
-    if draft.rows and length and draft.table.size == table_size:  # Having no arrays, it is a column.
+    # A list without arrays, or a list of infos, may be a column itself. The general path decides.
+    if draft.rows and length and (draft.table.size == table_size or isinstance(item, dict)):
         draft.is_stuck = True
     return 0
 

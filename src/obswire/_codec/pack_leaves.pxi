@@ -132,7 +132,8 @@ cdef int add_pool(Draft draft) except -1:
     if draft.columns is not None:
         draft.name = "texts"
         describe(draft, "bytes", None, ())
-    return add_leaf(draft, PyBytes_FromStringAndSize(draft.pool.data, size), size, size, size, False)
+    pool = PyBytes_FromStringAndSize(draft.pool.data, size)
+    return add_leaf(draft, pool, size, size, size, False)
 
 
 cdef inline bint add_array(Draft draft, value, bint is_tensor) except -1:

@@ -27,8 +27,7 @@ cdef extern from *:
 
 cdef extern from "Python.h":
     """
-    #define allocate(type, args) \\
-        ((newfunc)PyType_GetSlot((PyTypeObject *)(type), Py_tp_new))((PyTypeObject *)(type), args, NULL)
+    #define allocate(type, args) new_as((PyTypeObject *)(type), type, args)
     #define new_as(base, type, args) \\
         ((newfunc)PyType_GetSlot(base, Py_tp_new))((PyTypeObject *)(type), args, NULL)
     """

@@ -72,7 +72,7 @@ cdef class Stacker:
             if field.ndim and not -field.ndim - 1 <= self.axis <= field.ndim:
                 return False
             column = <Column*>extend(&self.columns, sizeof(Column))
-            column.axis = <int>((self.axis + field.ndim + 1) % (field.ndim + 1)) if field.ndim else 0
+            column.axis = <int>(self.axis + (self.axis < 0) * (field.ndim + 1)) if field.ndim else 0
             column.data, column.capacity, column.is_out = NULL, 0, False
             column.runs, column.run_size = 1, dtype_size(<object>field.dtype)
             for axis in range(field.ndim):
@@ -94,7 +94,7 @@ cdef class Stacker:
         return True
 
     cdef bint bind(self, Layout layout, list arrays) except -1:
-        """Use the leaves of `out` as columns. One of another dtype or stride is filled at the end."""
+        """Use the leaves of `out` as columns. One of another dtype or stride is filled last."""
         targets = python_columns.targets_in(self.out, layout.recipe)
         if targets is None:
             return False
@@ -109,7 +109,7 @@ cdef class Stacker:
                 return False
             rows = PyArray_DIMS(target)[column.axis]
             column_shape(shape, field, column.axis, rows)
-            if rows == 0 or memcmp(shape, PyArray_DIMS(target), (field.ndim + 1) * sizeof(npy_intp)):
+            if rows == 0 or memcmp(shape, PyArray_DIMS(target), (field.ndim + 1) * sizeof(rows)):
                 return False
             limit = min(limit, rows)
             if PyArray_IS_C_CONTIGUOUS(target) and array.dtype == <object>field.dtype:
@@ -141,7 +141,8 @@ cdef class Stacker:
         cdef Py_ssize_t index
         self.capacity = min(self.capacity, capacity)  # This stays true if an allocation fails.
         for index in range(len(self.arrays)):
-            field, column = <Field*>self.layout.fields.data + index, <Column*>self.columns.data + index
+            field = <Field*>self.layout.fields.data + index
+            column = <Column*>self.columns.data + index
             array = self.arrays[index]
             if column.is_out or (array is not None and column.capacity == capacity):
                 continue
@@ -236,8 +237,9 @@ cdef object build(Stacker stacker, recipe):
     cdef Py_ssize_t index
     if is_exactly(recipe, PyLong_Type):
         index = recipe
-        array = stacker.arrays[index]
-        return tensor_over(array) if (<Field*>stacker.layout.fields.data)[index].is_tensor else array
+        if (<Field*>stacker.layout.fields.data)[index].is_tensor:
+            return tensor_over(stacker.arrays[index])
+        return stacker.arrays[index]
     if recipe is None:
         return np.empty(stacker.count, object)
     node, keys, children = <tuple>recipe

@@ -202,7 +202,8 @@ cdef object read_dataclass(Reader* reader, Kind kind, int depth):
         read_items(reader, slots, depth, True)
         return classes.revive_dataclass(value, attributes | slots)
     value = remember(reader, allocate(kind.cls, ()))
-    if kind.has_dict:
+    # The sender's copy of the class may keep in its `__dict__` what ours keeps in slots.
+    if kind.has_dict and not kind.names:
         read_items(reader, PyObject_GenericGetDict(value, NULL), depth, True)
     else:
         read_slots(reader, value, depth)

@@ -73,7 +73,9 @@ cdef object read_scalar(Reader* reader, int tag):
 
 
 cdef inline object text_of(const char* data, Py_ssize_t size, bint is_bytes):
-    return PyBytes_FromStringAndSize(data, size) if is_bytes else PyUnicode_DecodeUTF8(data, size, NULL)
+    if is_bytes:
+        return PyBytes_FromStringAndSize(data, size)
+    return PyUnicode_DecodeUTF8(data, size, NULL)
 
 
 cdef object read_text(Reader* reader, int tag):
@@ -161,7 +163,8 @@ cdef list read_pickle(Reader* reader, handles):
     for size in sizes.tolist():
         if size < 0:
             raise damaged("a buffer has a negative size")
-        buffers.append(array_of(reader, read_leaf(&blob, size), size, common_dtype(UINT8), 1, &size))
+        buffer = array_of(reader, read_leaf(&blob, size), size, common_dtype(UINT8), 1, &size)
+        buffers.append(buffer)
     if blob.at != blob.end:
         raise damaged("its lengths do not add up to its size")
     size = payload.end - payload.at

@@ -10,84 +10,28 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from arenas import in_keeper, joined_to
-from ray.cluster_utils import Cluster
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from arenas import in_keeper
 from samples import assert_same, frame, step
-from support import STORE_SIZE, MiB, eventually, run_program
+from support import MiB, eventually, run_program
 
 import obswire as ow
 import obswire.queue
+from keepers.clusters import (
+    MARKS,
+    agent_on,
+    has_left,
+    message,
+    send_messages,
+    send_until_full,
+)
 from obswire._memory.admission import measure_node
 
-pytestmark = [
-    pytest.mark.own_ray,
-    pytest.mark.skipif(sys.platform != "linux", reason="Ray runs clusters only on Linux"),
-]
+pytestmark = MARKS
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-@pytest.fixture(scope="module")
-def nodes():
-    ray.shutdown()
-    cluster = Cluster()
-    cluster.add_node(num_cpus=2, object_store_memory=STORE_SIZE, include_dashboard=False)
-    ray.init(cluster.address)
-    yield cluster
-    ray.shutdown()
-    cluster.shutdown()
-
-
-def add_node(nodes):
-    node = nodes.add_node(num_cpus=2, object_store_memory=STORE_SIZE)
-    nodes.wait_for_nodes()
-    return node
-
-
-@ray.remote(num_cpus=0)
-class Agent:
-    def do(self, work, *args):
-        return work(*args)
-
-
-def agent_on(node):
-    strategy = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
-    return Agent.options(scheduling_strategy=strategy).remote()
-
-
-@pytest.fixture(scope="module")
-def far_node(nodes):
-    return add_node(nodes)
-
-
-@pytest.fixture(scope="module")
-def far(far_node):
-    """Runs a function on the other node, and returns its ref."""
-    agent = agent_on(far_node)
-    return lambda work, *args: agent.do.remote(work, *args)
-
-
-def message(number):
-    size = 3 * MiB if number % 500 == 7 else 100_000 if number % 50 == 3 else 10
-    return number, np.full(size, number % 251, "u1")
-
-
-def send_messages(channel, count):
-    for number in range(count):
-        channel.send(message(number))
-
-
-def send_until_full(channel, value):
-    for count in range(100_000):
-        try:
-            channel.send((count, value), timeout=3)
-        except ow.Full:
-            return count
-    raise AssertionError("never full")
 
 
 def test_far_messages_arrive_in_order_and_before_the_close(far, far_node):
@@ -228,33 +172,16 @@ def test_a_queue_has_one_size_and_order_for_all_nodes(far):
     queue.shutdown()
 
 
-def test_a_killed_outpost_is_replaced_while_its_parcels_still_wait(far, far_node):
-    def fill(channel):
-        send_until_full(channel, np.zeros(120_000, "u1"))
-        return joined_to(channel).keeper_process[0]
-
-    with ow.Channel(4 * MiB) as channel:
-        psutil.Process(ray.get(far(fill, channel))).kill()
-        eventually(lambda: ray.get(far(lambda c: not c._connection.arena.is_attached, channel)))
-        ray.get(far(lambda channel: channel.send((-1, np.zeros(1_250_000, "u1"))), channel))
-        channel.close()
-        *before, after = (batch[0] for batch in channel)
-        assert (before, after) == (list(range(len(before))), -1)
-        assert channel.stats().lost_nodes == (far_node.node_id,)
-
-
 def test_an_outpost_whose_relay_fails_is_replaced(far, far_node):
     def break_relay(home):
-        home._branches[0]._note = None
+        home._branches._living()[0]._note = None
 
     with ow.Channel() as channel:
         ray.get(far(send_messages, channel, 1))
         channel.receive(timeout=30)
         in_keeper(channel, break_relay)
         ray.get(far(send_messages, channel, 1))
-        eventually(
-            lambda: ray.get(far(lambda c: not c._connection.arena.is_attached, channel)), within=30
-        )
+        eventually(lambda: ray.get(far(has_left, channel)), within=30)
         ray.get(far(lambda channel: channel.send("again"), channel))
         assert channel.receive(timeout=30).value == "again"
 
@@ -263,7 +190,7 @@ def test_a_ray_client_driver(nodes, far_node):
     pytest.importorskip("grpc")
     port = free_port()
     command = [sys.executable, "-m", "ray.util.client.server", "--mode=legacy"]
-    command += ["--host=127.0.0.1", f"--port={port}", f"--address={nodes.address}"]
+    command += ["--host=127.0.0.1", f"--port={port}", f"--address={nodes.cluster.address}"]
     server = psutil.Popen(command)
     try:
         eventually(lambda: any(c.laddr.port == port for c in server.net_connections()), within=90)
@@ -300,12 +227,12 @@ def test_a_ray_client_driver(nodes, far_node):
 
 
 def test_the_channel_goes_on_when_a_node_dies(nodes):
-    doomed = add_node(nodes)
+    doomed = nodes.add()
     agent = agent_on(doomed)
     with ow.Channel(4 * MiB) as channel, ow.Channel(near=doomed.node_id) as homed_there:
         count = ray.get(agent.do.remote(send_until_full, channel, frame()))
         channel.stats()
-        nodes.remove_node(doomed, allow_graceful=False)
+        nodes.cluster.remove_node(doomed, allow_graceful=False)
         with pytest.raises(ow.Broken):
             homed_there.receive(timeout=60)
         eventually(lambda: channel.stats().lost_nodes == (doomed.node_id,), within=60)

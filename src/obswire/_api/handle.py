@@ -16,7 +16,7 @@ from obswire._memory import sizing
 from obswire._ray.tether import Tether
 from obswire._transport import native
 from obswire._transport.address import Address, Settings
-from obswire._transport.calls import HomeCalls, KeeperClient, Request
+from obswire._transport.calls import HomeCalls, KeeperClient, Request, Rerouted
 from obswire._transport.connection import Connection
 from obswire._transport.port import NO_ARENA, Counts, Port
 from obswire._transport.sleeping import Nap
@@ -155,6 +155,8 @@ class Handle:
         port = yield from self._connection.port(deadline, writing=True)
         try:
             return (yield from work(port))
+        except Rerouted:
+            return (yield from self._writing(work, deadline))
         finally:
             self._outbox = port.arena
 
@@ -162,6 +164,8 @@ class Handle:
         port = yield from self._connection.port(deadline, writing=False)
         try:
             return (yield from work(port))
+        except Rerouted:
+            return (yield from self._reading(work, deadline))
         finally:
             self._inbox = port.arena
 

@@ -62,13 +62,14 @@ class Reservation:
             return False
         try:
             return block.commit(0) is Outcome.DONE
-        except Moved:
+        except (Broken, Moved):
             return False
 
     def finish(self, deadline: Deadline, send: Callable[[Message], Steps[Any]]) -> Steps[None]:
         """Send the slot. `send` is for when it has no block that may be queued."""
         block, memory = self._block, self._memory
-        with contextlib.suppress(Moved):  # the channel grew while the slot was open
+        # The channel may have grown, or this node's outpost ended, while the slot was open.
+        with contextlib.suppress(Broken, Moved):
             if block is not None:
                 if block is not memory:
                     block.fill(memory)

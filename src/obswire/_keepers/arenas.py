@@ -80,6 +80,11 @@ class Arenas:
                 self._offer_growth()
             return has_grown
 
+    def vacate(self) -> bool:
+        """Move to a small arena that nobody has joined. Returns whether it has moved."""
+        with self._changing:
+            return self._try_moving(growth.first(self._settings.capacity), Urgency.NEEDED)
+
     def _grow_for_message(self, size: int) -> bool:
         roomy = growth.for_stream(size, self._settings.capacity)
         least = min(growth.least_for_message(size), roomy)

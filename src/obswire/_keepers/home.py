@@ -2,39 +2,36 @@
 
 import asyncio
 import contextlib
-import secrets
-from collections import defaultdict
-from typing import Any
+from typing import cast
 
 import ray
 
-from obswire._errors import Broken, Closed
 from obswire._keepers import metrics, tasks
-from obswire._keepers.outpost import Outpost
+from obswire._keepers.branches import Branches
 from obswire._keepers.pool import KeeperPool
-from obswire._keepers.relay import Branch, Budget, Inbound, Outbound, Shared
 from obswire._keepers.site import Site
+from obswire._keepers.stand_ins import ProxiedSenders
 from obswire._transport import native
 from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.calls import HomeCalls, KeeperClient, Request
+from obswire._transport.bundles import Bundle
+from obswire._transport.calls import HomeCalls
 from obswire._transport.messages import Encoded
 from obswire._transport.port import Counts
-from obswire._transport.states import Fate, Flag, Pattern
+from obswire._transport.states import Flag
 from obswire._transport.stats import Stats, add_up
-from obswire._transport.waiting import Deadline, Expired, run_async
-
-_DESTROY_PATIENCE = 2.0
+from obswire._transport.waiting import Copy, Deadline, Expired, run_async
 
 
 class Home(Site, HomeCalls):
+    _branches_class = Branches
+
     def __init__(self, settings: Settings, pool: KeeperPool) -> None:
         super().__init__(settings.id, settings)
-        self._pool = pool
-        self._branches: list[Branch] = []  # the lost ones too, for their figures
-        self._relays: dict[str, asyncio.Task[None]] = {}  # the last of each node
-        self._node_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._budget = Budget(settings.id, native.max_message_size(settings.capacity))
-        self._shared = Shared(self._port)
+        self._branches = self._branches_class(
+            settings, pool, self._host, self._transit, self._spawn
+        )
+        self._proxied = ProxiedSenders(self._host)
+        self._most_in_transit = native.max_message_size(settings.capacity)
         self._watcher: asyncio.Task[None] | None = None
         self._exporter: asyncio.Task[None] | None = None
         self._is_shut = False
@@ -48,71 +45,46 @@ class Home(Site, HomeCalls):
 
     # ---- Other nodes ----
 
-    async def arena_on(self, node: str) -> ArenaRef:
-        if node == self._node:
-            return await self.arena_ref()
-        async with self._node_turns[node]:
-            for branch in self._living(node):
-                with contextlib.suppress(Broken):
-                    return await branch.call(Outpost.arena_ref)
-            return await (await self._add_branch(node)).call(Outpost.arena_ref)
+    async def arena_on(self, node: str) -> ArenaRef | None:
+        return await (self.arena_ref() if node == self._node else self._branches.arena_on(node))
 
-    def _living(self, node: str | None = None) -> list[Branch]:
-        return [b for b in self._branches if not b.is_lost and node in (None, b.node)]
-
-    async def _add_branch(self, node: str) -> Branch:
-        await self._budget.admit()
-        name = f"{self.name}-{secrets.token_hex(4)}"
-
-        def open_outpost(keeper: Any) -> Request[None]:
-            return Request(keeper.open_outpost.remote(name, self.settings, self._budget.total))
-
-        keeper, _ = await run_async(self._pool.open(node, open_outpost))
-        outpost = KeeperClient[Outpost](keeper, name)
-        branch: Inbound | Outbound
-        try:
-            if self.settings.pattern is Pattern.LATEST:
-                branch = Outbound(node, outpost, self._port, self._shared)
-                await branch.catch_up()
-            else:
-                branch = Inbound(node, outpost, self._port, self._budget, self.settings.maxsize)
-            if self.has_ended:
-                raise Broken(Fate.DESTROYED)
-            if self._is_shut and isinstance(branch, Inbound):
-                raise Closed(Fate.CLOSED)
-        except BaseException:
-            outpost.ask(Outpost.destroy)
-            raise
-        if isinstance(branch, Inbound):
-            self._relays[node] = self._spawn(branch.run(after=self._relays.get(node)))
-        else:
-            self._spawn(branch.run())
-        self._branches.append(branch)
-        return branch
+    async def note_counts(self, site: str, sent: int, dropped: int) -> None:
+        self._branches.note_counts(site, sent, dropped)
 
     # ---- Processes that cannot map the arena ----
 
-    async def send(self, message: Encoded, seconds: float) -> int | None:
-        await self._budget.admit()
-        with contextlib.suppress(Expired):
-            return await run_async(self._port.send(message, Deadline(seconds)))
-        return None
+    async def _admit_transit(self) -> None:
+        """Set room aside in the store for the largest message that the arena takes at present."""
+        await self._transit.admit(min(self._port.arena.max_message_size, self._most_in_transit))
+
+    async def send(
+        self, message: Encoded, seconds: float, caller: int = 0, will_return: bool = False
+    ) -> int | None:
+        await self._admit_transit()
+        return await self._proxied.send(message, seconds, caller, will_return)
 
     async def send_all(self, messages: list[Encoded]) -> bool:
-        await self._budget.admit()
+        await self._admit_transit()
         with contextlib.suppress(Expired):
             await run_async(self._port.send_all(messages))
             return True
         return False
 
-    async def receive(self) -> Encoded | None:
-        await self._budget.admit()
+    async def receive(self, limit: int) -> Bundle | None:
+        await self._admit_transit()
+        room = max(self._port.arena.max_message_size, self._most_in_transit)
         with contextlib.suppress(Expired):
-            return (await run_async(self._port.receive(Deadline(0), to_copy=True))).encoded()
+            if not self._host.leftovers:
+                bundle, _ = await run_async(self._take_bundle(limit, room, Deadline(0)))
+                self._transit.ask_for(bundle.wire_size)
+                return bundle if bundle.sizes else None
+            first = await run_async(self._port.receive(Deadline(0), to_copy=True))
+            handles = {0: first.handles} if first.handles else {}
+            return Bundle.of([first.buffer], handles, self._compressor)
         return None
 
     async def receive_all(self, count: int) -> list[Encoded] | None:
-        await self._budget.admit()
+        await self._admit_transit()
         with contextlib.suppress(Expired):
             return [each.encoded() for each in await run_async(self._port.receive_all(count))]
         return None
@@ -124,9 +96,11 @@ class Home(Site, HomeCalls):
         return False
 
     async def newest(self, newer_than: int, seconds: float) -> Encoded | None:
-        await self._budget.admit()
+        await self._admit_transit()
         with contextlib.suppress(Expired):
-            return (await run_async(self._port.newest(newer_than, Deadline(seconds)))).encoded()
+            newest = (await run_async(self._port.newest(newer_than, Deadline(seconds)))).encoded()
+            shrinking = Copy(lambda: self._compressor.shrink(newest), newest.size)
+            return cast(Encoded, await shrinking.wait_async())
         return None
 
     async def counts(self) -> Counts:
@@ -137,15 +111,16 @@ class Home(Site, HomeCalls):
     async def close(self) -> None:
         """Refuse senders on all nodes now. Receivers are told once all that was sent is here."""
         self._is_shut = True
-        if not self._relays:
+        self._branches.shut()
+        if not (relays := self._branches.relays()):
             await self.raise_flags(Flag.SHUT | Flag.SEALED)
             return
         await self.raise_flags(Flag.SHUT)
-        self._spawn(self._seal_after_relays())
-        await asyncio.gather(*(b.raise_flags(Flag.SHUT | Flag.SEALED) for b in self._living()))
+        self._spawn(self._seal_after(relays))
+        await self._branches.refuse_senders()
 
-    async def _seal_after_relays(self) -> None:
-        await asyncio.wait(self._relays.values())
+    async def _seal_after(self, relays: list[asyncio.Task[None]]) -> None:
+        await asyncio.wait(relays)
         await self.raise_flags(Flag.SEALED)
 
     async def close_after(self, refs: list[ray.ObjectRef], ignore_failures: bool) -> bool:
@@ -166,16 +141,15 @@ class Home(Site, HomeCalls):
         return self._failure
 
     async def destroy(self) -> None:
-        await super().destroy()
-        await asyncio.gather(*(branch.destroy(_DESTROY_PATIENCE) for branch in self._living()))
+        await asyncio.gather(super().destroy(), self._branches.destroy())
 
     # ---- Diagnosis ----
 
     async def stats(self) -> Stats:
-        await asyncio.gather(*(branch.refresh() for branch in self._branches))
+        await self._branches.refresh()
         own = await self.census()
         # Nothing is awaited here, or a message that came home meanwhile would go uncounted.
-        shares = [branch.share_of_stats() for branch in self._branches]
+        shares = self._branches.shares_of_stats()
         return add_up(self._arenas.capacity(), self.settings.capacity, [own, *shares])
 
     async def export_metrics(self, label: str, interval: float) -> None:

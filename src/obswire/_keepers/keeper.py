@@ -14,6 +14,7 @@ import ray
 from obswire import _ray
 from obswire._errors import Broken
 from obswire._keepers import names
+from obswire._keepers.answers import Answers
 from obswire._keepers.home import Home
 from obswire._keepers.outpost import Outpost
 from obswire._keepers.patterns import HOMES
@@ -22,6 +23,7 @@ from obswire._keepers.site import Site, in_thread
 from obswire._memory import admission
 from obswire._ray.tether import Tether, refs_in_scope
 from obswire._transport.address import Address, Settings
+from obswire._transport.calls import Envelope
 from obswire._transport.states import Fate, Moved
 from obswire._transport.stats import Stats
 
@@ -39,8 +41,9 @@ class Keeper:
         self._names: dict[str, bytes] = {}  # of each home that has one: its key in the registry
         self._opening, self._last_used, self._is_retiring = 0, time.monotonic(), False
         self._is_tended = False
+        self._answers = Answers()
 
-    # ---- Calls that are not for one site ----
+    # ---- Calls that are not for one site. Each may be delivered twice. ----
 
     async def open_home(self, settings: Settings, namespace: str) -> tuple[Address, Tether] | None:
         """Make a channel. None if its name is taken."""
@@ -49,6 +52,8 @@ class Keeper:
             capacity = settings.capacity or admission.default_capacity()
             return HOMES[settings.pattern](replace(settings, capacity=capacity), POOL)
 
+        if settings.id in self._sites:
+            return await self.address_of(settings.id)
         await self._open(make)
         found = await self.address_of(settings.id)
         if settings.name is not None:
@@ -60,7 +65,8 @@ class Keeper:
         return found
 
     async def open_outpost(self, name: str, settings: Settings, transit: int) -> None:
-        await self._open(lambda: Outpost(name, settings, transit))
+        if name not in self._sites:
+            await self._open(lambda: Outpost(name, settings, transit))
 
     async def _open(self, make: Callable[[], Site]) -> None:
         if self._is_retiring:
@@ -100,11 +106,23 @@ class Keeper:
 
     # ---- Calls for one site ----
 
-    async def dispatch(self, site: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    async def dispatch(self, envelope: Envelope, /, *args: Any, **kwargs: Any) -> Any:
         """The other end of `KeeperClient.ask`."""
-        if method == Site.destroy.__name__:
-            return await self._end(site)
-        return await getattr(self._site(site), method)(*args, **kwargs)
+        return await self._deliver(envelope, args, kwargs)
+
+    async def _deliver(self, envelope: Envelope, args: Any, kwargs: Any) -> Any:
+        site, method, call, receipts = envelope
+        self._answers.settle(receipts)
+
+        async def work() -> Any:
+            if method == Site.destroy.__name__:
+                return await self._end(site)
+            return await getattr(self._site(site), method)(*args, **kwargs)
+
+        return await (work() if call is None else self._answers.once(call, work))
+
+    async def settle(self, receipts: list[int]) -> None:
+        self._answers.settle(receipts)
 
     def _site(self, name: str) -> Site:
         if (site := self._sites.get(name)) is None:
@@ -138,6 +156,7 @@ class Keeper:
                 logging.getLogger("obswire").exception("Could not tend %s", site.name)
 
     async def _end_the_unused(self) -> None:
+        self._answers.forget_the_unclaimed()
         in_scope = refs_in_scope() if self._tethers else set()
         for refs in self._tethers.values():
             refs &= in_scope

@@ -1,120 +1,103 @@
 """A channel's site on a node other than its own, and the parcels that it sends home."""
 
-import contextlib
-from collections.abc import Iterator
+import asyncio
+import time
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-import ray
-from numpy.typing import NDArray
 
 from obswire._errors import Closed
 from obswire._keepers.site import Site, in_thread
-from obswire._transport import native
+from obswire._transport.address import Settings
+from obswire._transport.bundles import INLINE_LIMIT, Bundle
+from obswire._transport.calls import repeatable
 from obswire._transport.messages import Encoded
-from obswire._transport.proxy import INLINE_LIMIT
-from obswire._transport.states import Moved, Outcome
-from obswire._transport.waiting import Deadline, Expired, Steps, run_async
+from obswire._transport.states import Flag, OnFull
+from obswire._transport.waiting import Deadline, Expired, run_async
 
-_JOIN_BELOW = 32 * 1024  # smaller messages cost Ray less as one array than as many
-_POLL = 5.0
-
-
-@dataclass(frozen=True)
-class Payload:
-    """The messages of a parcel, end to end and in order."""
-
-    chunks: list[NDArray[np.uint8]]
-    sizes: list[int]
-    handles: dict[int, list[Any]]  # by a message's index
-
-    def __iter__(self) -> Iterator[tuple[memoryview, list[Any] | None]]:
-        messages = enumerate(self.sizes)
-        for chunk in self.chunks:
-            rest = chunk.data
-            while rest:
-                index, size = next(messages)
-                yield rest[:size], self.handles.get(index)
-                rest = rest[size:]
+# Seconds that `collect` waits for a message. It is brief if the home has set room aside for it.
+_LONG_POLL, _BRIEF_POLL = 5.0, 0.1
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """One answer to `collect`."""
+    """One answer to `collect`: messages, if there were any, and how the outpost stands."""
 
-    payload: Payload | ray.ObjectRef | None
-    count: int
-    nbytes: int
+    bundle: Bundle
     next_size: int  # of the message that did not fit, or 0
-    backlog: int
+    backlog: int  # the bytes that are still queued
     sent: int
     dropped: int
+    seconds: float  # from the call's arrival until the parcel was ready
 
 
 class Outpost(Site):
     """The home site makes all the calls that move messages."""
 
-    async def collect(self, limit: int) -> Parcel | None:
-        """Up to `limit` bytes of messages, as soon as there are any. None once none will come."""
-        deadline = Deadline(_POLL)
-        try:
-            taking = self._port.on_arena(lambda arena: self._take(arena, limit, deadline), deadline)
-            leases, next_size = await run_async(taking)
-        except Closed:
+    def __init__(self, name: str, settings: Settings, transit: int) -> None:
+        super().__init__(name, settings, transit)
+        self._parcels: dict[int, asyncio.Task[Parcel | None]] = {}  # until they have arrived
+        self._arrived = self._next_to_pack = self._bytes_under_way = 0
+        self._turn = asyncio.Condition()
+
+    @repeatable
+    async def collect(
+        self, number: int, limit: int, arrived: int, link_speed: float
+    ) -> Parcel | None:
+        """Parcel `number`, of up to `limit` bytes. None once no message will come.
+
+        Calls may come in any order and more than once. Parcels are packed in the order of their
+        numbers, and each is kept until a later call says that all below `arrived` have arrived.
+        """
+        self._compressor.link_speed = link_speed
+        while self._arrived < arrived:
+            if parcel := self._parcels.pop(self._arrived).result():
+                self._bytes_under_way -= parcel.bundle.wire_size
+                parcel.bundle.chunks.clear()  # this frees the blocks that they borrowed
+            self._arrived += 1
+        if number < self._arrived:  # a late repeat, whose answer nobody reads
             return None
-        except Expired:
-            leases, next_size = [], 0
+        if number not in self._parcels:
+            self._parcels[number] = asyncio.create_task(self._pack(number, limit))
+        return await self._parcels[number]
 
-        nbytes = sum(lease.size for lease in leases)
-        payload = await self._load(leases, nbytes) if leases else None
-        count, nbytes = (0, 0) if payload is None else (len(leases), nbytes)
-        arena = self._port.arena
-        return Parcel(
-            payload, count, nbytes, next_size, arena.queued_bytes, arena.sent, arena.dropped
-        )
+    async def _pack(self, number: int, limit: int) -> Parcel | None:
+        start = time.monotonic()
+        async with self._turn:
+            await self._turn.wait_for(lambda: self._next_to_pack == number or self.has_ended)
+            self._next_to_pack += 1
+            self._turn.notify_all()
+            deadline = Deadline(_LONG_POLL if limit <= INLINE_LIMIT else _BRIEF_POLL)
+            # A borrowed block cannot be dropped, so it could block a sender that must not wait.
+            may_borrow = self.settings.on_full is OnFull.BLOCK
+            taking = self._take_bundle(self.settings.maxsize or None, limit, deadline, may_borrow)
+            try:
+                bundle, next_size = await run_async(taking)
+            except Closed:
+                return None
+            except Expired:
+                bundle, next_size = Bundle([], [], {}), 0
+        self._bytes_under_way += bundle.wire_size
+        self._transit.ask_for(self._bytes_under_way)
+        arena, seconds = self._port.arena, time.monotonic() - start
+        return Parcel(bundle, next_size, arena.queued_bytes, arena.sent, arena.dropped, seconds)
 
-    def _take(
-        self, arena: native.Arena, room: int, deadline: Deadline
-    ) -> Steps[tuple[list[native.Lease], int]]:
-        """The oldest messages that fit in `room`, and the size of the one that did not."""
-        leases: list[native.Lease] = []
-        lease = native.Lease(arena)
-        outcome: Outcome | native.Wait | None
-        outcome = yield from self._port.persist(lambda: lease.take(True, room), deadline)
-        with contextlib.suppress(Closed, Moved):
-            while outcome is Outcome.DONE:
-                leases.append(lease)
-                room -= lease.size
-                if len(leases) == self.settings.maxsize:
-                    break
-                lease = native.Lease(arena)
-                outcome = lease.take(True, room)
-        return leases, lease.size if outcome is Outcome.UNFIT else 0
+    async def retire(self) -> bool:
+        """Send this node's senders back to the home for another outpost. False if it is in use.
 
-    async def _load(
-        self, leases: list[native.Lease], nbytes: int
-    ) -> Payload | ray.ObjectRef | None:
-        """Move messages out of the arena. If Ray has no room for them, they stay."""
-        is_inline = nbytes <= INLINE_LIMIT
-        is_joined = is_inline or nbytes < _JOIN_BELOW * len(leases)
-        parts: list[Any] = [b"".join(leases)] if is_joined else leases
-        payload = Payload(
-            [np.frombuffer(part, np.uint8) for part in parts],
-            [lease.size for lease in leases],
-            {i: self._host.pins[lease.token] for i, lease in enumerate(leases) if lease.token},
-        )
-        try:
-            return payload if is_inline else await in_thread(ray.put, payload)
-        except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError):
-            self._port.put_back(leases)
-            return None
-        finally:
-            if not is_inline:
-                payload.chunks.clear()
-            for lease in leases:
-                lease.free()
+        A message that was sent at the last moment moves along, and can still be collected.
+        """
+        if Flag.SEALED not in self._port.arena.flags:
+            if self._port.arena.queued or not await in_thread(self._arenas.vacate):
+                return False
+            await self.raise_flags(Flag.SHUT | Flag.SEALED)
+        return True
 
     async def mirror(self, message: Encoded) -> None:
         """Make a copy of the home node's newest message the newest here, under the same number."""
         await run_async(self._port.send(message, Deadline(None), relayed=True, order=message.order))
+
+    @repeatable
+    async def destroy(self) -> None:
+        await super().destroy()
+        async with self._turn:
+            self._turn.notify_all()
+        self._parcels.clear()

@@ -22,7 +22,7 @@ T = TypeVar("T")
 NAMESPACE = "obswire"
 # Seconds that a keeper without channels waits for another. Any actor keeps its node from being
 # idle, and so from being removed by the autoscaler.
-_LINGER = 20.0
+LINGER = 20.0
 
 
 class KeeperPool:
@@ -32,7 +32,9 @@ class KeeperPool:
     @functools.cached_property
     def _actor_class(self) -> Any:
         """Made once, since Ray keeps each decorated class for good."""
-        return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=2**20)(self._keeper_class)
+        # Ray repeats a call whose connection broke, until the actor answers or is known to be dead.
+        options = {"max_task_retries": -1, "max_restarts": 0, "max_concurrency": 2**20}
+        return ray.remote(num_cpus=0, **options)(self._keeper_class)
 
     def open(self, node: str | None, ask: Callable[[Any], Request[T]]) -> Steps[tuple[Any, T]]:
         """Ask that node's keeper for a site, and return the keeper with its answer.
@@ -57,7 +59,7 @@ class KeeperPool:
 
     def _start(self, node: str | None, is_near: bool) -> Any:
         # A driver or an actor keeps its own node busy anyway, so its keeper there can stay.
-        linger = math.inf if is_near and not _ray.is_task_worker() else _LINGER
+        linger = math.inf if is_near and not _ray.is_task_worker() else LINGER
         name = f"keeper-{secrets.token_hex(6)}"
         options: dict[str, Any] = {"name": name, "namespace": NAMESPACE}
         # Naming a strategy also keeps it out of the creator's placement group.

@@ -1,23 +1,27 @@
 """What a keeper holds and does for one channel on its node."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import ray
 
 from obswire import _ray
-from obswire._errors import Broken
+from obswire._errors import Broken, Closed
 from obswire._keepers.arenas import Arenas
-from obswire._memory import admission
+from obswire._keepers.transit import Transit
 from obswire._memory.native import this_process
 from obswire._transport import native
 from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.calls import SiteCalls
+from obswire._transport.bundles import Bundle
+from obswire._transport.calls import SiteCalls, repeatable
+from obswire._transport.compression import Compressor
 from obswire._transport.local import Leftover, LocalPort
-from obswire._transport.states import Fate, Flag, Moved
+from obswire._transport.states import Fate, Flag, Moved, Outcome
 from obswire._transport.stats import Census
-from obswire._transport.waiting import Await, Deadline, Pause, Steps, run_async, threads
+from obswire._transport.waiting import Await, Copy, Deadline, Pause, Steps, run_async, threads
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -82,9 +86,11 @@ class Site(SiteCalls):
         self._host = OwnHost(settings, transit)
         self._arenas = self._host.arenas
         self._port = LocalPort(self._host)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._transit = Transit(settings.id, transit)
+        self._compressor = Compressor(settings.compression)
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start work that is cancelled when the site ends."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -99,6 +105,38 @@ class Site(SiteCalls):
             for token in known - live:
                 self._host.pins.pop(token, None)
 
+    def _take_bundle(
+        self, most: int | None, room: int, deadline: Deadline, may_borrow: bool = False
+    ) -> Steps[tuple[Bundle, int]]:
+        """The oldest messages that fit in `room` bytes, and the size of the one that did not."""
+
+        def take(arena: native.Arena) -> Steps[tuple[list[native.Lease], int]]:
+            leases: list[native.Lease] = []
+            lease, left = native.Lease(arena), room
+            outcome: Outcome | native.Wait | None
+            outcome = yield from self._port.persist(lambda: lease.take(True, left), deadline)
+            with contextlib.suppress(Closed, Moved):
+                while outcome is Outcome.DONE:
+                    leases.append(lease)
+                    left -= lease.size
+                    if len(leases) == most:
+                        break
+                    lease = native.Lease(arena)
+                    outcome = lease.take(True, left)
+            return leases, lease.size if outcome is Outcome.UNFIT else 0
+
+        leases, next_size = yield from self._port.on_arena(take, deadline)
+        try:
+            handles = {i: self._host.pins[e.token] for i, e in enumerate(leases) if e.token}
+            bundling = partial(Bundle.of, leases, handles, self._compressor, may_borrow)
+            return (yield Copy(bundling, sum(lease.size for lease in leases))), next_size
+        except BaseException:
+            self._port.put_back(leases)
+            raise
+        finally:
+            leases.clear()
+
+    @repeatable
     async def arena_ref(self) -> ArenaRef:
         live, keeper = self._arenas.live, ray.get_runtime_context().current_actor
         if self.has_ended:
@@ -122,9 +160,11 @@ class Site(SiteCalls):
         if (live := self._arenas.live).number == generation:
             await in_thread(native.Wait(live.arena, bell).sleep, seconds)
 
+    @repeatable
     async def raise_flags(self, flags: Flag) -> None:
         await in_thread(self._arenas.raise_flags, flags)
 
+    @repeatable
     async def census(self) -> Census:
         return await run_async(self._arenas.census(self._node))
 
@@ -133,5 +173,5 @@ class Site(SiteCalls):
         for task in self._tasks:
             task.cancel()
         await in_thread(self._arenas.end)
-        admission.drop_transit(self.settings.id)
+        self._transit.release()
         self._host.pins.clear()

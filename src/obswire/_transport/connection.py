@@ -13,8 +13,8 @@ import ray
 from obswire._errors import Broken
 from obswire._memory.native import is_alive
 from obswire._transport import native, retention, session
-from obswire._transport.address import Address
-from obswire._transport.calls import HomeCalls, KeeperClient, Request, SiteCalls
+from obswire._transport.address import Address, ArenaRef
+from obswire._transport.calls import HomeCalls, KeeperClient, Request, Rerouted, SiteCalls
 from obswire._transport.local import Leftover, LocalPort
 from obswire._transport.port import NO_ARENA, Port
 from obswire._transport.proxy import ProxyPort
@@ -48,7 +48,8 @@ class Connection:
         self.joined: Joined | None = None
         self._session = session.current()
         self._home = KeeperClient[HomeCalls](address.keeper, address.settings.id)
-        self._local, self._proxy = LocalPort(self), ProxyPort(self._home)
+        self._local = LocalPort(self)
+        self._proxy = ProxyPort(self._home, address.settings.compression, self._keep)
         # A weak reference, since a future keeps the event loops that have waited for it.
         self._joining: Callable[[], Future[None] | None] = lambda: None
         self._is_mappable = True
@@ -83,12 +84,15 @@ class Connection:
         node = self._session.node
         has_outpost = node is not None and self.address.settings.has_outposts(writing=writing)
         if node == self.address.node or has_outpost:
-            if self._is_mappable and self.joined is None:
+            if self._is_mappable and not self.arena.is_attached:
                 yield from self._await_join(deadline)
             if self._is_mappable:
                 return self._local
-        self._session.watch(self)  # so that its leftovers outlive the handles
         return self._proxy
+
+    def _keep(self) -> None:
+        """See that the proxy's leftovers outlive the handles."""
+        self._session.watch(self)
 
     def destroy(self) -> Request[None] | None:
         """End the channel on this node at once, and ask its keeper to end it everywhere."""
@@ -110,11 +114,27 @@ class Connection:
                 if not is_alive(*joined.keeper_process):
                     raise Broken(Fate.KEEPER_GONE)
             except Moved:
-                joined.arena.detach(Fate.MOVED)
+                self._leave(joined.arena, Fate.MOVED)
             except Broken as error:
-                joined.arena.detach(error.args[0])
+                self._leave(joined.arena, error.args[0])
                 self.leftovers.clear()
         return self.arena.is_attached or bool(self.leftovers or self._proxy.leftovers)
+
+    @property
+    def _is_away(self) -> bool:
+        return self._session.node != self.address.node
+
+    def _leave(self, arena: native.Arena, fate: Fate) -> None:
+        """Detach. If an outpost has ended, only its users can tell the home what it had taken."""
+        joined = self.joined
+        is_outpost = self._is_away and self.fate is None
+        if is_outpost and joined is not None and joined.arena is arena:
+            with contextlib.suppress(Broken, Moved):  # another thread has left it already
+                if fate is not Fate.MOVED or not is_alive(*joined.keeper_process):
+                    arena.raise_flags(Flag.DESTROYED)  # so that the counts are final
+                    counts = arena.sent, arena.dropped
+                    self._home.ask(HomeCalls.note_counts, joined.keeper.site, *counts).ignore()
+        arena.detach(fate)
 
     # ---- Joining ----
 
@@ -124,20 +144,20 @@ class Connection:
 
     def join(self, deadline: Deadline) -> Steps[native.Arena]:
         while not self.arena.is_attached:
-            yield from self._await_join(deadline)
             if not self._is_mappable:
-                raise Broken(Fate.KEEPER_GONE)
+                raise Rerouted
+            yield from self._await_join(deadline)
         return self.arena
 
     def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
         if isinstance(error, Moved):
-            arena.detach(Fate.MOVED)
+            self._leave(arena, Fate.MOVED)
             return True
-        # An outpost can fail while the channel lives on. If it does not, its home will say so.
-        is_outpost = self._session.node != self.address.node
-        if is_outpost:
-            arena.detach(Fate.KEEPER_GONE)
-        return is_outpost
+        # An outpost can end while the channel lives on. If the channel is gone, the call to its
+        # home will say so, and with Ray's word on the cause.
+        if self._is_away:
+            self._leave(arena, Fate.KEEPER_GONE)
+        return self._is_away or arena.fate is Fate.KEEPER_GONE
 
     def _await_join(self, deadline: Deadline) -> Steps[None]:
         """All who wait share one join, which goes on even if they all give up."""
@@ -157,29 +177,42 @@ class Connection:
             deadline.check(_JOIN_GRACE)
 
     def _join(self, home: KeeperClient[HomeCalls]) -> Steps[None]:
-        settings = self.address.settings
-        ref = yield from home.ask(HomeCalls.arena_on, str(self._session.node)).answer()
+        while self._is_mappable and not self.arena.is_attached:
+            ref = yield from home.ask(HomeCalls.arena_on, str(self._session.node)).answer()
+            self._session.check()
+            if ref is None:
+                self._is_mappable = False
+            elif (refusal := (yield from self._try_joining(ref))) is not None:
+                raise Broken(refusal)
+
+    def _try_joining(self, ref: ArenaRef) -> Steps[str | None]:
+        """Join an arena, unless it ends meanwhile. Returns a reason if no other would do either."""
         keeper = KeeperClient[SiteCalls](ref.keeper, ref.site)
-        self._session.check()
-        if not is_alive(*ref.keeper_process):
-            # If it answers, we are in another container, and it would take us for dead too.
-            yield from keeper.ask(SiteCalls.arena_ref).answer()
-            self._is_mappable = False
-            return
-        memory = yield from Request[Any](ref.memory).answer()
         try:
-            arena = self._session.join(settings.id, memory, self.leftovers)
+            if not is_alive(*ref.keeper_process):
+                # If it answers, we are in another container, and it would take us for dead too.
+                yield from keeper.ask(SiteCalls.arena_ref).answer()
+                self._is_mappable = False
+                return None
+            memory = yield from Request[Any](ref.memory).answer()
+        except Broken:
+            if self._is_away:
+                return None
+            raise
+        try:
+            arena = self._session.join(self.address.settings.id, memory, self.leftovers)
         except Crowded as error:
-            if not (yield from keeper.ask(SiteCalls.grow, ref.generation, 0).answer()):
-                raise Broken(str(error)) from None
-            return (yield from self._join(home))
-        if not (yield from keeper.ask(SiteCalls.sees, ref.generation, os.getpid()).answer()):
-            raise Broken(
-                f"Ray {ray.__version__} gave this process a copy of the channel's memory, where "
-                "obswire needs it shared. Use a Ray version that obswire was tested with."
-            )
-        self.joined = Joined(arena, ref.generation, keeper, ref.keeper_process)
-        self._session.watch(self)
+            has_grown = yield from keeper.ask(SiteCalls.grow, ref.generation, 0).answer()
+            return None if has_grown else str(error)
+        with contextlib.suppress(Broken):
+            if not (yield from keeper.ask(SiteCalls.sees, ref.generation, os.getpid()).answer()):
+                return (
+                    f"Ray {ray.__version__} gave this process a copy of the channel's memory, "
+                    "where obswire needs it shared. Use a Ray version that obswire was tested with."
+                )
+            self.joined = Joined(arena, ref.generation, keeper, ref.keeper_process)
+            self._session.watch(self)
+        return None
 
     # ---- The rest of what the local port needs ----
 

@@ -1,12 +1,15 @@
 """The forms that a message takes on its way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._codec.native import Buffer, Draft, Stacker, private_buffer
+
+LZ4 = pa.Codec("lz4_raw")
 
 
 def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
@@ -21,6 +24,7 @@ class Encoded:
     handles: list[Any] | None = None
     pickled: bool = False
     order: int = 0
+    expands_to: int = 0  # the message's size if `data` is compressed, and otherwise 0
 
     @classmethod
     def of(cls, message: "Message") -> "Encoded":
@@ -32,10 +36,16 @@ class Encoded:
 
     @property
     def size(self) -> int:
-        return self.data.nbytes
+        return self.expands_to or self.data.nbytes
+
+    def expanded(self) -> "Encoded":
+        if not self.expands_to:
+            return self
+        data = np.frombuffer(LZ4.decompress(self.data, self.expands_to), np.uint8)
+        return replace(self, data=data, expands_to=0)
 
     def write(self, buffer: Buffer) -> None:
-        buffer.fill(self.data)
+        buffer.fill(self.expanded().data)
 
 
 # What can be sent: each knows its size, and writes itself into a buffer of that size.

@@ -1,0 +1,98 @@
+"""Standing in an arena's line of blocked senders, on behalf of senders that are elsewhere."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Callable
+
+from obswire._transport import native
+from obswire._transport.local import Host, LocalPort
+from obswire._transport.messages import Encoded, Message
+from obswire._transport.states import Outcome
+from obswire._transport.waiting import Deadline, Expired, Steps, run_async
+
+_TIME_TO_RETURN = 0.5  # seconds that a place is kept between two calls of a proxy
+
+
+class StandIn(LocalPort):
+    """A port that may have several places in line, and that keeps them between two sends.
+
+    A place belongs to no message: whichever is served first takes the next message, so the order
+    of messages holds. A place at the front stops the line, so `leave` when there is none to send.
+    """
+
+    def __init__(self, host: Host, places_wanted: Callable[[], int] = lambda: 1) -> None:
+        super().__init__(host)
+        self.places: list[native.Lease] = []
+        self._places_wanted = places_wanted
+
+    def leave(self, keep: int = 0) -> None:
+        while len(self.places) > keep:
+            self.places.pop().free()
+
+    def _acquire(
+        self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
+    ) -> Steps[native.Lease]:
+        if message.size > arena.max_message_size:  # the channel must grow first
+            self.leave()
+            return (yield from super()._acquire(arena, message, deadline, relayed))
+        token = secrets.randbits(63) + 1 if message.handles else 0
+        served: list[native.Lease] = []
+
+        def attempt() -> Outcome | native.Wait:
+            """Try at every place, since one that is not tried for a while loses its turn."""
+            wanted, waits = self._places_wanted(), []
+            self.leave(keep=wanted)
+            for index in range(wanted):
+                if index == len(self.places):
+                    self.places.append(native.Lease(arena))
+                outcome = self.places[index].acquire(message.size, token, message.pickled, relayed)
+                if outcome is Outcome.DONE:
+                    served.append(self.places.pop(index))
+                if isinstance(outcome, Outcome) or outcome.for_lock:
+                    return outcome
+                waits.append(outcome)
+            return waits[0]
+
+        try:
+            room = self._wait_for_room(arena, attempt, message.size, deadline)
+            yield from self._senders.in_turn(room, deadline)
+        except Expired:
+            raise
+        except BaseException:
+            self.leave()
+            raise
+        if message.handles:
+            yield from self._host.pin(token, message.handles, deadline)
+        return served.pop()
+
+
+class ProxiedSenders:
+    """Gives each process that sends by proxy a place in line, as each local process has."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._stand_ins: dict[int, StandIn] = {}
+        self._calls: Counter[int] = Counter()
+
+    async def send(
+        self, message: Encoded, seconds: float, caller: int, will_return: bool
+    ) -> int | None:
+        if caller not in self._stand_ins:
+            self._stand_ins[caller] = StandIn(self._host)
+        self._calls[caller] += 1
+        try:
+            return await run_async(self._stand_ins[caller].send(message, Deadline(seconds)))
+        except Expired:
+            if will_return:
+                self._calls[caller] += 1
+                asyncio.get_running_loop().call_later(_TIME_TO_RETURN, self._end_call, caller)
+            return None
+        finally:
+            self._end_call(caller)
+
+    def _end_call(self, caller: int) -> None:
+        self._calls[caller] -= 1
+        if not self._calls[caller]:
+            del self._calls[caller]
+            self._stand_ins.pop(caller).leave()

@@ -39,8 +39,6 @@ class Results:
             info = dict(benchmark["extra_info"])
             result = Result(seconds=benchmark["stats"]["median"] / info.pop("operations"), **info)
             self._keep(result.peer, result)
-            if result.peer == OBSWIRE and info.get("depth", 0) is None:
-                self._keep(f"{OBSWIRE}, no maxsize", result)
 
     def _keep(self, peer, result):
         peers = self._cases.setdefault(result.case, {})

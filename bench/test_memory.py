@@ -8,21 +8,12 @@ import ray
 from harness import memory_in_use, memory_samples, wait_until_idle
 from messages import every_byte, rollout
 from peers import TRANSPORTS
-from peers.base import Pushing
-from peers.via_obswire import ChannelPipe
 from senders import Actors
 
 pytestmark = [
     pytest.mark.own_ray,
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts shared pages"),
 ]
-
-
-class SmallChannelPipe(ChannelPipe):
-    capacity = "32MiB"
-
-
-PEERS = (*TRANSPORTS, Pushing("obswire, 32 MiB channel", large=(2,), pipe=SmallChannelPipe))
 
 
 @pytest.fixture
@@ -36,7 +27,7 @@ def unused_ray(node_options):
     ray.shutdown()
 
 
-@pytest.mark.parametrize("peer", [p.param(p, thorough=p.name != "obswire") for p in PEERS])
+@pytest.mark.parametrize("peer", [p.param(p, thorough=p.name != "obswire") for p in TRANSPORTS])
 def test_peak_memory(harness, unused_ray, peer):
     depth, read = peer.depths(rollout)[0], every_byte(rollout())
     idle = memory_in_use()

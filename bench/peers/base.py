@@ -84,9 +84,10 @@ class Pushing(Peer):
     @contextlib.contextmanager
     def round_trips(self, actors, make):
         hosts, value = self._hosts(actors), make()
+        depth = None if self.small == (None,) else 2  # a peer at its defaults stays at them
         with (
-            contextlib.closing(self.pipe(value, 2, 1)) as there,
-            contextlib.closing(self.pipe(value, 2, 1)) as back,
+            contextlib.closing(self.pipe(value, depth, 1)) as there,
+            contextlib.closing(self.pipe(value, depth, 1)) as back,
             hosts.open(1, make, back, there) as opened,
         ):
             send, receive = there.sender(), back.receiver()

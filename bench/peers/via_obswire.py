@@ -1,4 +1,4 @@
-"""obswire, used as its README shows."""
+"""obswire, used as its README shows, with no setting changed."""
 
 from itertools import islice
 
@@ -7,10 +7,8 @@ from peers.base import Pipe, Pushing
 
 
 class ChannelPipe(Pipe):
-    capacity = None
-
     def __init__(self, like, depth, senders):
-        self.channel = ow.Channel(self.capacity, maxsize=depth)
+        self.channel = ow.Channel(maxsize=depth)
 
     def sender(self):
         return self.channel.send
@@ -26,4 +24,4 @@ class ChannelPipe(Pipe):
         self.channel.destroy()
 
 
-OBSWIRE = Pushing("obswire", small=(16, None), large=(2, None), pipe=ChannelPipe)
+OBSWIRE = Pushing("obswire", pipe=ChannelPipe)

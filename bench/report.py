@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import chart
-from results import OBSWIRE, YARDSTICK, Results, is_rival
+from results import OBSWIRE, YARDSTICKS, Results, is_rival
 from targets import targets
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
@@ -42,13 +42,23 @@ TABLES = (
     Table("Round trip of a step", "round_trip", "µs", ("p50", "p99")),
     Table("Number of senders", "senders", "µs a step"),
     Table("Peak memory", "memory", "MiB", ("peak_bytes",), 2**-20),
+    Table("Making a channel", "create", "ms", scale=1e3),
+    Table("A timeout in a task", "timeout", "µs a call"),
+    Table("Users' classes", "classes", "µs a step"),
+    Table("`receive_stacked(256)`", "stacked"),
+    Table("`stack`", "stack", "µs an item"),
+    Table("`to_torch`", "to_torch", "µs a call"),
     Table("Sending with `reserve()`", "reserve"),
     Table("From another node", "remote"),
     Table("Encoding and decoding", "codec"),
+    Table("Encoding alone", "encode"),
     Table("Number of leaves", "leaves"),
     Table("Weights to eight actors", "latest", "µs an update"),
     Table("`Queue`", "queue", "µs an item"),
     Table("`ReplayBuffer`", "replay", "µs a call"),
+    Table("Prioritized draw and update", "prioritized", "µs a call"),
+    Table("Prioritized draw and update of 256, by size", "replay_size", "µs a call"),
+    Table("Replay of Atari steps", "atari_replay", "µs a call"),
 )
 
 
@@ -79,7 +89,7 @@ def describe_targets(results):
             return "", "not run"
         return f"{number(target.ratio)}x", "met" if target.ratio >= target.goal else "**missed**"
 
-    rows = [(t.what, t.against, f"{t.goal:g}x", *outcome(t)) for t in targets(results)]
+    rows = [(t.what, t.against, f"{t.goal:.3g}x", *outcome(t)) for t in targets(results)]
     return markdown(("obswire's speed on", "against", "target", "measured", "result"), rows, 2)
 
 
@@ -100,9 +110,13 @@ def describe_table(table, columns):
     def cell(figures, peer):
         if peer not in figures:
             return ""
-        best = all(figures[peer] <= value for other, value in figures.items() if other != YARDSTICK)
+        best = all(
+            figures[peer] <= value for other, value in figures.items() if other not in YARDSTICKS
+        )
         return (
-            f"**{number(figures[peer])}**" if best and peer != YARDSTICK else number(figures[peer])
+            f"**{number(figures[peer])}**"
+            if best and peer not in YARDSTICKS
+            else number(figures[peer])
         )
 
     peers = dict.fromkeys(peer for figures in columns.values() for peer in figures)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OBSWIRE = "obswire"
-YARDSTICK = "memcpy"
+# These do only a part of the job, and show what that part must cost.
+YARDSTICKS = ("memcpy", "bare copies", "time.sleep", "torch.from_numpy", "an actor")
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Result:
 
 
 def is_rival(peer):
-    """Whether a row is another way to do the job, rather than obswire or the yardstick."""
-    return not peer.startswith(OBSWIRE) and peer != YARDSTICK
+    """Whether a row is another way to do the job, rather than obswire or a yardstick."""
+    return not peer.startswith(OBSWIRE) and peer not in YARDSTICKS
 
 
 class Results:

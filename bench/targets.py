@@ -4,6 +4,16 @@ from dataclasses import dataclass
 
 from results import OBSWIRE, is_rival
 
+STACKED = f"{OBSWIRE}, stacked(256)"
+# The most that a step may cost in each form, as a multiple of the same step as a dict.
+_CLASSES = {
+    "namedtuple": 2,
+    "OrderedDict": 2,
+    "with an enum": 2,
+    "dataclass": 3,
+    "with a tensor": 4,
+    "with a set": 5,
+}
 _OUTSIDE_RAY = ("iceoryx2", "faster-fifo")
 _RIVALS = {
     "every peer": is_rival,
@@ -24,13 +34,13 @@ class Target:
 def targets(results):
     """Every target, with what `results` show for it."""
 
-    def over(what, case, rivals, goal, figure="seconds"):
+    def over(what, case, rivals, goal, figure="seconds", ours=OBSWIRE):
         """Against the fastest of some peers."""
         figures = results.figures(case, figure)
         counts = _RIVALS.get(rivals, lambda peer: peer == rivals)
         best = min(filter(counts, figures), key=figures.get, default=rivals)
         against = best if best == rivals else f"{rivals} (best: {best})"
-        return Target(what, against, goal, _ratio(figures.get(best), figures.get(OBSWIRE)))
+        return Target(what, against, goal, _ratio(figures.get(best), figures.get(ours)))
 
     def scaling(what, case, against, other_case, goal, work=1):
         """Against obswire itself, on a case that is `work` times smaller."""
@@ -38,21 +48,32 @@ def targets(results):
         return Target(what, against, goal, _ratio(there and there * work, here))
 
     for rivals, goals in {
-        "all of Ray": {"step": 100, "frame": 30, "rollout": 4, "bulk": 1.5},
-        "actor calls": {"step": 100, "frame": 100, "rollout": 5},
-        "iceoryx2": {"step": 2, "frame": 1.3, "rollout": 1, "bulk": 1.5},
+        "all of Ray": {"step": 200, "frame": 45, "rollout": 6, "bulk": 2.5},
+        "iceoryx2": {"step": 3, "frame": 1.3, "rollout": 1, "bulk": 2},
     }.items():
         for message, goal in goals.items():
             yield over(f"{message}, one byte read", f"one_byte/{message}", rivals, goal)
+    for rivals, goal in {"all of Ray": 300, "iceoryx2": 5}.items():
+        yield over("steps by `stacked(256)`", "one_byte/step", rivals, goal, ours=STACKED)
+    yield over("step, CPU time", "one_byte/step", "iceoryx2", 1, "cpu_seconds")
     for message in ("step", "frame", "rollout", "bulk"):
         yield over(f"{message}, every byte read", f"every_byte/{message}", "every peer", 1)
     yield over("round trip, p50", "round_trip/step", "all of Ray", 100, "p50")
     yield over("round trip, p50", "round_trip/step", "iceoryx2", 1, "p50")
-    yield scaling("16 senders", "senders/16", "one sender", "senders/1", 0.5)
+    yield scaling("16 senders", "senders/16", "one sender", "senders/1", 0.8)
+    yield over("making a channel", "create/first use", "an actor", 10)
+    for form, cost in _CLASSES.items():
+        yield scaling(f"a step, {form}", f"classes/{form}", "a dict", "classes/dict", 1 / cost)
+    yield over("`receive_stacked` of steps", "stacked/step", "numpy loop", 4)
+    yield over("`receive_stacked` of frames", "stacked/frame", "bare copies", 1 / 1.2)
+    yield over("`to_torch`", "to_torch/step", "torch.from_numpy", 0.5)
+    yield scaling("`reserve()` of 1 kB", "reserve/1kB", "sending a step", "one_byte/step", 0.5)
     yield scaling("`reserve()` of 50 MB", "reserve/50MB", "1 kB", "reserve/1kB", 0.7)
     yield over("step from another node", "remote/step", "actor calls", 20)
     yield over("rollout from another node", "remote/rollout", "actor calls", 0.9)
     yield over("encode and decode a step", "codec/step", "every peer", 10)
+    for message in ("rollout", "bulk"):
+        yield over(f"encode {message}", f"encode/{message}", "pyarrow IPC", 1)
     for plan in ("first time", "cached"):
         many, few = f"leaves/10,000, {plan}", f"leaves/1,000, {plan}"
         yield scaling(f"a leaf among 10,000, {plan}", many, "one among 1,000", few, 0.7, work=10)
@@ -60,6 +81,12 @@ def targets(results):
         yield over(f"`Queue`, 1 kB {item}", f"queue/{item}", "ray.util.queue", 50)
     for case in results.cases("replay"):
         yield over(f"`ReplayBuffer`, {case.partition('/')[2]}", case, "cpprb", 1)
+    for case in results.cases("prioritized"):
+        goal = 1.5 if "vector" in case else 1
+        yield over(f"prioritized draw and update, {case.partition('/')[2]}", case, "cpprb", goal)
+    # This goal is the ratio of the two sizes' logarithms.
+    many, few = "replay_size/2,000,000", "replay_size/200,000"
+    yield scaling("a prioritized draw among 2,000,000", many, "among 200,000", few, 0.84)
 
 
 def _ratio(theirs, ours):

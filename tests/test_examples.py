@@ -16,15 +16,18 @@ RUN_AND_LOOK_FOR_LEFTOVERS = """
     import runpy, sys
     import ray._private.state
     from obswire import _ray
+    from obswire._keepers.pool import live_channels
     from support import eventually
 
     sys.argv = sys.argv[1:]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
     def states():
-        return {actor["State"] for actor in ray._private.state.actors().values()}
+        actors = ray._private.state.actors().values()
+        # The driver's keeper stays for its next channel, but must have none now.
+        return {actor["State"] for actor in actors if actor["ActorClassName"] != "Keeper"}
 
-    eventually(lambda: states() == {"DEAD"}, within=60)
+    eventually(lambda: states() == {"DEAD"} and not live_channels(), within=60)
     eventually(lambda: _ray.store_counters()["bytes in use"] == 0, within=60)
 """
 

@@ -79,7 +79,7 @@ def profile(cls: Any) -> Profile:
         found = Profile(Form.ENUM, _is_plain_enum(cls), members=cls._value2member_map_)
     elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
         found = Profile(Form.NAMEDTUPLE, _is_plain_namedtuple(cls), has_dict, tuple(cls._fields))
-    elif dataclasses.is_dataclass(cls):
+    elif hasattr(cls, "__dataclass_fields__"):
         slots = _slots(cls)
         found = Profile(Form.DATACLASS, _is_plain_dataclass(cls, slots), has_dict, slots)
     else:

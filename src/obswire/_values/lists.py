@@ -3,14 +3,13 @@
 Rewards, infos and token ids come as columns. A recurrent state `[h, c]` is a container.
 """
 
-import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import Any
 
 from obswire._values.arrays import SCALARS, count_rows, dtype_of, has_rows, unwrap
 from obswire._values.tree import KeyPath, children, format_path, leaves
+from obswire._warnings import warn_caller
 
 Rows = Set[int]
 """The numbers of rows that the other leaves of a batch have. It is empty if there are none."""
@@ -108,12 +107,8 @@ def _is_ragged(entries: list[Any]) -> bool:
 
 def warn_unsure(path: KeyPath) -> None:
     """Tell the line that called obswire how a list was read."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("obswire."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(
+    warn_caller(
         f"{format_path(path)} is a list of arrays that could have an entry per step, but was read "
         "as a container of columns, like a state [h, c]. Make it a tuple if that is right, or "
         "else an object array, as with np.fromiter(entries, object).",
-        stacklevel=level,
     )

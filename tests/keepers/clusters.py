@@ -37,13 +37,15 @@ class Nodes:
     """A head, which this process is on, and one far node."""
 
     def __init__(self):
-        self.cluster = None
+        self.cluster = self.far = None
+        self._agents = []
 
     def start(self):
-        if self.cluster is None:
+        if self.far is None:
+            self.stop()  # whatever a failed start has left
             ray.shutdown()
-            self.cluster, self._agents = Cluster(), []
-            self.head = self.cluster.add_node(
+            self.cluster = Cluster()
+            self.cluster.add_node(
                 num_cpus=0, object_store_memory=STORE_SIZE, include_dashboard=False
             )
             ray.init(self.cluster.address)
@@ -54,7 +56,7 @@ class Nodes:
             self._agents.clear()
             ray.shutdown()
             self.cluster.shutdown()
-            self.cluster = None
+            self.cluster = self.far = None
 
     def add(self):
         node = self.cluster.add_node(num_cpus=0, object_store_memory=STORE_SIZE)

@@ -45,9 +45,7 @@ class Nodes:
             self.stop()  # whatever a failed start has left
             ray.shutdown()
             self.cluster = Cluster()
-            self.cluster.add_node(
-                num_cpus=0, object_store_memory=STORE_SIZE, include_dashboard=False
-            )
+            self.add(include_dashboard=False)
             ray.init(self.cluster.address)
             self.far = self.add()
 
@@ -58,10 +56,13 @@ class Nodes:
             self.cluster.shutdown()
             self.cluster = self.far = None
 
-    def add(self):
-        node = self.cluster.add_node(num_cpus=0, object_store_memory=STORE_SIZE)
-        self.cluster.wait_for_nodes()
-        return node
+    def add(self, **options):
+        """Ray gives a node's agents 15 s to start, which a busy machine may not manage at once."""
+        options |= {"num_cpus": 0, "object_store_memory": STORE_SIZE}
+        for _ in range(2):
+            with contextlib.suppress(Exception):
+                return self.cluster.add_node(**options)
+        return self.cluster.add_node(**options)
 
     @contextlib.contextmanager
     def another(self):

@@ -52,7 +52,7 @@ class Encoded:
 Message = Draft | Encoded
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Received:
     """A message's memory, which is now this process's to keep, and the Ray handles in it."""
 

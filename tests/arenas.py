@@ -27,7 +27,8 @@ _ALL_STEPS = sorted(
     for step in re.findall(r'OW_STEP\("(.*?)"\)', source.read_text())
 )
 MOVE_STEPS = [step for step in _ALL_STEPS if step.startswith("move")]
-STEPS = [step for step in _ALL_STEPS if step not in MOVE_STEPS]
+CALL_STEPS = [step for step in _ALL_STEPS if step.startswith(("call", "serve"))]
+STEPS = [step for step in _ALL_STEPS if step not in MOVE_STEPS + CALL_STEPS]
 
 
 def message(sender, number, nbytes):

@@ -51,7 +51,7 @@ ow_status ow_weigh(ow_region *region, ow_load *load, ow_wait *wait) {
     ow_collect(region);
     uint64_t newest = region->blocks[queue->messages.tail].size;
     load->blocks = ow_blocks_with_bytes(header);
-    load->bytes = ow_passing_bytes(header) + header->bytes[OW_HELD];
+    load->bytes = ow_passing_bytes(header) + header->bytes[OW_HELD] + header->bytes[OW_PARKED];
     load->largest = queue->largest > newest ? queue->largest : newest;
     queue->largest = 0;
     ow_unlock(region);

@@ -14,7 +14,8 @@ static inline uint64_t ow_passing_bytes(const ow_header *header) {
 
 static inline uint32_t ow_blocks_with_bytes(const ow_header *header) {
     const uint32_t *count = header->count;
-    return count[OW_WRITING] + count[OW_QUEUED] + count[OW_READING] + count[OW_HELD];
+    return count[OW_WRITING] + count[OW_QUEUED] + count[OW_PARKED] + count[OW_READING] +
+           count[OW_HELD];
 }
 
 static inline bool ow_may_grow(const ow_region *region) {
@@ -47,6 +48,30 @@ static inline ow_status ow_nothing_yet(uint32_t flags, uint32_t seen, bool watch
 /* The block after which `size` bytes can go, or OW_NONE. */
 OW_API uint32_t ow_find_room(const ow_region *region, uint64_t size);
 OW_API void ow_drop(ow_region *region, uint32_t index);
+/* The part of ow_commit that needs the lock. */
+OW_API ow_status ow_enqueue(ow_region *region, ow_claim *claim);
+
+/* ---- receive.c ---- */
+
+/* Take the lock if there is a message to take, and return OW_OK. */
+OW_API ow_status ow_begin_taking(ow_region *region, ow_wait *wait);
+/* Return a block that this process took to its place in the queue. */
+OW_API void ow_untake(ow_region *region, uint32_t index);
+
+/* ---- move.c ---- */
+
+/* Copy a message into a new block, which is left in the state WRITING. OW_NONE if it has no room.
+ * `maxsize` does not apply, since the message has been let in once already. */
+OW_API uint32_t ow_copy_in(ow_region *region, unsigned zone, const void *message, uint64_t size,
+                           uint64_t token);
+
+/* ---- call_upkeep.c ---- */
+
+/* End the calls of dead servers, and free those of dead callers. */
+OW_API void ow_bury_calls(ow_region *region);
+/* Copy every call, with its reply. False if they do not fit. */
+OW_API bool ow_copy_calls(const ow_region *from, ow_region *to);
+OW_API void ow_free_parked(ow_region *region);
 
 /* ---- latest.c ---- */
 

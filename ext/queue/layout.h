@@ -7,6 +7,7 @@
 typedef enum {
     OW_STREAM, /* each message is taken by one receiver */
     OW_LATEST, /* the newest message is read in place by any number, and is never taken */
+    OW_SERVICE, /* each message is a call, which is answered: see call.h */
 } ow_pattern;
 
 /* What a stream's sender does when there is no room. */
@@ -16,12 +17,16 @@ enum {
     OW_SHUT = OW_TENANT_FLAG,        /* senders are refused, unless they relay for another node */
     OW_SEALED = OW_TENANT_FLAG << 1, /* nothing more will come */
     OW_FAILED = OW_TENANT_FLAG << 2, /* a failed task ended the stream; only Python reads this */
+    OW_DESERTED = OW_TENANT_FLAG << 3, /* a closed service's servers have stopped answering */
 };
 
 enum {
     OW_ARRIVAL_BELL, /* a message was queued */
     OW_DRAIN_BELL,   /* a long queue has become short */
     OW_TURN_BELL,    /* blocked senders are spread over this bell and all those after it */
+    /* A service shares these bells, since a needless wake does no harm. Its callers are spread
+     * like blocked senders, and servers that wait for a fuller group sleep on this one. */
+    OW_QUORUM_BELL = OW_DRAIN_BELL,
 };
 
 typedef struct {
@@ -40,6 +45,13 @@ typedef struct {
     uint32_t may_grow;   /* atomic: whether the keeper would move the queue to a larger region */
     uint32_t pattern, on_full;
     uint64_t maxsize;
+
+    /* A service's. The first two are the sums of those of the peers. */
+    uint32_t awaited, expected; /* `expected` is atomic */
+    uint32_t wanted;            /* the calls that a sleeping server waits for, or 0 */
+    uint32_t takes;
+    uint64_t answered;
+    uint64_t lineage; /* random, and kept in a move, so that a call's name fits no other service */
 } ow_queue;
 
 _Static_assert(sizeof(ow_queue) <= OW_TENANT_WORDS * sizeof(uint64_t), "the queue's header fits");

@@ -1,12 +1,11 @@
 /* Moving a queue to a region of another size, and returning a copy of a message to a queue. */
 #include "internal.h"
 
-/* Copy a message into a new block, which is left in the state WRITING. OW_NONE if it has no room.
- * `maxsize` does not apply, since the message has been let in once already. */
-static uint32_t copy_in(ow_region *region, const void *message, uint64_t size, uint64_t token) {
+uint32_t ow_copy_in(ow_region *region, unsigned zone, const void *message, uint64_t size,
+                    uint64_t token) {
     if (size > region->max_message || ow_blocks_with_bytes(region->header) >= region->block_limit)
         return OW_NONE;
-    uint32_t before = ow_find_gap(region, OW_MAIN, size);
+    uint32_t before = ow_find_gap(region, zone, size);
     if (!before) return OW_NONE;
     uint32_t index = ow_allocate(region, before, size, token);
     memcpy((char *)region->header + region->blocks[index].offset, message, size);
@@ -17,7 +16,7 @@ static bool copy_messages(const ow_region *from, ow_region *to, uint32_t first) 
     for (uint32_t index = first; index; index = from->blocks[index].link) {
         const ow_block *block = &from->blocks[index];
         const char *message = (const char *)from->header + block->offset;
-        uint32_t copy = copy_in(to, message, block->size, block->token);
+        uint32_t copy = ow_copy_in(to, OW_MAIN, message, block->size, block->token);
         if (!copy) return false;
         to->blocks[copy].order = block->order;
         ow_set_state(to, &to->blocks[copy], OW_QUEUED);
@@ -32,7 +31,7 @@ ow_status ow_move(ow_region *from, ow_region *to, ow_wait *wait) {
     if (status != OW_OK) return status;
     OW_STEP("move: locked");
     uint32_t first = old->pattern == OW_LATEST ? old->messages.tail : old->messages.head;
-    if (!copy_messages(from, to, first)) {
+    if (!(old->pattern == OW_SERVICE ? ow_copy_calls(from, to) : copy_messages(from, to, first))) {
         ow_unlock(from);
         return OW_AWKWARD;
     }
@@ -46,6 +45,7 @@ ow_status ow_move(ow_region *from, ow_region *to, ow_wait *wait) {
     ow_raise_flags(from, OW_MOVED);
     OW_STEP("move: announced");
     while (old->messages.head) ow_drop(from, old->messages.head);
+    ow_free_parked(from);
     ow_unlock(from);
     return OW_OK;
 }
@@ -55,7 +55,7 @@ ow_status ow_requeue(ow_region *region, const void *message, uint64_t size, ow_w
     ow_status status = ow_enter(region, wait);
     if (status != OW_OK) return status;
     ow_collect(region);
-    uint32_t index = copy_in(region, message, size, 0), head = queue->messages.head;
+    uint32_t index = ow_copy_in(region, OW_MAIN, message, size, 0), head = queue->messages.head;
     if (index) {
         ow_block *block = &region->blocks[index];
         ow_peer *me = &region->peers[region->me];

@@ -35,6 +35,8 @@ typedef struct {
 OW_API void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern pattern,
                             ow_on_full on_full, uint64_t maxsize);
 OW_API void ow_allow_growth(ow_region *region, bool allowed);
+/* Destroy the queue, unless it has a block in any state, which is OW_AWKWARD. */
+OW_API ow_status ow_end_if_unused(ow_region *region, ow_wait *wait);
 /* Free what dead and departed processes held. */
 OW_API ow_status ow_reap(ow_region *region, ow_wait *wait);
 

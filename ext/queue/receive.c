@@ -31,8 +31,7 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
     return OW_OK;
 }
 
-/* Take the lock if there is a message to take, and return OW_OK. */
-static ow_status begin_taking(ow_region *region, ow_wait *wait) {
+ow_status ow_begin_taking(ow_region *region, ow_wait *wait) {
     uint32_t seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
     /* While an open queue is empty, leave the lock to the senders. */
     if (!flags && !ow_queued(region)) return ow_nothing_yet(flags, seen, false, wait);
@@ -60,7 +59,7 @@ static void end_taking(ow_region *region, uint32_t count) {
 
 ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
                   ow_wait *wait) {
-    ow_status status = begin_taking(region, wait);
+    ow_status status = ow_begin_taking(region, wait);
     if (status != OW_OK) return status;
     status = take_head(region, claim, mode, limit);
     end_taking(region, status == OW_OK);
@@ -69,7 +68,7 @@ ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_
 
 ow_status ow_take_several(ow_region *region, ow_claim *claims, uint32_t most, uint64_t most_bytes,
                           uint32_t *taken, ow_wait *wait) {
-    ow_status status = begin_taking(region, wait);
+    ow_status status = ow_begin_taking(region, wait);
     if (status != OW_OK) return status;
     uint32_t count = 0;
     uint64_t bytes = 0;
@@ -81,21 +80,26 @@ ow_status ow_take_several(ow_region *region, ow_claim *claims, uint32_t most, ui
     return OW_OK;
 }
 
-ow_status ow_put_back(ow_region *region, ow_claim *claim, ow_wait *wait) {
+void ow_untake(ow_region *region, uint32_t index) {
     ow_queue *queue = ow_queue_in(region);
-    ow_status status = ow_enter(region, wait);
-    if (status != OW_OK) return status;
-    ow_block *block = &region->blocks[claim->block];
+    ow_block *block = &region->blocks[index];
+    ow_peer *me = &region->peers[region->me];
     queue->received--;
-    queue->copied -= !claim->lendable;
-    region->peers[region->me].received--;
+    if (me->received) me->received--; /* it may have been taken before a move */
     ow_set_state(region, block, OW_QUEUED);
 
     uint32_t *link = &queue->messages.head;
     while (*link && region->blocks[*link].order < block->order) link = &region->blocks[*link].link;
     block->link = *link;
-    *link = claim->block;
-    if (!block->link) queue->messages.tail = claim->block;
+    *link = index;
+    if (!block->link) queue->messages.tail = index;
+}
+
+ow_status ow_put_back(ow_region *region, ow_claim *claim, ow_wait *wait) {
+    ow_status status = ow_enter(region, wait);
+    if (status != OW_OK) return status;
+    ow_queue_in(region)->copied -= !claim->lendable;
+    ow_untake(region, claim->block);
     claim->block = OW_NONE;
     ow_unlock(region);
     ow_ring_arrival(region);

@@ -21,8 +21,9 @@ static bool within_counts(const ow_region *region, uint32_t queued) {
     const ow_header *header = region->header;
     uint32_t blocks = ow_blocks_with_bytes(header) - header->count[OW_QUEUED] + queued;
     /* Only half of the descriptors can be lent. A queue that may grow stays within that half, so
-     * that it grows before its receivers are handed copies. */
-    uint32_t limit = ow_may_grow(region) ? region->block_limit / 2 : region->block_limit;
+     * that it grows before its receivers are handed copies. A service leaves half for replies. */
+    bool halved = ow_may_grow(region) || ow_queue_in(region)->pattern == OW_SERVICE;
+    uint32_t limit = halved ? region->block_limit / 2 : region->block_limit;
     return blocks < limit && !is_at_maxsize(region, queued);
 }
 
@@ -81,6 +82,7 @@ static uint32_t make_room(ow_region *region, uint64_t size) {
 static bool should_grow(const ow_region *region, uint32_t place) {
     const ow_header *header = region->header;
     if (!ow_growth_would_help(region)) return false;
+    if (ow_queue_in(region)->pattern == OW_SERVICE) return true; /* a group needs all its calls */
     bool only_kept_blocks = !ow_passing_bytes(header) && !header->count[OW_WAITING];
     return ow_queue_in(region)->on_full == OW_DROP_OLDEST || only_kept_blocks ||
            ow_line_has_stalled(region, place);
@@ -138,24 +140,29 @@ ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     return refused == OW_OK ? status : refused;
 }
 
-ow_status ow_commit(ow_region *region, ow_claim *claim, ow_wait *wait) {
+ow_status ow_enqueue(ow_region *region, ow_claim *claim) {
     ow_queue *queue = ow_queue_in(region);
+    /* This is checked under the lock, so no receiver can have seen the end of the stream yet. */
+    ow_status status = refusal(region, claim);
+    if (status != OW_OK) return status;
+    ow_block *block = &region->blocks[claim->block];
+    if (claim->order <= queue->sent) claim->order = queue->sent + 1;
+    block->order = claim->order;
+    ow_set_state(region, block, OW_QUEUED);
+    OW_STEP("send: committed");
+    ow_append(region, &queue->messages, claim->block);
+    queue->sent = claim->order;
+    if (claim->pickled) queue->pickled++;
+    region->peers[region->me].sent++;
+    claim->block = OW_NONE;
+    return OW_OK;
+}
+
+ow_status ow_commit(ow_region *region, ow_claim *claim, ow_wait *wait) {
     OW_STEP("send: written");
     ow_status status = ow_enter(region, wait);
     if (status != OW_OK) return status;
-    /* This is checked under the lock, so no receiver can have seen the end of the stream yet. */
-    if ((status = refusal(region, claim)) == OW_OK) {
-        ow_block *block = &region->blocks[claim->block];
-        if (claim->order <= queue->sent) claim->order = queue->sent + 1;
-        block->order = claim->order;
-        ow_set_state(region, block, OW_QUEUED);
-        OW_STEP("send: committed");
-        ow_append(region, &queue->messages, claim->block);
-        queue->sent = claim->order;
-        if (claim->pickled) queue->pickled++;
-        region->peers[region->me].sent++;
-        claim->block = OW_NONE;
-    }
+    status = ow_enqueue(region, claim);
     ow_unlock(region);
     if (status != OW_OK) return status;
     OW_STEP("send: queued");

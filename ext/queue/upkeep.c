@@ -8,10 +8,21 @@ void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern 
     queue->pattern = pattern;
     queue->on_full = on_full;
     queue->maxsize = maxsize;
+    queue->lineage = name;
 }
 
 void ow_allow_growth(ow_region *region, bool allowed) {
     if (ow_swap32(&ow_queue_in(region)->may_grow, allowed) != allowed) ow_ring_front(region);
+}
+
+ow_status ow_end_if_unused(ow_region *region, ow_wait *wait) {
+    ow_status status = ow_enter(region, wait);
+    if (status != OW_OK) return status;
+    ow_collect(region);
+    bool is_used = ow_blocks_with_bytes(region->header) || region->header->count[OW_WAITING];
+    if (!is_used) ow_raise_flags(region, OW_DESTROYED);
+    ow_unlock(region);
+    return is_used ? OW_AWKWARD : OW_OK;
 }
 
 static void rebuild_lists(ow_region *region) {
@@ -28,6 +39,6 @@ static void rebuild_lists(ow_region *region) {
 }
 
 ow_status ow_reap(ow_region *region, ow_wait *wait) {
-    static const ow_tenant queue = {.unlist = ow_line_leave, .rebuild = rebuild_lists};
+    static const ow_tenant queue = {ow_line_leave, rebuild_lists, ow_bury_calls};
     return ow_recover(region, &queue, wait);
 }

@@ -6,7 +6,7 @@
  * store to the descriptor's tag. Every list and count is derived from the descriptors, so it can
  * be rebuilt after a process has died halfway through a step.
  *
- *   FREE -> (WAITING) -> WRITING -> QUEUED -> HELD, or READING -> FREE
+ *   FREE -> (WAITING) -> WRITING -> QUEUED -> HELD, READING or PARKED -> FREE
  *
  * Blocks in the reserve zone are never lent, so that zone comes free whatever receivers keep.
  * A new region is all zeros, except for what ow_format writes.
@@ -33,7 +33,8 @@ typedef enum {
     OW_FREE,
     OW_WAITING, /* a descriptor without bytes, such as a blocked sender's place in line */
     OW_WRITING,
-    OW_QUEUED,  /* the only state without an owner, so the block outlives its sender */
+    OW_QUEUED,  /* it has no owner, so it outlives its sender */
+    OW_PARKED,  /* it has no owner and is on no list; the tenant says when it is freed */
     OW_READING, /* being copied out */
     OW_HELD,    /* lent, for as long as its owner likes */
     OW_STATES
@@ -59,7 +60,8 @@ typedef struct {
     uint64_t token; /* names the Ray handles that the keeper holds for this message, or is 0 */
 } ow_block;
 
-typedef enum { OW_PRESENT, OW_LEFT, OW_REAPED } ow_presence;
+/* OW_INVITED is a row that is kept for a process which has yet to follow a move. */
+typedef enum { OW_PRESENT, OW_INVITED, OW_LEFT, OW_REAPED } ow_presence;
 
 /* One process that has joined the region. */
 typedef struct {
@@ -67,6 +69,9 @@ typedef struct {
     uint32_t presence;        /* atomic */
     uint64_t start_time;      /* atomic */
     uint64_t sent, received, blocked_time;
+    /* Of a caller: the calls that it waits for, the most that it has, and when that last was. */
+    uint32_t awaited, expected;
+    uint64_t last_seen;
 } ow_peer;
 
 /* Something to sleep on. The low half counts rings, and is the word that the system waits on.

@@ -58,9 +58,16 @@ static bool open_gates(ow_region *region) {
 /* Taking the lock needs a row, so a row is taken without it. */
 static bool take_row(ow_region *region) {
     uint64_t start_time = ow_os_start_time();
+    uint32_t pid = ow_os_pid();
     for (region->me = 0; region->me < region->peer_count; region->me++) {
         ow_peer *peer = &region->peers[region->me];
-        if (!ow_cas32(&peer->pid, 0, ow_os_pid())) continue; /* [row] */
+        if (ow_load32(&peer->pid) == pid && ow_load64(&peer->start_time) == start_time &&
+            ow_cas32(&peer->presence, OW_INVITED, OW_PRESENT))
+            return true;
+    }
+    for (region->me = 0; region->me < region->peer_count; region->me++) {
+        ow_peer *peer = &region->peers[region->me];
+        if (!ow_cas32(&peer->pid, 0, pid)) continue; /* [row] */
         OW_STEP("join: row taken");
         ow_store64(&peer->start_time, start_time);
         return true;
@@ -85,6 +92,20 @@ void ow_leave(ow_region *region) {
 
 void ow_forget(ow_region *region) {
     for (unsigned bell = 0; bell < OW_BELLS; bell++) ow_os_gate_close(&region->gates[bell]);
+}
+
+uint32_t ow_keep_row_for(ow_region *region, const ow_peer *peer) {
+    uint64_t start_time = ow_load64(&peer->start_time);
+    uint32_t pid = ow_load32(&peer->pid), row = 0;
+    for (; row < region->peer_count; row++) {
+        ow_peer *kept = &region->peers[row];
+        if (kept->pid == pid && row != region->me) break;
+        if (kept->pid) continue;
+        kept->pid = pid, kept->start_time = start_time;
+        kept->presence = ow_load32(&peer->presence) < OW_LEFT ? OW_INVITED : OW_LEFT;
+        break;
+    }
+    return row;
 }
 
 bool ow_has_peer(const ow_region *region, uint32_t pid) {

@@ -42,8 +42,10 @@ ow_list ow_gather(ow_region *region, ow_state first, ow_state last, size_t field
     return list;
 }
 
-static bool is_reaped(const ow_region *region, uint32_t row) {
-    return ow_load32(&region->peers[row].presence) == OW_REAPED;
+static bool is_orphaned(const ow_region *region, uint32_t tag) {
+    uint32_t state = tag & OW_STATE_MASK;
+    bool has_owner = state != OW_FREE && state != OW_QUEUED && state != OW_PARKED;
+    return has_owner && ow_is_reaped(region, tag >> OW_OWNER_SHIFT);
 }
 
 /* Free what has no owner any more, and count what is left. */
@@ -55,8 +57,7 @@ static void sweep(ow_region *region) {
     for (uint32_t index = header->descriptors_touched - 1; index >= OW_FIRST_BLOCK; index--) {
         ow_block *block = &region->blocks[index];
         uint32_t tag = ow_tag(block), state = tag & OW_STATE_MASK;
-        bool orphaned = state != OW_QUEUED && is_reaped(region, tag >> OW_OWNER_SHIFT);
-        if (state == OW_FREE || (tag & OW_RELEASED) || orphaned) {
+        if (state == OW_FREE || (tag & OW_RELEASED) || is_orphaned(region, tag)) {
             ow_store32(&block->tag, OW_FREE);
             block->link = header->spare;
             header->spare = index;
@@ -90,9 +91,8 @@ static void release_orphans(ow_region *region) {
     uint32_t touched = ow_load32(&region->header->descriptors_touched);
     for (uint32_t index = OW_FIRST_BLOCK; index < touched; index++) {
         ow_block *block = &region->blocks[index];
-        uint32_t tag = ow_tag(block), state = tag & OW_STATE_MASK;
-        if (state == OW_FREE || state == OW_QUEUED || !is_reaped(region, tag >> OW_OWNER_SHIFT))
-            continue;
+        uint32_t tag = ow_tag(block);
+        if (!is_orphaned(region, tag)) continue;
         /* A block that is marked already needs its hint too, in case the owner died before it. */
         if (ow_cas32(&block->tag, tag, tag | OW_RELEASED)) ow_hint(region, index); /* [tag] */
     }
@@ -104,7 +104,7 @@ static bool mark_the_dead(ow_region *region) {
         ow_peer *peer = &region->peers[row];
         uint32_t pid = ow_load32(&peer->pid); /* [row] */
         if (!pid || row == region->me) continue;
-        if (ow_load32(&peer->presence) == OW_PRESENT && /* [presence] */
+        if (ow_load32(&peer->presence) < OW_LEFT && /* [presence] */
             ow_os_alive(pid, ow_load64(&peer->start_time)))
             continue;
         ow_store32(&peer->presence, OW_REAPED);
@@ -116,7 +116,7 @@ static bool mark_the_dead(ow_region *region) {
 ow_status ow_recover(ow_region *region, const ow_tenant *tenant, ow_wait *wait) {
     if (!mark_the_dead(region)) return OW_OK;
     uint32_t holder = ow_load32(&region->header->lock);
-    if (holder && is_reaped(region, holder - 1)) {
+    if (holder && ow_is_reaped(region, holder - 1)) {
         ow_swap32(&region->header->lock, region->me + 1);
         rebuild(region, tenant);
     } else {
@@ -124,10 +124,11 @@ ow_status ow_recover(ow_region *region, const ow_tenant *tenant, ow_wait *wait) 
         if (!ow_lock(region, wait)) return OW_BUSY;
         ow_free_released(region, tenant->unlist);
     }
+    tenant->bury(region);
 
     for (uint32_t row = 0; row < region->peer_count; row++) {
         ow_peer *peer = &region->peers[row];
-        if (!is_reaped(region, row)) continue;
+        if (!ow_is_reaped(region, row)) continue;
         peer->sent = peer->received = peer->blocked_time = 0;
         ow_store64(&peer->start_time, 0);
         ow_store32(&peer->presence, OW_PRESENT);

@@ -68,6 +68,9 @@ OW_API ow_status ow_join(ow_region *region, void *memory, uint64_t capacity);
 OW_API void ow_leave(ow_region *region);
 /* Free what ow_join took from the system. This touches no shared memory. */
 OW_API void ow_forget(ow_region *region);
+/* The row that a process of another region will get on joining, or `peer_count` if none is free.
+ * Nobody else may be joining yet. */
+OW_API uint32_t ow_keep_row_for(ow_region *region, const ow_peer *peer);
 OW_API bool ow_has_peer(const ow_region *region, uint32_t pid);
 OW_API void ow_raise_flags(ow_region *region, uint32_t flags);
 
@@ -172,11 +175,16 @@ OW_API void ow_free_released(ow_region *region, ow_unlist unlist);
 
 /* ---- recovery.c ---- */
 
-/* What recovery needs from the tenant. Both functions are called with the lock held. */
+/* What recovery needs from the tenant. Each function is called with the lock held. */
 typedef struct {
     ow_unlist unlist;
     void (*rebuild)(ow_region *region); /* derives the tenant's lists from the descriptors */
+    void (*bury)(ow_region *region);    /* deals with the ownerless blocks that concern the dead */
 } ow_tenant;
+
+static inline bool ow_is_reaped(const ow_region *region, uint32_t row) {
+    return ow_load32(&region->peers[row].presence) == OW_REAPED;
+}
 
 /* Free what dead and departed processes held. Only one thread, in the keeper, may call it. */
 OW_API ow_status ow_recover(ow_region *region, const ow_tenant *tenant, ow_wait *wait);

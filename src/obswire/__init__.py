@@ -4,6 +4,7 @@ import importlib as _importlib
 
 from obswire._api.channel import Channel
 from obswire._api.latest import Latest
+from obswire._api.service import Service
 from obswire._api.slot import Slot
 from obswire._api.wait import wait
 from obswire._codec.batch import Batch
@@ -18,6 +19,7 @@ from obswire._errors import (
     RetentionWarning,
     ShapeError,
     TooLarge,
+    Unanswered,
 )
 from obswire._memory.admission import safe_capacity, safe_store_size
 from obswire._replay.buffer import ReplayBuffer
@@ -43,10 +45,12 @@ __all__ = [
     "ReplayBuffer",
     "RetentionWarning",
     "Sequences",
+    "Service",
     "ShapeError",
     "Slot",
     "Stats",
     "TooLarge",
+    "Unanswered",
     "concat",
     "safe_capacity",
     "safe_store_size",

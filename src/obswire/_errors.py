@@ -24,6 +24,10 @@ class Broken(ObswireError):
     """The channel is gone, or a task given to `close_after` failed."""
 
 
+class Unanswered(ObswireError):
+    """A call's server failed it, dropped it, or died. The service goes on."""
+
+
 class Released(ObswireError):
     """A batch or a slot was used after its lease ended."""
 

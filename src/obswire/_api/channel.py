@@ -3,32 +3,27 @@
 import asyncio
 import contextlib
 import operator
-import pickle
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Literal, TypeVar
 
-import ray
-
-from obswire._api.handle import Handle
 from obswire._api.reservation import Reservation, measure_model
 from obswire._api.slot import Slot
 from obswire._api.stacking import Group, Grouping, Stacks
+from obswire._api.stream import Stream
 from obswire._codec.batch import Batch
 from obswire._codec.native import batch_of, pack
-from obswire._errors import Broken, Closed, Empty, Full
+from obswire._errors import Broken, Closed, Full
 from obswire._transport import native
-from obswire._transport.calls import HomeCalls
 from obswire._transport.messages import Message
 from obswire._transport.port import Port
 from obswire._transport.states import Moved, OnFull, Pattern
-from obswire._transport.stats import Stats
 from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
 
 T = TypeVar("T")
 
 
-class Channel(Handle):
+class Channel(Stream):
     """Carries values from any number of senders to any number of receivers, each to one of them.
 
     The handle can be passed to any task or actor, on any node, and shared between threads. The
@@ -248,67 +243,6 @@ class Channel(Handle):
     def _receive(self, deadline: Deadline, writable: bool) -> Steps[Batch]:
         received = yield from self._read(deadline, lambda port: port.receive(deadline))
         return batch_of(received.buffer, received.handles, writable)
-
-    def _read(self, deadline: Deadline, work: Callable[[Port], Steps[T]]) -> Steps[T]:
-        try:
-            return (yield from self._reading(work, deadline))
-        except Expired:
-            raise Empty(
-                f"Nothing arrived within {deadline.timeout:g} s, and the channel is still open. "
-                "Allow a longer `timeout`, or see whether senders are running in `channel.stats()`."
-            ) from None
-        except Closed:
-            failure = yield from self._reading(lambda port: port.failure(), Deadline(None))
-            if not failure:
-                raise
-        text, pickled = pickle.loads(failure)
-        cause = None
-        with contextlib.suppress(Exception):  # its class may be one that this process lacks
-            cause = pickle.loads(pickled)
-        raise Broken(
-            f"The channel was closed because a task given to `close_after` failed. All that "
-            f"was sent before has been received. The task's error:\n{text}"
-        ) from cause
-
-    # ---- Ending, and diagnosis ----
-
-    def close_after(
-        self,
-        refs: ray.ObjectRef | Iterable[ray.ObjectRef],
-        *,
-        on_failure: Literal["break", "ignore"] = "break",
-    ) -> None:
-        """Close the channel when these Ray tasks have all ended. It can be called once.
-
-        At the first failure, receivers get what was sent and then `Broken`, caused by that task's
-        error. With on_failure="ignore", a failed task counts as ended, and the others go on. A
-        program that restarts its actors should call `close` instead.
-        """
-        if on_failure not in ("break", "ignore"):
-            raise ValueError(f'on_failure={on_failure!r} must be "break" or "ignore".')
-        is_one = isinstance(refs, ray.ObjectRef | ray.ObjectRefGenerator)
-        tasks = [refs] if is_one else list(refs)
-        for task in tasks:
-            if not isinstance(task, ray.ObjectRef):
-                raise TypeError(
-                    f"`close_after` takes object refs, not a {type(task).__name__}. Give it the "
-                    "results of `.remote()` calls to functions that return rather than yield."
-                )
-        if not run(self._home.ask(HomeCalls.close_after, tasks, on_failure == "ignore").answer()):
-            raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
-
-    def stats(self) -> Stats:
-        """The channel's figures, over all nodes. This asks the keeper, so it takes a Ray call."""
-        return run(self._home.ask(HomeCalls.stats).answer())
-
-    def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
-        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
-
-        Each number is a gauge `obswire_<field>`, whose tag `channel` is `name`.
-        """
-        if not 0 < interval < float("inf"):
-            raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
-        run(self._home.ask(HomeCalls.export_metrics, str(name), float(interval)).answer())
 
 
 def _checked_maxsize(maxsize: Any) -> int:

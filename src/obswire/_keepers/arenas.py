@@ -239,6 +239,11 @@ class Arenas:
         with self._changing:
             self.live.arena.raise_flags(flags)
 
+    def end_if_unused(self) -> bool:
+        """Refuse all further use if the live arena is empty, and return whether it was."""
+        with self._changing:
+            return _try_briefly(partial(native.end_if_unused, self.live.arena)) is Outcome.DONE
+
     def end(self) -> None:
         with self._changing:
             self._has_ended = True

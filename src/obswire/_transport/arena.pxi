@@ -115,34 +115,45 @@ cdef class Arena:
 
     # ---- The common case, start to finish ----
 
-    cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
-                      uint64_t patience) except -1:
-        """Queue `draft`, or else the bytes at `data`. False leaves no trace."""
+    cdef bint fill(self, ow_claim* claim, Draft draft, const char* data,
+                   uint64_t patience) except -1:
+        """Get a block, and write `draft` to it, or else the bytes at `data`."""
         if not self.is_usable() or claim.size > self.region.max_message:
             return False
         cdef ow_wait wait
         cdef ow_status status
         cdef uint64_t deadline = 0
+        while (status := ow_acquire(&self.region, claim, &wait)) != OW_OK:
+            if not self.sleep_briefly(status, &wait, patience, &deadline):
+                return False
+        if draft is None:
+            copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
+        else:
+            draft.write_to(self.base + claim.offset, claim.backlog, True)
+        return self.is_usable()
+
+    cdef void end_claim(self, ow_claim* claim) noexcept:
+        """End a call, and give back its block unless that was handed over."""
+        if claim.block and self.is_member():
+            ow_release(&self.region, claim)
+        self.end_call()
+
+    cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
+                      uint64_t patience) except -1:
+        """Queue `draft`, or else the bytes at `data`. False leaves no trace."""
+        cdef ow_wait wait
+        cdef ow_status status
+        cdef uint64_t deadline = 0
         self.calls += 1
         try:
-            while (status := ow_acquire(&self.region, claim, &wait)) != OW_OK:
-                if not self.sleep_briefly(status, &wait, patience, &deadline):
-                    return False
-            if draft is None:
-                copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
-            else:
-                draft.write_to(self.base + claim.offset, claim.backlog, True)
-            if not self.is_usable():
+            if not self.fill(claim, draft, data, patience):
                 return False
-            deadline = 0
             while (status := ow_commit(&self.region, claim, &wait)) != OW_OK:
                 if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
                     return False
             return True
         finally:
-            if claim.block and self.is_member():
-                ow_release(&self.region, claim)
-            self.end_call()
+            self.end_claim(claim)
 
     cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1:
         cdef ow_claim claim
@@ -279,6 +290,11 @@ cdef class Arena:
     @property
     def sent(self):
         return ow_queue_in(self.checked()).sent
+
+    @property
+    def progress(self):
+        """A number that changes whenever a server takes or answers a call."""
+        return ow_queue_in(self.checked()).received + ow_queue_in(self.checked()).answered
 
     @property
     def dropped(self):

@@ -1,10 +1,12 @@
 # The transport's classes.
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from obswire._codec.native cimport BatchBase, Buffer, Draft
-from obswire._transport.queue_api cimport ow_claim, ow_glimpse, ow_region, ow_status, ow_wait
+from obswire._transport.queue_api cimport (
+    ow_call, ow_claim, ow_glimpse, ow_parting, ow_region, ow_stage, ow_status, ow_taken, ow_wait,
+)
 
 
 @cython.final
@@ -31,6 +33,9 @@ cdef class Arena:
     cdef void sleep(self, ow_wait* wait, uint64_t nanoseconds) noexcept
     cdef bint sleep_briefly(self, ow_status status, ow_wait* wait, uint64_t patience,
                             uint64_t* deadline) except -1
+    cdef bint fill(self, ow_claim* claim, Draft draft, const char* data,
+                   uint64_t patience) except -1
+    cdef void end_claim(self, ow_claim* claim) noexcept
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1
     cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1
@@ -62,3 +67,46 @@ cdef class Batches:
     cdef object receive, find_arena
     cdef Arena arena
     cdef BatchBase last
+
+
+@cython.final
+cdef class Ticket:
+    cdef Arena arena
+    cdef list strays
+    cdef ow_call call  # its name is 0 until it is placed, and after hanging up
+    cdef ow_stage stage
+    cdef bint is_awaited
+    cdef readonly bint has_ended
+    cdef readonly Draft draft  # the request, if the extension could not place it
+    cdef readonly Buffer reply
+    cdef readonly uint64_t token
+    cdef object __weakref__
+
+    cdef bint place(self, ow_claim* claim, Draft draft, const char* data,
+                    uint64_t patience) except -1
+    cdef bint place_draft(self, Draft draft, uint64_t patience) except -1
+    cdef ow_status listen(self, bint awaited, ow_wait* wait) except *
+    cdef bint wait_briefly(self, uint64_t patience) except -1
+    cpdef void hang_up(self) noexcept
+
+
+@cython.final
+cdef class Group:
+    cdef Arena arena
+    cdef list strays
+    cdef ow_taken* calls  # the name of one that has been dealt with is 0
+    cdef uint32_t count
+    cdef readonly uint32_t most
+    cdef readonly double wait
+    cdef uint64_t deadline  # for more calls than the first, or 0 while there is none
+    cdef readonly object value
+    cdef readonly list messages  # copies of the requests and their tokens, if they were not stacked
+
+    cdef int make_room(self, uint32_t count) except -1
+    cdef ow_status attempt(self, ow_wait* wait) except *
+    cdef int read(self, bint stacks) except -1
+    cdef bint stack(self) except -1
+    cdef void part_with(self, uint32_t index, ow_parting parting) noexcept
+    cdef void close_gaps(self) noexcept
+    cdef ow_taken* at(self, uint32_t index) except NULL
+    cdef bint answer_draft(self, ow_call* call, Draft draft, uint32_t* bells) except -1

@@ -7,23 +7,26 @@ is rare are left to Python. The classes are declared in native.pxd.
 """
 
 cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from obswire._codec.native cimport (
-    ALIGNMENT, BatchBase, Buffer, Draft, Stacker, copy_bytes, measured, new_batch, private_buffer,
-    recycle,
+    ALIGNMENT, BatchBase, Buffer, Draft, Stacker, Unstacker, copy_bytes, measured, new_batch,
+    new_stacker, private_buffer, recycle,
 )
 from obswire._codec.python_api cimport *
 from obswire._transport.queue_api cimport *
 
 import numpy as np
 
+from obswire._codec.native import decode
 from obswire._errors import Broken, Closed, Released, TooLarge
-from obswire._transport.states import Crowded, Fate, Flag, Moved, OnFull, Outcome, Pattern
+from obswire._transport.states import Crowded, Ending, Fate, Flag, Moved, OnFull, Outcome, Pattern
 
 import_array()
-assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED]
+assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED, OW_DESERTED]
+assert list(Ending) == [OW_NO_CALL, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_ORPHANED]
 
 include "process.pxi"
 include "wait.pxi"
@@ -32,3 +35,5 @@ include "upkeep.pxi"
 include "lease.pxi"
 include "batches.pxi"
 include "stacking.pxi"
+include "calling.pxi"
+include "serving.pxi"

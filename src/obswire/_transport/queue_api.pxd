@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t, uint64_t
 cdef extern from "region/region.h" nogil:
     const uint64_t OW_MILLISECOND, OW_SECOND
     enum: OW_LAYOUT_VERSION, OW_DESTROYED, OW_MOVED
-    enum: OW_WAITING, OW_WRITING, OW_QUEUED, OW_READING, OW_HELD, OW_STATES
+    enum: OW_WAITING, OW_WRITING, OW_QUEUED, OW_PARKED, OW_READING, OW_HELD, OW_STATES
     ctypedef enum ow_status:
         OW_OK, OW_WAIT, OW_BUSY, OW_CLOSED, OW_BROKEN, OW_ELSEWHERE, OW_CRAMPED, OW_AWKWARD
         OW_STALE, OW_FOREIGN, OW_CROWDED, OW_NO_GATES
@@ -42,16 +42,16 @@ cdef extern from "region/region.h" nogil:
     void ow_os_on_fork(void (*in_child)() noexcept nogil)
 
 cdef extern from "queue/queue.h" nogil:
-    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_ARRIVAL_BELL
+    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_DESERTED, OW_ARRIVAL_BELL, OW_QUORUM_BELL
     ctypedef enum ow_pattern:
-        OW_STREAM, OW_LATEST
+        OW_STREAM, OW_LATEST, OW_SERVICE
     ctypedef enum ow_on_full:
         OW_BLOCK, OW_DROP_OLDEST
     ctypedef enum ow_take_mode:
         OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
 
     ctypedef struct ow_queue:
-        uint64_t sent, dropped
+        uint64_t sent, received, dropped, answered
     ctypedef struct ow_claim:
         uint32_t block
         bint lendable, crowded, relayed, pickled
@@ -89,8 +89,38 @@ cdef extern from "queue/queue.h" nogil:
     void ow_format_queue(void* memory, uint64_t capacity, uint64_t name, ow_pattern, ow_on_full,
                          uint64_t maxsize)
     void ow_allow_growth(ow_region*, bint allowed)
+    ow_status ow_end_if_unused(ow_region*, ow_wait*)
     ow_status ow_reap(ow_region*, ow_wait*)
     ow_status ow_move(ow_region* source, ow_region* target, ow_wait*)
     ow_status ow_count(ow_region*, bint force, ow_census*, ow_peer_census*, ow_wait*)
     ow_status ow_weigh(ow_region*, ow_load*, ow_wait*)
     ow_status ow_tokens(ow_region*, uint64_t* tokens, uint32_t* found, ow_wait*)
+
+cdef extern from "queue/call.h" nogil:
+    ctypedef enum ow_stage:
+        OW_NO_CALL, OW_PENDING, OW_ABANDONED, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_ORPHANED
+    ctypedef enum ow_parting:
+        OW_HANG_UP, OW_DROP_CALL, OW_ORPHAN_CALL, OW_RETURN_CALL
+    ctypedef enum ow_haste:
+        OW_AT_ONCE, OW_WITH_QUORUM, OW_OVERDUE
+
+    ctypedef struct ow_call:
+        uint64_t name
+        uint32_t block
+    ctypedef struct ow_contents:
+        uint64_t offset, size, token
+    ctypedef struct ow_taken:
+        ow_call call
+        ow_contents request
+        uint32_t caller
+
+    ow_status ow_place_call(ow_region*, ow_claim*, bint awaited, ow_call*, ow_wait*)
+    ow_status ow_await_call(ow_region*, ow_call*, ow_wait*)
+    ow_status ow_listen(ow_region*, ow_call*, ow_stage*, ow_contents* reply, ow_wait*)
+    ow_status ow_let_go(ow_region*, ow_call*, ow_parting, ow_wait*)
+    ow_status ow_take_calls(ow_region*, ow_taken*, uint32_t room, uint32_t most, ow_haste,
+                            uint32_t* taken, ow_wait*)
+    ow_status ow_acquire_reply(ow_region*, ow_call*, ow_claim*, ow_wait*)
+    ow_status ow_answer(ow_region*, ow_call*, ow_claim*, bint failed, uint32_t* bells, ow_wait*)
+    void ow_ring_callers(ow_region*, uint32_t* bells)
+    bint ow_is_abandoned(ow_region*, ow_call*)

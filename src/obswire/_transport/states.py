@@ -9,6 +9,7 @@ class Pattern(enum.Enum):
     CHANNEL = "channel"  # each message is lent to one receiver
     QUEUE = "queue"  # the same by copy, with one order and one size for all nodes
     LATEST = "latest"  # every reader copies the newest message
+    SERVICE = "service"  # each message is a call, which one server answers
 
 
 class OnFull(enum.Enum):
@@ -34,6 +35,7 @@ class Flag(enum.IntFlag):
     SHUT = 4  # senders are refused, unless they relay for another node
     SEALED = 8  # nothing more will come
     FAILED = 16  # it was closed because a task given to `close_after` failed
+    DESERTED = 32  # it is a closed service, and its servers have stopped answering
 
 
 class Outcome(enum.Enum):
@@ -43,6 +45,16 @@ class Outcome(enum.Enum):
     CRAMPED = enum.auto()  # there is no room, and the channel should grow
     UNFIT = enum.auto()  # a message is larger than the caller's limit, or than the room left
     STALE = enum.auto()  # a message was replaced while it was read
+
+
+class Ending(enum.IntEnum):
+    """How a call to a service ended. The values are those in the C headers."""
+
+    LOST = 0  # the service no longer knows of it
+    ANSWERED = 3
+    FAILED = 4  # its reply is the server's error
+    DROPPED = 5  # its server let go of it without a reply
+    ORPHANED = 6  # its server died
 
 
 class Fate(enum.StrEnum):

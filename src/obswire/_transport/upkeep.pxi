@@ -9,8 +9,9 @@ def max_message_size(uint64_t capacity):
 
 def format_arena(memory, uint64_t name, pattern, on_full, uint64_t maxsize):
     """Make an empty arena of an array of zeros. `name` is random; a `maxsize` of 0 is no limit."""
+    cdef ow_pattern kind = OW_SERVICE if pattern is Pattern.SERVICE else OW_STREAM
     ow_format_queue(address_of(memory), len(memory), name,
-                    OW_LATEST if pattern is Pattern.LATEST else OW_STREAM,
+                    OW_LATEST if pattern is Pattern.LATEST else kind,
                     OW_DROP_OLDEST if on_full is OnFull.DROP_OLDEST else OW_BLOCK, maxsize)
 
 
@@ -32,6 +33,12 @@ def move(Arena source not None, Arena target not None):
     source.end_call()
     target.end_call()
     return source.outcome(status, &wait)
+
+
+def end_if_unused(Arena arena not None):
+    """Destroy the arena, unless anything is in it, which is UNFIT."""
+    cdef ow_wait wait
+    return arena.outcome(ow_end_if_unused(arena.checked(), &wait), &wait)
 
 
 def reap(Arena arena not None):
@@ -75,7 +82,8 @@ def census(Arena arena not None, bint force):
         copied=whole.copied, lost=whole.lost, pickled=whole.pickled,
         queued=whole.count[<int>OW_QUEUED], queued_bytes=whole.bytes[<int>OW_QUEUED],
         held=whole.count[<int>OW_HELD], held_bytes=whole.bytes[<int>OW_HELD],
-        busy_bytes=whole.bytes[<int>OW_WRITING] + whole.bytes[<int>OW_READING],
+        busy_bytes=(whole.bytes[<int>OW_WRITING] + whole.bytes[<int>OW_READING]
+                    + whole.bytes[<int>OW_PARKED]),
         blocked_seconds=whole.blocked_time * 1e-9,
     )
     return totals, {

@@ -1,0 +1,85 @@
+"""What `Channel` and `Service` have in common."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeVar
+
+import ray
+
+from obswire._api.handle import Handle
+from obswire._errors import Broken, Closed, Empty
+from obswire._transport.calls import HomeCalls
+from obswire._transport.port import Port
+from obswire._transport.stats import Stats
+from obswire._transport.waiting import Deadline, Expired, Steps, run
+
+T = TypeVar("T")
+
+
+class Stream(Handle):
+    """A handle to something whose messages are each taken once, and counted."""
+
+    def close_after(
+        self,
+        refs: ray.ObjectRef | Iterable[ray.ObjectRef],
+        *,
+        on_failure: Literal["break", "ignore"] = "break",
+    ) -> None:
+        """Close it when these Ray tasks have all ended. It can be called once.
+
+        At the first failure, receivers get what was sent and then `Broken`, caused by that task's
+        error. With on_failure="ignore", a failed task counts as ended, and the others go on. A
+        program that restarts its actors should call `close` instead.
+        """
+        if on_failure not in ("break", "ignore"):
+            raise ValueError(f'on_failure={on_failure!r} must be "break" or "ignore".')
+        is_one = isinstance(refs, ray.ObjectRef | ray.ObjectRefGenerator)
+        tasks = [refs] if is_one else list(refs)
+        for task in tasks:
+            if not isinstance(task, ray.ObjectRef):
+                raise TypeError(
+                    f"`close_after` takes object refs, not a {type(task).__name__}. Give it the "
+                    "results of `.remote()` calls to functions that return rather than yield."
+                )
+        if not run(self._home.ask(HomeCalls.close_after, tasks, on_failure == "ignore").answer()):
+            raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
+
+    def stats(self) -> Stats:
+        """Its figures, over all nodes. This asks the keeper, so it takes a Ray call."""
+        return run(self._home.ask(HomeCalls.stats).answer())
+
+    def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
+        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
+
+        Each number is a gauge `obswire_<field>`, whose tag `channel` is `name`.
+        """
+        if not 0 < interval < float("inf"):
+            raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
+        run(self._home.ask(HomeCalls.export_metrics, str(name), float(interval)).answer())
+
+    def _read(self, deadline: Deadline, work: Callable[[Port], Steps[T]]) -> Steps[T]:
+        try:
+            return (yield from self._reading(work, deadline))
+        except Expired:
+            raise Empty(
+                f"Nothing arrived within {deadline.timeout:g} s, and the channel is still open. "
+                "Allow a longer `timeout`, or see whether senders are running in `channel.stats()`."
+            ) from None
+        except Closed:
+            failure = yield from self._reading(lambda port: port.failure(), Deadline(None))
+            if not failure:
+                raise
+        text, cause = unpickled_error(failure)
+        raise Broken(
+            f"The channel was closed because a task given to `close_after` failed. All that "
+            f"was sent before has been received. The task's error:\n{text}"
+        ) from cause
+
+
+def unpickled_error(failure: bytes) -> tuple[str, BaseException | None]:
+    """The text of an error from another process, and the error itself if it can be had here."""
+    text, pickled = pickle.loads(failure)
+    with contextlib.suppress(Exception):  # its class may be one that this process lacks
+        return text, pickle.loads(pickled)
+    return text, None

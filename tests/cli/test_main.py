@@ -72,6 +72,7 @@ def test_bad_arguments_get_one_line(refusal, argv, phrase):
         (["--store-size", "100TiB"], "is the most that is safe here"),
         (["--keep", "--steps", "1000000000"], "leave out --keep"),
         (["--actors", "1000000"], "lower --actors"),
+        (["--service", "--actors", "1", "--env", "Pendulum-v1"], "no discrete actions"),
     ],
 )
 def test_a_demo_that_cannot_work_is_refused_before_ray_starts(demo_extra, refusal, argv, phrase):
@@ -162,6 +163,14 @@ def test_the_demo_keeps_more_than_its_store_holds_on_a_ray_of_its_own(demo_extra
     assert re.search(r"^no sending +[\d,]+$", printed, re.M)
     assert re.search(r"^obswire .*% .* 12\.5 MiB +601  none$", printed, re.M)
     assert re.search(r"^plain Ray .*% .* 601  none$", printed, re.M)
+
+
+@pytest.mark.slow
+@pytest.mark.own_ray
+def test_the_service_demo_gives_the_same_actions_as_plain_ray(demo_extra):
+    printed = run_python("-m", "obswire", "demo", "--service", "--steps", 400, "--actors", 2)
+    assert re.search(r"^obswire +[\d,]+ +[\d.]+x +[12]\.\d$", printed, re.M)
+    assert "same actions in both runs" in printed
 
 
 @pytest.mark.slow

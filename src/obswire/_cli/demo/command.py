@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import ray
 
+from obswire._cli.demo import inference
 from obswire._cli.demo.game import Player
 from obswire._cli.demo.runs import Plan, Result, Runs
 from obswire._errors import CapacityError, ObswireError
@@ -18,21 +19,32 @@ from obswire._replay.budget import admit
 from obswire._units import exact_size, format_size, parse_size
 
 _EXTRA = ("ale_py", "gymnasium", "tqdm")
+_DEFAULTS = {"steps": 5000, "actors": 1, "env": "ALE/MsPacman-v5", "store_size": "100MiB"}
+_SERVICE_DEFAULTS = {"steps": 32_000, "actors": 8, "env": "CartPole-v1"}
 _ROW = "{:<12}{:>9}{:>15}{:>8}{:>13}{:>10}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     options = (
-        ("--steps", _count, 5000, "N", "steps in each run, over all actors"),
-        ("--actors", _count, 1, "N", "actors that play"),
-        ("--env", str, "ALE/MsPacman-v5", "ID", "a Gymnasium environment that observes arrays"),
-        ("--store-size", _store_size, "100MiB", "SIZE", "the size of Ray's object store"),
+        ("--steps", _count, "N", "steps in each run, over all actors"),
+        ("--actors", _count, "N", "actors that play"),
+        ("--env", str, "ID", "a Gymnasium environment that observes arrays"),
+        ("--store-size", _store_size, "SIZE", "the size of Ray's object store"),
     )
-    for flag, kind, default, metavar, text in options:
-        text += f" (default: {default})"
-        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
-    parser.add_argument(
+    for flag, kind, metavar, text in options:
+        name = flag[2:].replace("-", "_")
+        other = f"; with --service, {_SERVICE_DEFAULTS[name]}" if name in _SERVICE_DEFAULTS else ""
+        text += f" (default: {_DEFAULTS[name]}{other})"
+        parser.add_argument(flag, type=kind, metavar=metavar, help=text)
+    parser.set_defaults(store_size=_DEFAULTS["store_size"])
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument(
+        "--service",
+        action="store_true",
+        help="show central inference instead: one policy picks the actions of all actors",
+    )
+    kinds.add_argument(
         "--keep",
         action="store_true",
         help="have the learner append every step to a list, and check the frames at the end",
@@ -40,11 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Make the three runs, and print a table of them."""
+    """Make the runs, and print a table of them."""
     _require_extra()
+    for name, default in (_DEFAULTS | _SERVICE_DEFAULTS if args.service else _DEFAULTS).items():
+        setattr(args, name, getattr(args, name) or default)
     step_bytes = 2 * Player(args.env, seed=0).step()["obs"].nbytes
     plan = Plan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
     _require_memory(plan)
+    if args.service:
+        return _run_service(plan)
     print(_title(plan), flush=True)
     results = _compare(plan)
     print("", *_table(plan, results), sep="\n")
@@ -54,6 +70,23 @@ def run(args: argparse.Namespace) -> int:
                 f"only {result.intact:,} of {plan.steps:,} steps arrived intact on {result.name}. "
                 "Please report this, with the output of `obswire doctor`."
             )
+    return 0
+
+
+def _run_service(plan: Plan) -> int:
+    policy, steps = inference.Policy(plan.env), -(-plan.steps // plan.actors)
+    print(
+        f"{plan.env}: one policy for {plan.actors} actors, each taking {steps:,} steps", flush=True
+    )
+    with _own_ray(plan):
+        runs = inference.compare(plan.env, policy, plan.actors, steps)
+    print("", *inference.table(runs), sep="\n")
+    if runs[0].checksums != runs[1].checksums:
+        raise ObswireError(
+            "the actors got other actions on obswire than on plain Ray. Unless the environment "
+            "ignores its seed, please report this, with the output of `obswire doctor`."
+        )
+    print("Every actor got the same actions in both runs.")
     return 0
 
 
@@ -96,11 +129,17 @@ def _require_memory(plan: Plan) -> None:
 
 
 def _compare(plan: Plan) -> list[Result]:
+    with _own_ray(plan):
+        runs = Runs(plan)
+        return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
+
+
+@contextlib.contextmanager
+def _own_ray(plan: Plan) -> Iterator[None]:
     with offline_environment():
         try:
             _start_ray(plan)
-            runs = Runs(plan)
-            return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
+            yield
         finally:
             ray.shutdown()
 

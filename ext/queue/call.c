@@ -5,7 +5,8 @@
  * them together, and can then wake them all with one system call. A burst is spread over more. */
 #define CALLS_PER_BELL 64
 
-bool ow_may_spin(const ow_region *region) {
+/* Whether each caller and the server can have a CPU, so that a caller's spinning delays nobody. */
+static bool may_spin(const ow_region *region) {
     static uint32_t cpus;
     if (!ow_load32(&cpus)) ow_store32(&cpus, ow_os_cpu_count());
     return ow_load32(&ow_queue_in(region)->expected) < ow_load32(&cpus);
@@ -94,7 +95,7 @@ ow_status ow_listen(ow_region *region, ow_call *call, ow_stage *stage, ow_conten
     uint32_t flags = ow_flags(region);
     ow_record record = ow_record_of(block);
     if (record.stage == OW_PENDING) {
-        *wait = (ow_wait){.bell = bell, .seen = seen, .spin = ow_may_spin(region)};
+        *wait = (ow_wait){.bell = bell, .seen = seen, .spin = may_spin(region)};
         return ow_fate(flags) != OW_OK ? ow_fate(flags) : flags & OW_DESERTED ? OW_CLOSED : OW_WAIT;
     }
     const ow_block *answer = &region->blocks[record.reply];

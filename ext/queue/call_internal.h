@@ -41,8 +41,6 @@ static inline bool ow_has_quorum(const ow_region *region, uint32_t most) {
 
 /* ---- call.c ---- */
 
-/* Whether each caller and the server can have a CPU, so that spinning delays nobody. */
-OW_API bool ow_may_spin(const ow_region *region);
 /* Take the lock and find the call. Unless this returns OW_OK, the lock is not held. */
 OW_API ow_status ow_enter_call(ow_region *region, ow_call *call, ow_wait *wait);
 /* Move a pending call to another stage. Returns the bell that its caller sleeps on. */

@@ -33,11 +33,10 @@ ow_status ow_take_calls(ow_region *region, ow_taken *calls, uint32_t room, uint3
     ow_queue *queue = ow_queue_in(region);
     uint32_t seen = ow_rings(region, OW_QUORUM_BELL);
     ow_status status = ow_begin_taking(region, wait);
-    if (status == OW_WAIT) wait->spin = ow_may_spin(region);
     if (status != OW_OK) return status;
     if (haste == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_SHUT)) {
         if (!queue->wanted || most < queue->wanted) queue->wanted = most;
-        *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = ow_may_spin(region)};
+        *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = true};
         status = OW_WAIT;
     } else {
         if (haste == OW_OVERDUE) forget_the_absent(region);

@@ -8,10 +8,11 @@ import ray
 
 from obswire._keepers.home import Home
 from obswire._keepers.pool import KeeperPool
+from obswire._keepers.service_link import Links
 from obswire._ray.tether import Tether, refs_in_scope
 from obswire._transport import native
 from obswire._transport.address import Settings
-from obswire._transport.desk import LocalDesk, Reply
+from obswire._transport.desk import Reply
 from obswire._transport.messages import Encoded
 from obswire._transport.states import Ending, Flag, Moved
 from obswire._transport.visitor import Answer, Key, VisitorCalls
@@ -31,14 +32,18 @@ class _Visitor:
 
 
 class ServiceHome(Home, VisitorCalls):
+    _branches_class = Links
+    _branches: Links
+
     def __init__(self, settings: Settings, pool: KeeperPool) -> None:
         super().__init__(settings, pool)
-        self._desk = LocalDesk(self._host)
+        self._desk = self._branches.desk
         self._visitors: dict[str, _Visitor] = {}  # by the id of the tether
 
     # ---- Processes that cannot map the arena ----
 
     async def enroll(self) -> tuple[str, Tether]:
+        await self._admit_transit()
         ref = ray.get_runtime_context().current_actor.nothing.remote()
         self._visitors[ref.hex()] = _Visitor()
         return ref.hex(), Tether(ref)
@@ -48,6 +53,7 @@ class ServiceHome(Home, VisitorCalls):
         return self._visitors.get(key[0]) or _Visitor()
 
     async def place(self, key: Key, request: Encoded, awaited: bool, seconds: float) -> bool:
+        self._transit.ask_for(request.data.nbytes)
         with contextlib.suppress(Expired):
             ticket = await run_async(self._desk.place(request, Deadline(seconds), awaited=awaited))
             self._desk.look_after(ticket)
@@ -67,7 +73,7 @@ class ServiceHome(Home, VisitorCalls):
             return None
         if key[1] in visitor.tickets:
             visitor.replies[key[1]] = reply  # until it hangs up, since it may have to ask again
-        return Answer.of(reply)
+        return Answer.of(reply, self._compressor)
 
     async def take(
         self, key: Key, most: int, wait: float, seconds: float
@@ -82,7 +88,9 @@ class ServiceHome(Home, VisitorCalls):
         requests = await run_async(self._desk.requests_in(group))
         group.keep_only(list(range(len(group))) if key[0] in self._visitors else [])
         self._visitor(key).groups[key[1]] = group
-        return [(group.caller(index), requests[index].encoded()) for index in range(len(group))]
+        shrunk = [self._compressor.shrink(request.encoded()) for request in requests[: len(group)]]
+        self._transit.ask_for(sum(request.data.nbytes for request in shrunk))
+        return [(group.caller(index), request) for index, request in enumerate(shrunk)]
 
     async def keep_only(self, key: Key, indices: list[int]) -> None:
         if (group := self._visitor(key).groups.get(key[1])) is not None:
@@ -125,3 +133,4 @@ class ServiceHome(Home, VisitorCalls):
                 if progress != (progress := self._desk.arena.progress):
                     patience = Deadline(DESERTED_AFTER)
         await self.raise_flags(Flag.DESERTED)
+        self._branches.raise_flags(Flag.DESERTED)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from obswire._errors import Closed
 from obswire._transport import native
+from obswire._transport.calls import Rerouted
 from obswire._transport.local import Host, LocalPort
 from obswire._transport.messages import Message, Received
 from obswire._transport.sleeping import persist
@@ -130,7 +131,10 @@ class LocalDesk(LocalPort):
             return self.persist(partial(ticket.poll, arena, True), deadline)
 
         if not ticket.has_ended:
-            yield from self._settled(work, deadline)
+            try:
+                yield from self._settled(work, deadline)
+            except Rerouted:
+                return Reply(Ending.LOST, None)
         handles = (yield from self._host.pinned(ticket.token, deadline)) if ticket.token else None
         ticket.hang_up()
         message = None if ticket.reply is None else Received(ticket.reply, handles)

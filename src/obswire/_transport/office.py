@@ -5,7 +5,8 @@ from concurrent.futures import Future
 
 from obswire._errors import Broken, Closed
 from obswire._transport import session
-from obswire._transport.calls import KeeperClient
+from obswire._transport.calls import KeeperClient, Rerouted
+from obswire._transport.compression import Compressor
 from obswire._transport.connection import Connection
 from obswire._transport.desk import Desk, LocalDesk
 from obswire._transport.local import LocalPort
@@ -20,7 +21,8 @@ class Office:
     def __init__(self, connection: Connection) -> None:
         address = connection.address
         self.local = LocalDesk(connection)
-        self._visitor = VisitorDesk(KeeperClient[VisitorCalls](address.keeper, address.settings.id))
+        home = KeeperClient[VisitorCalls](address.keeper, address.settings.id)
+        self._visitor = VisitorDesk(home, Compressor(address.settings.compression))
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._tidying: Future[None] | None = None
         self._has_ended = False
@@ -49,8 +51,11 @@ class Office:
 
     def _tidy(self) -> Steps[None]:
         try:
-            for desk in (self.local, self._visitor):
-                if not desk.is_tidy:
-                    yield from desk.tidy()
-        except (Broken, Closed):  # there is no arena to join any more
+            yield from self._visitor.tidy()
+            if not self.local.is_tidy:
+                yield from self.local.tidy()
+        except (Closed, Rerouted):  # this node's arena has gone, and its calls with it
+            self.local.strays.clear()
+            self.local.unattended.clear()
+        except Broken:
             self._has_ended = True

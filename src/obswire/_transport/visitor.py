@@ -13,7 +13,8 @@ from obswire._codec.native import Unstacker, private_buffer
 from obswire._errors import Closed, TooLarge
 from obswire._ray.tether import Tether
 from obswire._transport import native
-from obswire._transport.calls import ANSWER_GRACE, KeeperClient, Request
+from obswire._transport.calls import ANSWER_GRACE, KeeperClient, Request, repeatable
+from obswire._transport.compression import Compressor
 from obswire._transport.desk import Reply
 from obswire._transport.messages import Encoded, Message, Received
 from obswire._transport.states import Ending
@@ -33,8 +34,14 @@ class Answer:
     message: Encoded | None
 
     @classmethod
-    def of(cls, reply: Reply) -> "Answer":
-        return cls(reply.ending, None if reply.message is None else reply.message.encoded())
+    def of(cls, reply: Reply, compressor: Compressor) -> "Answer":
+        message = None if reply.message is None else compressor.shrink(reply.message.encoded())
+        return cls(reply.ending, message)
+
+    @property
+    def size(self) -> int:
+        """The bytes that travel."""
+        return 0 if self.message is None else self.message.data.nbytes
 
     def to_reply(self) -> Reply:
         return Reply(self.ending, None if self.message is None else _private(self.message))
@@ -47,6 +54,7 @@ class VisitorCalls(Protocol):
 
     async def place(self, key: Key, request: Encoded, awaited: bool, seconds: float) -> bool: ...
 
+    @repeatable
     async def reply_to(self, key: Key, seconds: float) -> Answer | None: ...
 
     async def take(
@@ -58,6 +66,7 @@ class VisitorCalls(Protocol):
 
     async def answer(self, key: Key, replies: list[Encoded], failed: bool) -> None: ...
 
+    @repeatable
     async def let_go(self, key: Key, is_unseen: bool) -> None:
         """Hang up on a call, or drop a group. The calls of an unseen group return to the queue."""
 
@@ -95,8 +104,8 @@ class Stub:
 class VisitorDesk:
     """A `Desk` that works by copy."""
 
-    def __init__(self, home: KeeperClient[VisitorCalls]) -> None:
-        self._home = home
+    def __init__(self, home: KeeperClient[VisitorCalls], compressor: Compressor) -> None:
+        self._home, self._compressor = home, compressor
         self._enrolment: tuple[str, Tether] | None = None
         self._numbers = itertools.count()
         self._strays: list[tuple[Key, Request[Any] | None, bool]] = []
@@ -110,7 +119,7 @@ class VisitorDesk:
             key, opening, is_unseen = self._strays.pop(0)
             with contextlib.suppress(Closed, TooLarge):  # then it opened nothing
                 if opening is None or (yield from opening.answer()):  # Ray calls are not ordered
-                    self._home.ask(VisitorCalls.let_go, key, is_unseen)
+                    self._home.ask(VisitorCalls.let_go, key, is_unseen).ignore()
 
     def _new_stub(self) -> Steps[Stub]:
         if self._enrolment is None:
@@ -119,7 +128,7 @@ class VisitorDesk:
         return Stub((self._enrolment[0], next(self._numbers)), self._strays)
 
     def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[Stub]:
-        request = yield Copy(lambda: Encoded.of(message), message.size)
+        request = yield Copy(lambda: self._compressor.shrink(Encoded.of(message)), message.size)
         stub = yield from self._new_stub()
         try:
             while True:
@@ -167,7 +176,7 @@ class VisitorDesk:
             yield from self._home.ask(VisitorCalls.keep_only, group.key, indices).answer()
 
     def answer(self, group: Stub, replies: Iterable[Message], *, failed: bool) -> Steps[None]:
-        encoded = [Encoded.of(reply) for reply in replies]
+        encoded = [self._compressor.shrink(Encoded.of(reply)) for reply in replies]
         yield from self._home.ask(VisitorCalls.answer, group.key, encoded, failed).answer()
         group.is_open = False
 

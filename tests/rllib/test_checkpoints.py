@@ -1,5 +1,8 @@
 """Saving and restoring, by hand and under Tune."""
 
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 from ray import tune
@@ -56,6 +59,17 @@ def test_a_replay_of_other_settings_is_refused(build, tmp_path):
         other.restore_from_path(path)
     other.train()
     assert len(other.local_replay_buffer) == STEPS
+
+
+def test_a_replay_saved_in_format_1_still_opens(build):
+    """The sample has the episodes of `chunks(env, [7, 5], size=3)`, for CartPole."""
+    sample = Path(__file__).parents[1] / "data" / "rllib-replay-v1.pickle"
+    algo = build(keeping_replay(dqn().training(n_step=2)))
+    replay = algo.local_replay_buffer
+    replay.set_state(pickle.loads(sample.read_bytes()))
+    assert (len(replay), replay.get_num_episodes()) == (12, 2)
+    algo.train()
+    assert len(replay) == 12 + STEPS
 
 
 @pytest.mark.slow

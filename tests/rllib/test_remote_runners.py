@@ -74,18 +74,8 @@ def test_training_outlives_runners_that_stall_or_die(cluster, tmp_path):
             use(None)
 
 
-def test_a_runner_that_fails_for_good_raises_as_in_rllib(build):
-    def fail(**_):
-        raise RuntimeError("the simulator is down")
-
-    config = dqn().env_runners(num_env_runners=1).callbacks(on_sample_end=fail)
-    algo = build(accelerate(config.fault_tolerance(restart_failed_env_runners=False)))
-    with pytest.raises(ray.exceptions.RayActorError):
-        algo.train()
-
-
 @pytest.mark.own_ray
-def test_runners_on_another_node():
+def test_a_runner_on_another_node_trains_until_it_fails_for_good():
     ray.shutdown()
     nodes = Cluster()
     try:
@@ -95,11 +85,15 @@ def test_runners_on_another_node():
         config = dqn().env_runners(
             num_env_runners=1, num_cpus_per_env_runner=1, create_local_env_runner=False
         )
-        algo = accelerate(config).build_algo()
+        algo = accelerate(config.fault_tolerance(restart_failed_env_runners=False)).build_algo()
         for _ in range(2):
             algo.train()
         assert len(algo.local_replay_buffer) == 2 * STEPS
         assert_runners_have_the_newest_weights(algo)
+
+        algo.env_runner_group.foreach_env_runner(lambda runner: setattr(runner, "env", None))
+        with pytest.raises(ray.exceptions.RayActorError):
+            algo.train()
         algo.stop()
     finally:
         ray.shutdown()

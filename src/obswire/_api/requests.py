@@ -4,13 +4,13 @@ import asyncio
 import dis
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from obswire._codec.native import Draft, Unstacker, decode, pack
+from obswire._codec.native import Unstacker, decode, pack
 from obswire._errors import Closed
 from obswire._keepers import tasks
 from obswire._transport import native
@@ -208,5 +208,4 @@ def _fail(service: "Service", desk: Desk, group: Any, error: BaseException) -> S
     reply = pack(tasks.pickled(error))
     if reply.size > service.max_message_size:
         reply = pack(tasks.pickled(RuntimeError(repr(error)[:_SHORT_ERROR])))
-    replies: Iterable[Draft] = [reply] * len(group)
-    return desk.answer(group, replies, failed=True)
+    return desk.answer(group, [reply] * len(group), failed=True)

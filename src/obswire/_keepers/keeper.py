@@ -16,8 +16,7 @@ from obswire._errors import Broken
 from obswire._keepers import names
 from obswire._keepers.answers import Answers
 from obswire._keepers.home import Home
-from obswire._keepers.outpost import Outpost
-from obswire._keepers.patterns import HOMES
+from obswire._keepers.patterns import HOMES, OUTPOSTS
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.site import Site, in_thread
 from obswire._memory import admission
@@ -66,7 +65,7 @@ class Keeper:
 
     async def open_outpost(self, name: str, settings: Settings, transit: int) -> None:
         if name not in self._sites:
-            await self._open(lambda: Outpost(name, settings, transit))
+            await self._open(lambda: OUTPOSTS[settings.pattern](name, settings, transit))
 
     async def _open(self, make: Callable[[], Site]) -> None:
         if self._is_retiring:

@@ -77,9 +77,11 @@ class Link(Branch):
             self.last_used = time.monotonic()
 
     async def begin_retiring(self) -> None:
-        with contextlib.suppress(Broken):
-            if await self.call(Outpost.retire) and self.state is State.SERVING:
-                self.state = State.RETIRING
+        if self.state is State.SERVING:
+            self.state = State.RETIRING  # already, since its end may be seen before its answer
+            with contextlib.suppress(Broken):
+                if not await self.call(Outpost.retire) and self.is_alive:
+                    self.state = State.SERVING
 
     def share_of_stats(self) -> Census:
         """The calls that have reached the home arena are counted there."""
@@ -107,8 +109,8 @@ class Link(Branch):
         while self._tickets:
             self._tickets.popitem()[1].hang_up()
         self._is_drained.set()
-        with contextlib.suppress(Broken):  # this marks it as lost, unless it has retired
-            await self.call(Outpost.census)
+        if self.state is State.SERVING:
+            self._end(State.LOST)
 
     # ---- Requests ----
 

@@ -25,7 +25,9 @@ class Settings:
 
     def has_outposts(self, *, writing: bool) -> bool:
         """Whether other nodes do this in an arena of their own, rather than by proxy."""
-        return self.pattern is (Pattern.CHANNEL if writing else Pattern.LATEST)
+        return self.pattern in (
+            (Pattern.CHANNEL, Pattern.SERVICE) if writing else (Pattern.LATEST,)
+        )
 
 
 @dataclass(frozen=True)

@@ -32,13 +32,20 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
 }
 
 ow_status ow_begin_taking(ow_region *region, ow_wait *wait) {
-    uint32_t seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
+    /* The bell is read only if the queue seems empty, since each read takes its cache line away
+     * from the senders. */
+    bool seems_empty = !ow_queued(region);
+    uint32_t seen = seems_empty ? ow_rings(region, OW_ARRIVAL_BELL) : 0;
+    uint32_t flags = ow_flags(region);
     /* While an open queue is empty, leave the lock to the senders. */
-    if (!flags && !ow_queued(region)) return ow_nothing_yet(flags, seen, false, wait);
+    if (seems_empty && !flags && !ow_queued(region))
+        return ow_nothing_yet(flags, seen, false, wait);
     ow_status status = ow_enter(region, wait);
     if (status != OW_OK) return status;
     OW_STEP("receive: locked");
     if (ow_queue_in(region)->messages.head) return OW_OK;
+    /* No message can be queued before we unlock, so its ring will come after this read. */
+    seen = ow_rings(region, OW_ARRIVAL_BELL), flags = ow_flags(region);
     ow_unlock(region);
     return ow_nothing_yet(flags, seen, false, wait);
 }

@@ -1,6 +1,9 @@
 /* Finding room for a message, and queueing it once it is written. */
 #include "internal.h"
 
+#define SMALL_MESSAGE 4096u
+#define COLLECT_EVERY 16u
+
 static ow_status refusal(const ow_region *region, const ow_claim *claim) {
     uint32_t flags = ow_flags(region);
     if (ow_fate(flags) != OW_OK) return ow_fate(flags);
@@ -105,19 +108,39 @@ static void allocate(ow_region *region, ow_claim *claim, uint32_t before) {
     if (claim->size > queue->largest) queue->largest = claim->size;
 }
 
+/* Collecting reads cache lines that receivers have just written, which costs as much as copying a
+ * small message. So while there is plenty of room, small messages do it only now and then. */
+static uint32_t room_without_collecting(const ow_region *region, uint64_t size) {
+    const ow_header *header = region->header;
+    const ow_queue *queue = ow_queue_in(region);
+    if (size > SMALL_MESSAGE || queue->sent % COLLECT_EVERY == 0 || queue->line.head ||
+        queue->pattern != OW_STREAM || ow_blocks_with_bytes(header) >= region->block_limit / 4 ||
+        is_at_maxsize(region, header->count[OW_QUEUED]))
+        return OW_NONE;
+    return ow_find_gap(region, OW_MAIN, size);
+}
+
 ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     const ow_header *header = region->header;
     const ow_list *line = &ow_queue_in(region)->line;
     ow_status status = refusal(region, claim);
     if (status != OW_OK || (status = ow_enter(region, wait)) != OW_OK) return status;
     OW_STEP("send: locked");
+    uint32_t before = room_without_collecting(region, claim->size);
+    if (before) {
+        allocate(region, claim, before);
+        ow_unlock(region);
+        OW_STEP("send: writing");
+        return OW_OK;
+    }
+
     uint32_t front = line->head;
     uint64_t used = ow_passing_bytes(header) + header->bytes[OW_HELD];
     ow_collect(region);
     bool freed = used != ow_passing_bytes(header) + header->bytes[OW_HELD];
 
     bool admitted = ow_line_admits(region, claim->block);
-    uint32_t before = admitted ? make_room(region, claim->size) : OW_NONE;
+    before = admitted ? make_room(region, claim->size) : OW_NONE;
     if (before) {
         allocate(region, claim, before);
     } else if (admitted && should_grow(region, claim->block)) {

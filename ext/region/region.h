@@ -49,6 +49,7 @@ typedef struct {
     uint32_t bell, seen;
     bool spin;      /* the answer may come sooner than a sleep would end */
     bool watching;  /* the sleeper will take nothing, so waking it must not spare another */
+    uint32_t delay; /* do not look at the bell for this long, so that several rings gather */
     uint64_t limit; /* try again after this long at the latest; 0 for no limit */
 } ow_wait;
 

@@ -67,6 +67,7 @@ static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 void ow_sleep(const ow_region *region, const ow_wait *wait, uint64_t nanoseconds) {
     if (wait->limit) nanoseconds = least(nanoseconds, wait->limit);
     uint64_t start = ow_os_now(), spent = 0;
+    for (; spent < least(nanoseconds, wait->delay); spent = ow_os_now() - start) ow_os_yield();
     for (; wait->spin && spent < least(nanoseconds, YIELD_TIME); spent = ow_os_now() - start) {
         for (int spin = 0; spin < 8; spin++) {
             if (is_over(region, wait)) return;

@@ -1,4 +1,4 @@
-"""The C core's many-thread stress test, in the folder `stress`, under the compilers' sanitizers."""
+"""The C core's many-thread stress tests, in the folder `stress`, under the compilers' sanitizers."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ STRESS = Path(__file__).parent / "stress"
 CORE = Path(__file__).parents[2] / "ext" / "queue"
 FLAGS = ["-std=c11", "-O1", "-g", "-pthread", "-D_GNU_SOURCE=", "-fno-sanitize-recover=all"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"]
-SEED, MESSAGES = 1, 1000
+SEED, MESSAGES = 1, 1500
 
 
 def run(*command):
@@ -40,14 +40,16 @@ def compiler_with(sanitize, folder):
 
 
 @pytest.mark.parametrize("sanitize", ["thread", "address,undefined"])
-def test_the_core_passes_the_stress_test(sanitize, tmp_path):
+@pytest.mark.parametrize("name", ["stress", "moving"])
+def test_the_core_passes_the_stress_test(name, sanitize, tmp_path):
     program = tmp_path / "stress"
     options = [*WARNINGS, "-I", CORE, "-include", STRESS / "mortal.h", "-o", program]
     built = run(
         *compiler_with(sanitize, tmp_path),
         *options,
         *CORE.parent.glob("*/*.c"),
-        *STRESS.glob("*.c"),
+        STRESS / "audit.c",
+        STRESS / f"{name}.c",
     )
     assert built.returncode == 0, built.stderr
 

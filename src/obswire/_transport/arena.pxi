@@ -163,6 +163,8 @@ cdef class Arena:
 
     def send(self, value, timeout):
         """Send `value` and return None. If that takes anything more, return it as a Draft."""
+        global has_sent
+        has_sent = True
         cdef uint64_t patience = patience_for(timeout)
         cdef Draft draft = measured(value, True)
         if not self.deliver_draft(draft, patience):
@@ -189,7 +191,12 @@ cdef class Arena:
         """The next message as a Batch, or None if that takes anything more."""
         return self.lend(patience_for(timeout), writable)
 
+    cdef bint keeps_few(self) noexcept:
+        """Whether its senders would be blocked before a few messages have gathered."""
+        return 0 < ow_queue_in(&self.region).maxsize < 64 or self.region.block_limit < 256
+
     cdef BatchBase lend(self, uint64_t patience, bint writable):
+        global has_sent
         cdef uint64_t deadline = 0
         cdef ow_wait wait
         cdef ow_status status
@@ -200,8 +207,11 @@ cdef class Arena:
             return None
         cdef ow_claim* claim = &lease.claim
         while (status := ow_take(&self.region, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
+            if status == OW_WAIT and not (has_sent or deadline or self.keeps_few()):
+                wait.delay = GATHER_FOR
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return None
+        has_sent = False
         lease.join(self)
         lease.open()
         lease.writable = writable

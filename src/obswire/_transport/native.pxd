@@ -39,6 +39,7 @@ cdef class Arena:
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1
     cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1
+    cdef bint keeps_few(self) noexcept
     cdef BatchBase lend(self, uint64_t patience, bint writable)
     cdef object confirm(self, ow_glimpse* glimpse, bint finished)
 

@@ -17,10 +17,10 @@ cdef extern from "region/region.h" nogil:
         uint64_t bytes[OW_STATES]
     ctypedef struct ow_region:
         ow_header* header
-        uint32_t peer_count, descriptor_count
+        uint32_t peer_count, descriptor_count, block_limit
         uint64_t max_message
     ctypedef struct ow_wait:
-        uint32_t bell, seen
+        uint32_t bell, seen, delay
         bint watching
         uint64_t limit
 
@@ -51,7 +51,7 @@ cdef extern from "queue/queue.h" nogil:
         OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
 
     ctypedef struct ow_queue:
-        uint64_t sent, received, dropped, answered
+        uint64_t maxsize, sent, received, dropped, answered
     ctypedef struct ow_claim:
         uint32_t block
         bint lendable, crowded, relayed, pickled

@@ -2,6 +2,12 @@
 
 cdef uint64_t FIRST_WAIT = 10 * OW_MILLISECOND  # longer waits are left to Python
 
+# A receiver that takes each message the moment it is queued slows its sender down, since the two
+# then fight over the same cache lines. So one that finds a stream empty lets a few gather first,
+# unless it has sent something since its last message, and so may be waiting for an answer.
+cdef uint32_t GATHER_FOR = 20000  # nanoseconds
+cdef bint has_sent = False
+
 
 cpdef double seconds_of(timeout, str name="timeout") except -1:
     """A user's timeout in seconds, checked. None is infinite."""

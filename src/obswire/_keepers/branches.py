@@ -69,7 +69,9 @@ class Branches:
                         raise Broken(Fate.DESTROYED) from None
                     if isinstance(error.__cause__, ray.exceptions.ActorUnschedulableError):
                         break  # the node is draining
-                    logging.getLogger("obswire").warning("Outpost on node %s: %s", node, error)
+                    logging.getLogger("obswire").warning(
+                        "An outpost on node %s has ended: %s", node, error.__cause__ or error
+                    )
         if node in self._relays:  # or messages sent by proxy could overtake the last outpost's
             await asyncio.wait([self._relays[node]])
         return None

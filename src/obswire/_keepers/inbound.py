@@ -118,8 +118,8 @@ class Inbound(Branch):
             if parcel is None:
                 self._is_emptied = True
             else:
-                bundle = parcel.bundle
                 self._note(number, parcel)
+                bundle = parcel.bundle
                 self._link.note(bundle.wire_size, start + parcel.seconds, time.monotonic())
         del self._asked[number]
         self._return_credit(_credit_for(limit) - _credit_for(bundle.wire_size if bundle else 0))

@@ -107,7 +107,9 @@ class Census:
     @classmethod
     def of(cls, node: str, totals: dict[str, Any], rows: Rows) -> "Census":
         """From a keeper's count of its arenas, leaving out the keeper itself."""
-        totals["blocked_seconds"] -= rows.pop(os.getpid())["blocked_seconds"]
+        # Only the row counts a wait that a move cut short, so it may be more than the total.
+        own = rows.pop(os.getpid())["blocked_seconds"]
+        totals["blocked_seconds"] = max(totals["blocked_seconds"] - own, 0.0)
         processes = (ProcessStats(node, pid, _process_name(pid), **r) for pid, r in rows.items())
         return cls(defaultdict(int, totals), tuple(processes))
 

@@ -36,11 +36,13 @@ WORKER_PORTS = "10002-19999"  # Ray's default
 
 
 def break_connections():
-    """Break every connection on which this process is being called."""
+    """Break every connection on which this process is being called, but for its own raylet's."""
+    raylet = {each.laddr.port for each in psutil.Process().parent().net_connections("tcp")}
     connections = psutil.Process().net_connections("tcp")
     ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
     for each in connections:
-        if each.status == psutil.CONN_ESTABLISHED and each.laddr.port in ports:
+        is_incoming = each.status == psutil.CONN_ESTABLISHED and each.laddr.port in ports
+        if is_incoming and each.raddr.port not in raylet:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as connection:
                 connection.shutdown(socket.SHUT_RDWR)
 

@@ -201,7 +201,7 @@ def test_a_ray_client_driver(nodes, far_node):
             from samples import assert_same, frame
             ray.init(f"ray://127.0.0.1:{sys.argv[1]}")
 
-            @ray.remote
+            @ray.remote(num_cpus=0)
             class Actor:
                 def run(self, channel, latest):
                     assert channel.receive().sender.node_id is None

@@ -194,12 +194,12 @@ class Player:
 
 
 @ray.remote(num_cpus=0)
-def act(policy, rollouts, *player_args):
-    player = Player(*player_args)
-    with contextlib.suppress(ow.Closed):
-        while True:
-            if rollout := player.step(policy.call(player.request)):
-                rollouts.send(rollout)
+class Actor(Player):
+    def run(self, policy, rollouts):
+        with contextlib.suppress(ow.Closed):
+            while True:
+                if rollout := self.step(policy.call(self.request)):
+                    rollouts.send(rollout)
 
 
 def on_obswire(options, learner, players):
@@ -210,15 +210,16 @@ def on_obswire(options, learner, players):
     # A short queue of rollouts keeps them close to the policy that is being learned.
     rollouts = ow.Channel(maxsize=options.batch)
     with ThreadPoolExecutor(1) as thread, ow.Service() as policy, rollouts:
-        actors = [act.remote(policy, rollouts, *player) for player in players]
-        rollouts.close_after(actors)
+        actors = [Actor.remote(*player) for player in players]
+        playing = [actor.run.remote(policy, rollouts) for actor in actors]
+        rollouts.close_after(playing)
         serving = thread.submit(infer)
         serving.add_done_callback(lambda _: policy.close())  # so that an error ends the run
         learner.learn(rollouts.stacked(options.batch, axis=1))
         rollouts.close()
         policy.close()
         serving.result()
-        ray.get(actors)
+        ray.get(playing)
 
 
 # ---- On plain Ray, for comparison ----

@@ -9,10 +9,7 @@ import sys
 from collections import deque
 
 import numpy as np
-import pytest
 import ray
-import ray.dag
-from peers.via_ray import _do_without_torch
 
 import obswire as ow
 
@@ -166,6 +163,11 @@ def by_async_actor(players, game):
 
 @contextlib.contextmanager
 def by_compiled_graph(players, game):
+    # These are imported here so that the players, which import this module, start sooner.
+    import pytest
+    import ray.dag
+    from peers.via_ray import _do_without_torch
+
     if sys.platform == "win32":
         pytest.skip("Compiled Graph does not run on Windows")
     policy = game.policy()

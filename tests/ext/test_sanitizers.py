@@ -1,4 +1,4 @@
-"""The C core's many-thread stress tests, in the folder `stress`, under the compilers' sanitizers."""
+"""The C core's stress tests, in the folder `stress`, under the compilers' sanitizers."""
 
 import os
 import shutil

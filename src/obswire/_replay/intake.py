@@ -11,16 +11,24 @@ from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
 from obswire._replay import tables
+from obswire._replay.budget import Room
+from obswire._replay.layout import Layout
 from obswire._replay.native import Nest, Table
 from obswire._replay.options import Options
 from obswire._replay.schema import (
+    Field,
+    Rows,
+    by_column,
     check_exact,
     columns_under,
     leaf_paths,
     read_rows,
+    widened,
 )
+from obswire._units import format_size
 from obswire._values.arrays import as_array, has_rows, is_array
 from obswire._values.combine import stack
+from obswire._values.dtypes import may_lose
 from obswire._values.lent import Lent
 from obswire._values.tree import format_path, leaves, map_leaves, node_class
 from obswire._warnings import warn_caller
@@ -119,3 +127,100 @@ def _fill(leaf: Any) -> Any:
         return None
     zeros = map_leaves(lambda x: x if x is None else np.zeros_like(x), model)
     return map_leaves(_fill, stack([zeros if entry is None else entry for entry in entries]))
+
+
+def _layout_for(
+    table: Table | None, options: Options, nest: Nest, rows: Mapping[str, Rows]
+) -> Layout:
+    fields = {} if table is None else {field.path: field for field in table.layout.fields}
+    paths = leaf_paths(nest)
+    groups = table.layout.groups if table is not None and len(paths) == len(fields) else None
+    pins = {paths[i]: dtype for i, dtype in by_column(nest, options.dtypes, "dtypes").items()}
+    for name, arrays in rows.items():
+        for path, array in arrays.items():
+            if path not in fields:
+                fields[path] = Field(
+                    path, array.shape[1:], pins.get(path, array.dtype), path in pins
+                )
+            fields[path] = widened(fields[path], array, name)
+    return Layout(options, nest, [fields[path] for path in paths], groups)
+
+
+def _check_order(table: Table | None, layout: Layout, rows: Mapping[str, Rows]) -> None:
+    """Raise if a new step lacks its episode or time, or if two steps would have the same ones."""
+    if layout.order is None:
+        return
+    keys = []
+    for index in layout.order:
+        field = layout.fields[index]
+        for name, arrays in rows.items():
+            if field.path not in arrays:
+                raise ShapeError(f"{format_path(field.path, name)} is None, but order needs it")
+        keys.append(
+            np.concatenate([a[field.path].ravel().astype(field.dtype) for a in rows.values()])
+        )
+    if table is not None and table.layout.order is not None:
+        held = [_read_all(table, index).ravel() for index in table.layout.order]
+        near = np.isin(held[0], keys[0])
+        keys = [np.concatenate([old[near], new]) for old, new in zip(held, keys, strict=True)]
+    by_step = np.lexsort(keys)
+    episodes, times = (key[by_step] for key in keys)
+    for at in np.flatnonzero((episodes[1:] == episodes[:-1]) & (times[1:] == times[:-1])):
+        raise ValueError(
+            f"two steps have episode {episodes[at].item()!r} and time {times[at]}, so order cannot "
+            "tell which one follows: give each episode of each actor an id of its own"
+        )
+
+
+def _read_all(table: Table, index: int) -> NDArray[Any]:
+    return table.storage.read([table.storage.columns[index]], [np.arange(table.ring.length)])[0]
+
+
+def _change_layout(table: Table, layout: Layout) -> Table:
+    """Give the steps of `table` the leaves and dtypes of `layout`. The oldest leave if need be."""
+    indices = {field.path: index for index, field in enumerate(table.layout.fields)}
+    changes, wider = [], []
+    for field, stored in zip(layout.fields, layout.stored, strict=True):
+        if field.path not in indices:
+            changes.append(f"adding {field.name}")
+            continue
+        index = indices[field.path]
+        old = table.layout.fields[index]
+        if stored != table.layout.stored[index] and may_lose(old.dtype, stored):
+            check_exact(_read_all(table, index), field, stored, "an earlier step")
+        if field.dtype != old.dtype:
+            changes.append(f"widening {field.name} to {field.dtype}")
+            wider.append(old)
+    in_place = tables.keeps_pools(table, layout)
+    room = layout.room(table if in_place else None)
+    if wider:
+        _warn_if_costly(table, layout, room, ", ".join(changes), wider)
+    if in_place:
+        return tables.recast(table, layout, room, ", ".join(changes))
+    return tables.refill(table, layout, room)
+
+
+def _warn_if_costly(
+    table: Table, layout: Layout, room: Room, change: str, wider: list[Field]
+) -> None:
+    before, after = table.layout.price.usual, layout.price.usual
+    is_compressed = any(group.is_compressed for group in layout.groups)
+    loses_steps = room.capacity * _COSTLY_SHARE < table.ring.capacity
+    if after < before * _COSTLY_SHARE or not (
+        loses_steps or (after - before) * room.capacity >= _COSTLY_BYTES
+    ):
+        return
+    cost = f"a step then takes {format_size(round(after))}, not {format_size(round(before))}"
+    if is_compressed:
+        cost += ", before compression"
+    elif loses_steps:
+        cost += f", and max_bytes holds {room.capacity:,} steps, not {table.ring.capacity:,}"
+    pins = {_key(field): str(field.dtype) for field in wider}
+    warn_caller(
+        f"The replay buffer is {change} to hold a new step: {cost}. To prevent that, convert such "
+        f"steps first, or make the buffer with dtypes={pins}."
+    )
+
+
+def _key(field: Field) -> Any:
+    return field.path[0] if len(field.path) == 1 else field.path

@@ -60,8 +60,9 @@ def test_shares_follow_the_number_of_senders(nodes):
             agent.do.remote(send_until_closed, channel, ("far", noise(5000)))
         eventually(lambda: senders_waiting(channel) == 9, 180)
         time.sleep(2)  # for the home to count them
-        for _ in range(450):
-            channel.receive().release()
-            time.sleep(0.005)
-        shares = Counter(channel.receive_stacked(180)[0])
+        names = []
+        for batch in itertools.islice(channel, 380):
+            names.append(batch[0])
+            time.sleep(0.01)
+        shares = Counter(names[200:])  # the first were let in before anyone waited
         assert 4 <= shares["far"] / shares["local"] <= 16, shares

@@ -35,6 +35,9 @@ class Table:
 
 
 TABLES = (
+    Table("Central inference", "inference", "µs an environment step"),
+    Table("A lone call", "lone_call", "µs"),
+    Table("RLlib", "rllib", "ms an environment step", scale=1e3),
     Table("One byte read", "one_byte"),
     Table("Every byte read", "every_byte"),
     Table("CPU time, one byte read", "one_byte", figures=("cpu_seconds",)),
@@ -50,6 +53,7 @@ TABLES = (
     Table("`to_torch`", "to_torch", "µs a call"),
     Table("Sending with `reserve()`", "reserve"),
     Table("From another node", "remote"),
+    Table("Over a 1 Gbit/s link", "link"),
     Table("Encoding and decoding", "codec"),
     Table("Encoding alone", "encode"),
     Table("Number of leaves", "leaves"),
@@ -151,11 +155,11 @@ def write(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", help="the file that `pytest bench --benchmark-json` wrote")
+    parser.add_argument("json", nargs="+", help="the files that `pytest --benchmark-json` wrote")
     parser.add_argument("--write", action="store_true", help="update the docs instead of printing")
     args = parser.parse_args()
     try:
-        results = Results(args.json)
+        results = Results(*args.json)
     except (OSError, ValueError, KeyError) as error:
         parser.error(f"{args.json} is not the result of `pytest bench --benchmark-json`: {error!r}")
     if not args.write:

@@ -31,12 +31,13 @@ def is_rival(peer):
 class Results:
     """A run. Of the depths at which a peer was tried, only its fastest counts."""
 
-    def __init__(self, path):
-        run = json.loads(Path(path).read_text(encoding="utf-8"))
-        self.machine = run["machine_info"]
-        self.date = run["datetime"][:10]
+    def __init__(self, *paths):
+        runs = [json.loads(Path(path).read_text(encoding="utf-8")) for path in paths]
+        self.machine = runs[0]["machine_info"]
+        self.machine["quick"] = any(run["machine_info"]["quick"] for run in runs)
+        self.date = runs[0]["datetime"][:10]
         self._cases = {}
-        for benchmark in run["benchmarks"]:
+        for benchmark in (each for run in runs for each in run["benchmarks"]):
             info = dict(benchmark["extra_info"])
             result = Result(seconds=benchmark["stats"]["median"] / info.pop("operations"), **info)
             self._keep(result.peer, result)

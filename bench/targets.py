@@ -16,6 +16,7 @@ _CLASSES = {
 }
 _OUTSIDE_RAY = ("iceoryx2", "faster-fifo")
 _RIVALS = {
+    "central inference on Ray": lambda peer: is_rival(peer) and peer != "a policy in each actor",
     "every peer": is_rival,
     "all of Ray": lambda peer: is_rival(peer) and peer not in _OUTSIDE_RAY,
 }
@@ -47,6 +48,12 @@ def targets(results):
         here, there = (results.figures(each).get(OBSWIRE) for each in (case, other_case))
         return Target(what, against, goal, _ratio(there and there * work, here))
 
+    for case in ("CartPole, 8 actors", "CartPole, 32 actors"):
+        yield over(f"`Service`, {case}", f"inference/{case}", "central inference on Ray", 12)
+    yield over("a lone call", "lone_call/step", "two channels", 1 / 1.5)
+    for case in results.cases("rllib"):
+        if "small" in case:
+            yield over(f"RLlib's {case.partition('/')[2]}", case, "RLlib", 2)
     for rivals, goals in {
         "all of Ray": {"step": 200, "frame": 45, "rollout": 6, "bulk": 2.5},
         "iceoryx2": {"step": 3, "frame": 1.3, "rollout": 1, "bulk": 2},
@@ -69,8 +76,12 @@ def targets(results):
     yield over("`to_torch`", "to_torch/step", "torch.from_numpy", 0.5)
     yield scaling("`reserve()` of 1 kB", "reserve/1kB", "sending a step", "one_byte/step", 0.5)
     yield scaling("`reserve()` of 50 MB", "reserve/50MB", "1 kB", "reserve/1kB", 0.7)
-    yield over("step from another node", "remote/step", "actor calls", 20)
-    yield over("rollout from another node", "remote/rollout", "actor calls", 0.9)
+    for table, where, atari in (("remote", "from another node", 2), ("link", "at 1 Gbit/s", 5)):
+        for stream, goal in {"step": 30, "rollout": 0.95, "atari": atari}.items():
+            yield over(f"{stream} {where}", f"{table}/{stream}", "actor calls", goal)
+    calls, far_groups = results.figures("link/step"), results.figures("link/stacked")
+    ratio = _ratio(calls.get("actor calls"), far_groups.get(OBSWIRE))
+    yield Target("far `receive_stacked` at 1 Gbit/s", "actor calls", 30, ratio)
     yield over("encode and decode a step", "codec/step", "every peer", 10)
     for message in ("rollout", "bulk"):
         yield over(f"encode {message}", f"encode/{message}", "pyarrow IPC", 1)

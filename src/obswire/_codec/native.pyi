@@ -5,7 +5,6 @@ from typing_extensions import disjoint_base
 from obswire._codec.batch import Batch
 
 __pyx_capi__: dict[str, Any]
-__test__: dict[str, str]
 MAX_DEPTH: int
 MAX_LEAVES: int
 

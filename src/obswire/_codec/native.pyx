@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False, binding=False, always_allow_keywords=False
-# cython: cdivision=True, wraparound=False, annotation_typing=False
+# cython: cdivision=True, wraparound=False, annotation_typing=False, autotestdict=False
 """The hot path of the codec: packing a value into a message, and unpacking it as views.
 
 The classes are declared in native.pxd, and each included file holds one part of the work. What

@@ -1,4 +1,4 @@
-# cython: language_level=3
+# cython: language_level=3, autotestdict=False
 """Whether a process lives. This is the C core's judgement, so that all of obswire agrees on it."""
 
 from libc.stdint cimport uint32_t, uint64_t

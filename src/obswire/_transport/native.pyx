@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False, binding=False, always_allow_keywords=False
-# cython: cdivision=True, wraparound=False, annotation_typing=False
+# cython: cdivision=True, wraparound=False, annotation_typing=False, autotestdict=False
 """The hot path of the transport: moving messages through an arena.
 
 Each call here makes one attempt, or waits a few milliseconds at most. Timeouts, Ray and all that

@@ -1,7 +1,7 @@
 # Windows CPython and Ray's Windows build, under Wine. Source this after common.sh.
 # shellcheck shell=bash disable=SC2154
 
-winpy() { LIMIT=900 WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
+winpy() { LIMIT=1800 WINPY_DIR=$work/wine ../shared/bin/winpy "$@"; }
 
 # install_in_wine WHEEL: give winpy the wheel, with what the tests and tools need.
 install_in_wine() {

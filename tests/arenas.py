@@ -22,9 +22,11 @@ CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 
 # The names that `native.die_at` takes. Only a keeper reaches those of a move.
 _ALL_STEPS = sorted(
-    step
-    for source in (Path(__file__).parents[1] / "ext").glob("*/*.c")
-    for step in re.findall(r'OW_STEP\("(.*?)"\)', source.read_text())
+    {
+        step
+        for source in (Path(__file__).parents[1] / "ext").glob("*/*.c")
+        for step in re.findall(r'OW_STEP\("(.*?)"\)', source.read_text())
+    }
 )
 MOVE_STEPS = [step for step in _ALL_STEPS if step.startswith("move")]
 CALL_STEPS = [step for step in _ALL_STEPS if step.startswith(("call", "serve"))]

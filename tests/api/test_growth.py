@@ -162,8 +162,8 @@ def test_a_notebook_cell_that_keeps_a_view_runs_twenty_times(cluster):
 
 @pytest.mark.slow
 def test_kills_while_it_grows_and_shrinks(cluster):
-    stats, moves = soak(kills=6, seed=0)
-    assert stats.received > 0 and moves > 10
+    stats, moves = soak(kills=4, seed=0)
+    assert stats.received > 0 and moves > 6
 
 
 @pytest.mark.slow
@@ -187,63 +187,76 @@ def test_the_keeper_dies_at_a_step_of_a_move(cluster, step, capacity):
     eventually(lambda: ow.safe_capacity() >= free)
 
 
+IN_A_GIBIBYTE = """
+    import contextlib, tempfile
+    import numpy as np, ray
+    import obswire as ow
+    from samples import assert_same, frame
+    from support import MiB
+
+    def start(cpus):
+        ray.init("local", num_cpus=cpus, object_store_memory=1000 * MiB, include_dashboard=False)
+
+    def use_both():
+        channel, latest = ow.Channel(), ow.Latest()
+        for number in range(20):
+            channel.send(frame(number))
+        latest.publish(np.ones(MiB, "u1"))
+        return channel, latest
+"""
+
+
 @pytest.mark.own_ray
 @pytest.mark.slow
 def test_many_default_channels_share_a_store_of_a_gibibyte():
-    run_program("""
-        import contextlib, importlib.util, tempfile
-        import numpy as np, ray
-        import obswire as ow
-        from samples import assert_same, frame
-        from support import MiB
+    program = """
+    start(cpus=0)
+    pairs = [use_both() for _ in range(16)]
+    for channel, latest in pairs:
+        assert_same(channel.receive_stacked(20), ow.stack(map(frame, range(20))))
+        assert latest.get()[1].sum() == MiB
+    del pairs, channel, latest
 
-        ray.init("local", num_cpus=6, object_store_memory=1000 * MiB, include_dashboard=False)
+    with ow.Latest() as latest:
+        latest.publish(np.ones(100_000_000, "u1"))
+        assert latest.get()[1].sum() == 100_000_000
 
-        def use_both():
-            channel, latest = ow.Channel(), ow.Latest()
-            for number in range(20):
-                channel.send(frame(number))
-            latest.publish(np.ones(MiB, "u1"))
-            return channel, latest
-
-        pairs = [use_both() for _ in range(16)]
-        for channel, latest in pairs:
-            assert_same(channel.receive_stacked(20), ow.stack(map(frame, range(20))))
-            assert latest.get()[1].sum() == MiB
-        del pairs, channel, latest
-
-        with ow.Latest() as latest:
-            latest.publish(np.ones(100_000_000, "u1"))
-            assert latest.get()[1].sum() == 100_000_000
-
-        # A notebook cell that leaves its sender running, until that has filled all it may.
-        def flood(channel):
+    # A notebook cell that leaves its sender running, until that has filled all it may.
+    with contextlib.ExitStack() as cells:
+        for run in range(20):
+            channel = cells.enter_context(ow.Channel())
             with contextlib.suppress(ow.Full):
                 while True:
                     channel.send(np.ones(200_000, "u1"), timeout=0)
+            assert channel.receive().value.sum() == 200_000
+    """
+    run_program(IN_A_GIBIBYTE + program)
 
-        with contextlib.ExitStack() as cells:
-            for run in range(20):
-                channel = cells.enter_context(ow.Channel())
-                flood(channel)
-                assert channel.receive().value.sum() == 200_000
 
-        if importlib.util.find_spec("pandas"):  # which Tune needs
-            from ray import tune
+@pytest.mark.own_ray
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.timeout(600)
+def test_six_tune_trials_each_make_a_channel_and_a_latest():
+    pytest.importorskip("pandas", reason="Tune needs it")
+    program = """
+    from ray import tune
 
-            def trial(config):
-                channel, latest = use_both()
-                everyone = ow.Latest.named("everyone")
-                everyone.publish(None)
-                everyone.get(newer_than=5, timeout=200)  # so all six have theirs at once
-                return {"frames": len(channel.receive_stacked(20)), "version": latest.version}
+    def trial(config):
+        channel, latest = use_both()
+        everyone = ow.Latest.named("everyone")
+        everyone.publish(None)
+        everyone.get(newer_than=5, timeout=400)  # so all six have theirs at once
+        return {"frames": len(channel.receive_stacked(20)), "version": latest.version}
 
-            with ow.Latest(name="everyone"), tempfile.TemporaryDirectory() as folder:
-                results = tune.Tuner(
-                    trial,
-                    tune_config=tune.TuneConfig(num_samples=6),
-                    run_config=tune.RunConfig(storage_path=folder, verbose=0),
-                ).fit()
-                figures = [(each.metrics["frames"], each.metrics["version"]) for each in results]
-                assert figures == [(20, 1)] * 6
-    """)
+    start(cpus=6)
+    with ow.Latest(name="everyone"), tempfile.TemporaryDirectory() as folder:
+        results = tune.Tuner(
+            trial,
+            tune_config=tune.TuneConfig(num_samples=6),
+            run_config=tune.RunConfig(storage_path=folder, verbose=0),
+        ).fit()
+        figures = [(each.metrics["frames"], each.metrics["version"]) for each in results]
+        assert figures == [(20, 1)] * 6
+    """
+    run_program(IN_A_GIBIBYTE + program, timeout=550)

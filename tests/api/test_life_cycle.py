@@ -80,7 +80,8 @@ def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
 
 
 @pytest.mark.slow
-def test_a_thousand_channels_leave_nothing_behind(cluster):
+@pytest.mark.parametrize("count", [150, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_many_channels_leave_nothing_behind(cluster, count):
     def use_one(number):
         channel = ow.Channel()
         channel.send(frame())
@@ -98,9 +99,9 @@ def test_a_thousand_channels_leave_nothing_behind(cluster):
         processes = [psutil.Process(), keeper_of(first)]
     free, actors = ow.safe_capacity(), living_actors()
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(use_one, range(100)))
+        list(pool.map(use_one, range(50)))
         before = settle()
-        list(pool.map(use_one, range(900)))
+        list(pool.map(use_one, range(count - 50)))
     opened, *grown = settle() - before
     assert opened <= 4 and max(grown) < 12 * MiB
     assert living_actors() <= actors

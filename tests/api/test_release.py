@@ -155,10 +155,10 @@ def test_the_warning_as_an_error_loses_no_message(cluster):
 
 
 @pytest.mark.slow
-def test_a_million_changing_keys_leave_nothing_behind(channel):
+@pytest.mark.parametrize("count", [50_000, pytest.param(1_000_000, marks=pytest.mark.exhaustive)])
+def test_changing_keys_leave_nothing_behind(channel, count):
     process = psutil.Process()
     descriptors = process.num_handles if os.name == "nt" else process.num_fds
-    count = 50_000 if os.name == "nt" else 1_000_000
     for number in range(count):
         channel.send({f"agent {number}": number})
         assert channel.receive().value == {f"agent {number}": number}

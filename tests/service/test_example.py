@@ -40,7 +40,14 @@ def test_the_learner_recomputes_the_actors_recurrent_states_across_episode_ends(
 
 @pytest.mark.slow
 @pytest.mark.own_ray
-@pytest.mark.parametrize("options", ["--lstm", "--transport ray-central", "--transport ray-local"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--lstm",
+        "--transport ray-central",
+        pytest.param("--transport ray-local", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_short_run(options):
     printed = run_example(
         "impala.py", "--actors", 2, "--steps", 1024, *options.split(), needs=["torch"]

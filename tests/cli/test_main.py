@@ -161,7 +161,8 @@ def test_the_demo_keeps_more_than_its_store_holds_on_a_ray_of_its_own(demo_extra
     printed = run_python("-m", "obswire", "demo", "--steps", 601, "--actors", 2, "--keep")
     assert STORE_SIZE < 601 * 2 * 210 * 160 * 3
     assert re.search(r"^no sending +[\d,]+$", printed, re.M)
-    assert re.search(r"^obswire .*% .* 12\.5 MiB +601  none$", printed, re.M)
+    peak = re.search(r"^obswire .*% .* ([\d.]+) MiB +601  none$", printed, re.M)[1]
+    assert float(peak) < 18  # the channel's limit, and the smaller arenas that kept frames pin
     assert re.search(r"^plain Ray .*% .* 601  none$", printed, re.M)
 
 

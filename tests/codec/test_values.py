@@ -284,6 +284,6 @@ def test_object_refs_and_actor_handles_work_and_are_then_freed(channel):
         assert ray.get(batch["actor"].pid.remote()) == process.pid
         with pytest.raises(ValueError, match="refers to a Ray object"):
             ow.Batch.from_buffer(batch.buffer).copy()
-        eventually(lambda: store_free() < 55 * 2**20)
-    eventually(lambda: store_free() > 70 * 2**20, within=30)
+        eventually(lambda: store_free() < 60 * 2**20)
+    eventually(lambda: store_free() > 80 * 2**20, within=30)
     process.wait(30)

@@ -74,7 +74,7 @@ def targets(results):
     yield over("`receive_stacked` of steps", "stacked/step", "numpy loop", 4)
     yield over("`receive_stacked` of frames", "stacked/frame", "bare copies", 1 / 1.2)
     yield over("`to_torch`", "to_torch/step", "torch.from_numpy", 0.5)
-    yield scaling("`reserve()` of 1 kB", "reserve/1kB", "sending a step", "one_byte/step", 0.5)
+    yield over("`reserve()` of 1 kB", "reserve/1kB, no maxsize", "obswire, by `send`", 0.5)
     yield scaling("`reserve()` of 50 MB", "reserve/50MB", "1 kB", "reserve/1kB", 0.7)
     for table, where, atari in (("remote", "from another node", 2), ("link", "at 1 Gbit/s", 5)):
         for stream, goal in {"step": 30, "rollout": 0.95, "atari": atari}.items():

@@ -5,7 +5,7 @@ import functools
 import pytest
 from messages import blob, one_byte
 from peers.base import Pushing
-from peers.via_obswire import ChannelPipe
+from peers.via_obswire import OBSWIRE, ChannelPipe
 
 SIZES = {"1kB": 10**3, "100kB": 10**5, "1MB": 10**6, "10MB": 10**7, "50MB": 5 * 10**7}
 DEPTH = 2  # what the largest size leaves room for, so that nothing but the size differs
@@ -32,3 +32,10 @@ def test_reserve(harness, actors, size):
         run(1, lambda value: seen.append((read(value), value["obs"].nbytes)))
         assert seen == [(MARK, SIZES[size])]
         harness.time(f"reserve/{size}", PEER.name, lambda n: run(n, read))
+
+
+@pytest.mark.parametrize(("peer", "name"), [(PEER, "obswire"), (OBSWIRE, "obswire, by `send`")])
+def test_a_small_message_at_default_settings(harness, actors, peer, name):
+    read = one_byte()
+    with peer.stream(actors, functools.partial(blob, SIZES["1kB"]), None) as run:
+        harness.time("reserve/1kB, no maxsize", name, lambda n: run(n, read))

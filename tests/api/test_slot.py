@@ -151,3 +151,13 @@ def test_nothing_is_wrapped_or_cut_to_fit(channel, dtype, new, error):
     like = {"obs": np.zeros(2, dtype)}
     with pytest.raises(error, match=r"slot\['obs'\]"), channel.reserve(like) as slot:
         slot["obs"] = new
+
+
+def test_one_reservation_opens_once(channel):
+    reservation = channel.reserve({"reward": 0.0})
+    with reservation as slot:
+        slot["reward"] = 0.5
+        with pytest.raises(RuntimeError, match="`reserve` again"), reservation:
+            pass
+    assert channel.receive().value == {"reward": 0.5}
+    assert (channel.stats().sent, channel.stats().busy_bytes) == (1, 0)

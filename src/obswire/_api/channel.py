@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import operator
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
-from obswire._api.reservation import Reservation, measure_model
+from obswire._api.reservation import Reservation
 from obswire._api.slot import Slot
 from obswire._api.stacking import Group, Grouping, Stacks
 from obswire._api.stream import Stream
@@ -95,29 +96,14 @@ class Channel(Stream):
         if draft.size >= LONG_COPY or not self._outbox.offer(draft):
             await run_async(self._send(draft, deadline))
 
-    @contextlib.contextmanager
-    def reserve(self, like: Any, *, timeout: float | None = None) -> Iterator[Slot]:
-        """Yield a slot of shared memory, shaped as `like`, to write a message into directly.
+    def reserve(self, like: Any, *, timeout: float | None = None) -> AbstractContextManager[Slot]:
+        """For `with`: a slot of shared memory, shaped as `like`, to write a message into directly.
 
         It is sent when the block ends, and discarded if that raises. If a view of the slot is
         still alive then, a copy is sent instead, so that no later write can reach the receiver.
         Raises what `send` does.
         """
-        model, deadline = measure_model(like), Deadline(timeout)
-        reservation = Reservation.at_once(self._outbox, model) or run(
-            self._write(model, deadline, lambda p: Reservation.make(p, model, deadline))
-        )
-        try:
-            yield reservation.slot
-            if reservation.finish_at_once():
-                return
-            deadline = Deadline(timeout)
-            try:
-                run(reservation.finish(deadline, lambda copy: self._send(copy, deadline)))
-            except Expired:
-                raise self._full(model, deadline) from None
-        finally:
-            reservation.discard()
+        return Reservation(self, like, timeout)
 
     def _send(self, message: Message, deadline: Deadline) -> Steps[int]:
         return self._write(message, deadline, lambda port: port.send(message, deadline))
@@ -129,20 +115,20 @@ class Channel(Stream):
         try:
             return (yield from self._writing(work, deadline))
         except Expired:
-            raise self._full(message, deadline) from None
+            raise self._full(message.size, deadline) from None
 
-    def _full(self, message: Message, deadline: Deadline) -> Full:
+    def _full(self, size: int, deadline: Deadline) -> Full:
         capacity, state = self.capacity, ""
         with contextlib.suppress(Broken, Moved):
             arena, maxsize = self._outbox, self._settings.maxsize
             capacity, queued = arena.capacity, arena.queued
             state = f": {queued:,} messages ({format_size(arena.queued_bytes)}) are queued"
             state += f", and maxsize is {maxsize:,}" if maxsize else ""
-            is_small = capacity < self.capacity or message.size > arena.max_message_size
+            is_small = capacity < self.capacity or size > arena.max_message_size
             if is_small and not 0 < maxsize <= queued:
                 state += ", and the object store has no room for it to grow"
         return Full(
-            f"There was no room for {format_size(message.size)} within {deadline.timeout:g} s in "
+            f"There was no room for {format_size(size)} within {deadline.timeout:g} s in "
             f"this channel of {format_size(capacity)}{state}. Nothing was sent. Receive "
             'faster, allow a longer `timeout`, or use on_full="drop_oldest".'
         )

@@ -1,91 +1,93 @@
 """The life of a slot: getting its room, and sending or discarding it."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from obswire._api.slot import Slot
 from obswire._codec import native as codec
-from obswire._errors import Broken, TooLarge
+from obswire._errors import Broken
 from obswire._transport import native
 from obswire._transport.local import commit
-from obswire._transport.messages import Encoded, Message, bytes_of
-from obswire._transport.port import Port
+from obswire._transport.messages import Encoded, bytes_of
 from obswire._transport.sleeping import persist
-from obswire._transport.states import Moved, Outcome
-from obswire._transport.waiting import Deadline, Steps, run
+from obswire._transport.states import Moved
+from obswire._transport.waiting import Deadline, Expired, Steps, run
 
-
-def measure_model(like: Any) -> codec.Draft:
-    """`like`, measured so that each of its arrays gets room of its own."""
-    draft = codec.pack(like, merge_repeats=False)
-    if draft.pickled:
-        raise TypeError(
-            "`reserve` takes containers and records of plain numpy arrays, numbers and strings. "
-            "This value holds something else, which needs pickle: use `send`."
-        )
-    return draft
+if TYPE_CHECKING:
+    from obswire._api.channel import Channel
 
 
 class Reservation:
-    """The slot is the block itself if that may be kept, and otherwise private memory."""
+    """The context manager that `Channel.reserve` returns.
 
-    def __init__(self, block: native.Lease | None, model: codec.Draft) -> None:
-        self._block = block
-        self._memory = block if block and block.lendable else codec.private_buffer(model.size)
-        model.write(self._memory, False)
-        self.slot = Slot(self._memory)
+    The slot's memory is the channel's block itself if that may be kept, and is otherwise private.
+    """
 
-    @classmethod
-    def at_once(cls, arena: native.Arena, model: codec.Draft) -> Self | None:
-        """The common case of `make`: None if there is anything to wait for or to explain."""
-        if not arena.is_attached:
-            return None
-        block = native.Lease(arena)
-        try:
-            if block.acquire(model.size, 0, False, False) is Outcome.DONE:
-                return cls(block, model)
-        except (Broken, Moved, TooLarge):
-            pass
-        block.free()
-        return None
+    __slots__ = ("_block", "_channel", "_like", "_memory", "_slot", "_timeout")
 
-    @classmethod
-    def make(cls, port: Port, model: codec.Draft, deadline: Deadline) -> Steps[Self]:
-        return cls((yield from port.reserve(model, deadline)), model)
+    _block: native.Lease | None
+    _memory: codec.Buffer
 
-    def finish_at_once(self) -> bool:
-        """End the slot, and send it if that takes no copy and no wait. If not, use `finish`."""
-        self.slot._end(check=True)
+    def __init__(self, channel: "Channel", like: Any, timeout: float | None) -> None:
+        self._channel, self._like, self._timeout = channel, like, timeout
+
+    def __enter__(self) -> Slot:
+        if hasattr(self, "_slot"):
+            raise RuntimeError("This slot has been opened once already. Call `reserve` again.")
+        found = native.reserve(self._channel._outbox, self._like, self._timeout)
+        if isinstance(found, native.Lease):
+            self._block = self._memory = found
+        else:
+            self._block, self._memory = self._wait_for_room(found)
+        self._slot = Slot(self._memory)
+        return self._slot
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         block = self._block
-        if block is not self._memory or block.exports:
-            return False
         try:
-            return block.commit(0) is Outcome.DONE
-        except (Broken, Moved):
-            return False
-
-    def finish(self, deadline: Deadline, send: Callable[[Message], Steps[Any]]) -> Steps[None]:
-        """Send the slot. `send` is for when it has no block that may be queued."""
-        block, memory = self._block, self._memory
-        # The channel may have grown, or this node's outpost ended, while the slot was open.
-        with contextlib.suppress(Broken, Moved):
+            self._slot._end(check=kind is None)
+            if block is self._memory and kind is None and native.send_reserved(block):
+                block = None
+            elif kind is None:
+                run(self._send())
+        finally:
+            del self._block, self._memory
             if block is not None:
-                if block is not memory:
-                    block.fill(memory)
-                if not block.exports:
-                    yield from commit(block, deadline)
-                    return
-                yield from persist(block.keep, deadline)
-        yield from send(Encoded(bytes_of(memory)))
+                _give_up(block)
 
-    def discard(self) -> None:
-        """Give up the block, if it was not sent. Views of it may live on, like a batch's."""
-        self.slot._end(check=False)
-        block = self._block
-        del self._block, self._memory
-        if block is not None:
-            if block.exports:
-                with contextlib.suppress(Broken, Moved):
-                    run(persist(block.keep, Deadline(None)))
-            block.free()
+    def _wait_for_room(self, model: codec.Draft) -> tuple[native.Lease | None, codec.Buffer]:
+        if model.pickled:
+            raise TypeError(
+                "`reserve` takes containers and records of plain numpy arrays, numbers and "
+                "strings. This value holds something else, which needs pickle: use `send`."
+            )
+        deadline = Deadline(self._timeout)
+        block = run(self._channel._write(model, deadline, lambda to: to.reserve(model, deadline)))
+        memory = block if block and block.lendable else codec.private_buffer(model.size)
+        model.write(memory, False)
+        return block, memory
+
+    def _send(self) -> Steps[None]:
+        """Send the slot, when that takes a copy or a wait."""
+        block, memory, deadline = self._block, self._memory, Deadline(self._timeout)
+        try:
+            # The channel may have grown, or this node's outpost ended, while the slot was open.
+            with contextlib.suppress(Broken, Moved):
+                if block is not None:
+                    if block is not memory:
+                        block.fill(memory)
+                    if not block.exports:
+                        yield from commit(block, deadline)
+                        return
+                    yield from persist(block.keep, deadline)
+        except Expired:
+            raise self._channel._full(memory.size, deadline) from None
+        yield from self._channel._send(Encoded(bytes_of(memory)), deadline)
+
+
+def _give_up(block: native.Lease) -> None:
+    """Give back a block, unless it was sent. Views of it may live on, like a batch's."""
+    if block.exports:
+        with contextlib.suppress(Broken, Moved):
+            run(persist(block.keep, Deadline(None)))
+    block.free()

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from obswire._codec import native as codec
 from obswire._errors import Released, ShapeError
@@ -44,12 +45,17 @@ class Slot:
         _copy_in(self._open(), new, ())
 
     def __getitem__(self, key: Any) -> Any:
+        arrays = self._arrays
+        if type(arrays) is dict and type(part := arrays[key]) is np.ndarray:  # the common case
+            return part
         part = _child(self._open(), key)
         return part if node_class(part.__class__) is None else _child(self.value, key)
 
     def __setitem__(self, key: Any, new: Any) -> None:
         arrays = self._open()
-        if isinstance(arrays, np.ndarray) or is_tensor(arrays):
+        if type(arrays) is dict:
+            _copy_in(arrays[key], new, (key,))
+        elif isinstance(arrays, np.ndarray) or is_tensor(arrays):
             # Unless the key is a slice, this is a copy, which has to be written back.
             part = arrays[key] if is_tensor(arrays) else np.asarray(arrays[key])
             _copy_in(part, new, (key,))
@@ -74,6 +80,7 @@ class Slot:
 
 
 _ENDED: Any = object()
+_EXACT_DTYPES: dict[type, np.dtype[Any]] = {float: np.dtype(float), bool: np.dtype(bool)}
 
 
 class _CopiesIn:
@@ -141,7 +148,9 @@ def _child(container: Any, key: Any) -> Any:
 def _copy_in(target: Any, new: Any, path: KeyPath) -> None:
     if new is target:
         return
-    if isinstance(target, np.ndarray) or is_tensor(target):
+    if type(target) is np.ndarray and _needs_no_check(target, new):
+        target[...] = new
+    elif isinstance(target, np.ndarray) or is_tensor(target):
         _write(target, new, path)
     elif (node := node_of(target)) is not None:
         if (news := node.parts(new)) is None:
@@ -153,6 +162,12 @@ def _copy_in(target: Any, new: Any, path: KeyPath) -> None:
             f"{format_path(path, 'slot')} is {describe(target)}, which was fixed when the slot was "
             "reserved. Only arrays and numbers can be written; give the rest to `reserve`."
         )
+
+
+def _needs_no_check(target: NDArray[Any], new: Any) -> bool:
+    if type(new) is np.ndarray:
+        return new.dtype is target.dtype and new.shape == target.shape
+    return _EXACT_DTYPES.get(type(new)) is target.dtype
 
 
 def _write(target: Any, new: Any, path: KeyPath) -> None:

@@ -115,9 +115,8 @@ cdef class Arena:
 
     # ---- The common case, start to finish ----
 
-    cdef bint fill(self, ow_claim* claim, Draft draft, const char* data,
-                   uint64_t patience) except -1:
-        """Get a block, and write `draft` to it, or else the bytes at `data`."""
+    cdef bint acquire(self, ow_claim* claim, uint64_t patience) except -1:
+        """Get a block. After False, the claim may still be a place in the line of senders."""
         if not self.is_usable() or claim.size > self.region.max_message:
             return False
         cdef ow_wait wait
@@ -126,11 +125,30 @@ cdef class Arena:
         while (status := ow_acquire(&self.region, claim, &wait)) != OW_OK:
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return False
+        return True
+
+    cdef bint fill(self, ow_claim* claim, Draft draft, const char* data,
+                   uint64_t patience) except -1:
+        """Get a block, and write `draft` to it, or else the bytes at `data`."""
+        if not self.acquire(claim, patience):
+            return False
         if draft is None:
             copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
         else:
             draft.write_to(self.base + claim.offset, claim.backlog, True)
         return self.is_usable()
+
+    cdef bint commit(self, ow_claim* claim) except -1:
+        """Queue a block that has been written."""
+        if not self.is_usable():
+            return False
+        cdef ow_wait wait
+        cdef ow_status status
+        cdef uint64_t deadline = 0
+        while (status := ow_commit(&self.region, claim, &wait)) != OW_OK:
+            if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
+                return False
+        return True
 
     cdef void end_claim(self, ow_claim* claim) noexcept:
         """End a call, and give back its block unless that was handed over."""
@@ -141,17 +159,9 @@ cdef class Arena:
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1:
         """Queue `draft`, or else the bytes at `data`. False leaves no trace."""
-        cdef ow_wait wait
-        cdef ow_status status
-        cdef uint64_t deadline = 0
         self.calls += 1
         try:
-            if not self.fill(claim, draft, data, patience):
-                return False
-            while (status := ow_commit(&self.region, claim, &wait)) != OW_OK:
-                if not self.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
-                    return False
-            return True
+            return self.fill(claim, draft, data, patience) and self.commit(claim)
         finally:
             self.end_claim(claim)
 

@@ -33,6 +33,8 @@ cdef class Arena:
     cdef void sleep(self, ow_wait* wait, uint64_t nanoseconds) noexcept
     cdef bint sleep_briefly(self, ow_status status, ow_wait* wait, uint64_t patience,
                             uint64_t* deadline) except -1
+    cdef bint acquire(self, ow_claim* claim, uint64_t patience) except -1
+    cdef bint commit(self, ow_claim* claim) except -1
     cdef bint fill(self, ow_claim* claim, Draft draft, const char* data,
                    uint64_t patience) except -1
     cdef void end_claim(self, ow_claim* claim) noexcept

@@ -40,6 +40,15 @@ def test_a_task_finds_a_channel_and_a_latest_by_name(cluster):
     ow.Channel(name="rollouts").destroy()
 
 
+def test_a_name_is_free_again_once_the_last_handle_has_gone(cluster):
+    def trial(number):
+        channel = ow.Channel(name="each trial's")
+        channel.send(number)
+        return channel.receive().copy()
+
+    assert [trial(number) for number in range(3)] == [0, 1, 2]
+
+
 @pytest.mark.parametrize(("name", "error"), [("", ValueError), (1, TypeError)])
 def test_a_bad_name_is_refused(cluster, name, error):
     for use in (lambda: ow.Channel(name=name), lambda: ow.Channel.named(name)):

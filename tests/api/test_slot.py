@@ -1,5 +1,7 @@
 """`reserve`: writing a message in place."""
 
+import collections
+
 import numpy as np
 import pytest
 from samples import assert_same, frame, step
@@ -161,3 +163,14 @@ def test_one_reservation_opens_once(channel):
             pass
     assert channel.receive().value == {"reward": 0.5}
     assert (channel.stats().sent, channel.stats().busy_bytes) == (1, 0)
+
+
+def test_fields_work_as_attributes_and_a_wrong_one_is_refused(channel):
+    step = collections.namedtuple("Step", "obs reward")
+    with channel.reserve(step(np.zeros(3), 0.0)) as slot:
+        slot.obs = np.ones(3)
+        slot.obs[0] = 5
+        slot.reward = 4.0
+        with pytest.raises(AttributeError, match="no field 'rewards'"):
+            slot.rewards = 4.0
+    np.testing.assert_equal(tuple(channel.receive().value), ([5, 1, 1], 4.0))

@@ -221,6 +221,7 @@ def rows_of(columns, count):
 
 @settings(max_examples=200)
 @given(makers, st.integers(1, 4))
+@pytest.mark.filterwarnings("ignore:.*is a list of arrays")
 def test_each_row_is_what_indexing_gives(make, count):
     chance = np.random.default_rng(0)
     columns = ow.stack([make(chance) for _ in range(count)])

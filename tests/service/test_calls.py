@@ -12,6 +12,7 @@ import ray
 from support import MiB, eventually
 
 import obswire as ow
+from obswire._transport import office
 from service.tags import (
     assert_nothing_is_left,
     check,
@@ -89,6 +90,28 @@ def test_a_wrong_reply_names_the_key_and_can_be_retried(service):
         group.reply(replies_to(group.value))
     for tag, call in enumerate(calls):
         check(call.result(), tag)
+
+
+@pytest.mark.parametrize("capacity", [None, "64KiB"])
+def test_no_row_is_sent_if_a_later_one_is_too_large(cluster, capacity):
+    with ow.Service(capacity) as service:
+        calls = submit_all(service, range(2))
+        group = next_group(service)
+        with pytest.raises(ow.TooLarge):
+            group.reply([b"early", bytes(30 * MiB)])
+        group.reply(["a", "b"])
+        assert [call.result() for call in calls] == ["a", "b"]
+
+
+def test_a_list_of_arrays_that_could_be_one_for_each_caller_is_pointed_out(service):
+    calls = submit_all(service, np.arange(6).reshape(3, 2))
+    group = next_group(service)
+    with pytest.raises(ow.ShapeError, match=r"ow\.stack"):
+        group.reply(list(group.value))
+    with pytest.warns(UserWarning, match=r"ow\.stack") as caught:
+        group.reply([group.value] * 3)
+    assert caught[0].filename == __file__
+    np.testing.assert_equal(calls[1].result(), [[2, 3]] * 3)
 
 
 @pytest.mark.parametrize("extra", [0, "text"], ids=["compiled", "general"])
@@ -178,6 +201,21 @@ def test_a_loop_that_passes_over_a_group_drops_it_without_waiting_for_the_next(
     serving.result()
 
 
+def test_a_group_that_a_traceback_keeps_is_reported(service, threads, monkeypatch, caplog):
+    def serve_one_and_raise():
+        for group in service.requests(1):
+            group.reply(1 / group.value if group.value[0] else 1 / 0)
+
+    monkeypatch.setattr(office, "REMIND_AFTER", 0.1)
+    serving = threads.submit(serve_one_and_raise)
+    assert service.call(2) == 0.5
+    time.sleep(1)
+    assert "has not answered" not in caplog.text
+    _waiting = service.submit(0)
+    assert isinstance(serving.exception(), ZeroDivisionError)
+    eventually(lambda: "has not answered" in caplog.text)
+
+
 def test_groups_that_a_loop_keeps_can_be_answered_later(service):
     calls, kept = submit_all(service, range(3)), []
     service.close()
@@ -242,7 +280,7 @@ def test_async_calls_and_cancellation(service):
 
 
 def test_the_wait_ends_when_every_known_caller_waits_and_not_before(service, threads):
-    taking = threads.submit(next_group, service, 64, None)
+    taking = threads.submit(next_group, service, 64, 3600)
     calls = [service.submit(0)]
     time.sleep(0.1)
     calls.append(service.submit(1))
@@ -252,9 +290,19 @@ def test_the_wait_ends_when_every_known_caller_waits_and_not_before(service, thr
     assert (waiting.result(), calls[1].result()) == (0, 1)
 
     calls = submit_all(service, range(2))
-    assert len(next_group(service, 2, wait=None)) == 2
+    assert len(next_group(service, 2, wait=3600)) == 2
     calls = submit_all(service, range(2))
     assert len(next_group(service, 3, wait=0.01)) == 2
+
+
+def test_a_caller_that_has_stopped_calling_is_not_waited_for(service, threads):
+    both = [threads.submit(service.call, number) for number in range(2)]
+    eventually(lambda: service.stats().queued == 2)
+    next_group(service).reply([0, 0])
+    assert [call.result() for call in both] == [0, 0]
+    alone = threads.submit(service.call, 2)
+    threads.submit(next_group, service, 2, None).result(timeout=30).reply([7])
+    assert alone.result() == 7
 
 
 def test_calls_in_every_stage_survive_growth(service):
@@ -305,11 +353,15 @@ def test_a_fixed_capacity_is_a_bound_that_uncollected_replies_do_not_fill(cluste
 
 def test_closing_ends_the_calls_that_no_server_answers(service):
     taken, queued = submit_all(service, range(2))
-    _group = next_group(service, 1)
+    group = next_group(service, 1)
     service.close()
     for refused in (lambda: service.call(0), queued.result, taken.result):
         with pytest.raises(ow.Closed):
             refused()
+    group.reply([0])
+    assert serve(service) == []
+    with pytest.raises(ow.Closed):
+        taken.result()
 
 
 def test_destroying_wakes_callers_and_servers(service, threads):

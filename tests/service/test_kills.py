@@ -67,7 +67,7 @@ def service(cluster, threads):
         yield opened
         assert_nothing_is_left(opened)
         calling = threads.submit(opened.call, request(99))
-        group = next_group(opened, wait=None)  # this would wait for ever for a dead caller
+        group = next_group(opened, wait=3600)  # a dead caller must not be waited for
         group.reply(replies_to(group.value))
         check(calling.result(), 99)
         assert_every_byte_is_free(opened)

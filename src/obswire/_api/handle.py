@@ -66,7 +66,8 @@ class Handle:
         if opened is None:
             raise ValueError(
                 f"The name {name!r} is taken in the Ray namespace {namespace!r}. Choose another, "
-                f"or use `{type(self).__name__}.named({name!r})` to reach the one that has it."
+                f"or use `{type(self).__name__}.named({name!r})` to reach the one that has it, and "
+                "`destroy()` that to free the name."
             )
         self.__setstate__((*opened, None))
         self._is_creator = True

@@ -58,15 +58,14 @@ class Requests:
 
         Raises:
             ShapeError: A leaf has not one row for each call. Nothing was sent, so try again.
-            TooLarge: A row is too large for the service's capacity, or for the object store.
+            TooLarge: A row is too large for the capacity or the object store. Nothing was sent.
             Broken: The service is gone.
         """
         group = self._unanswered()
         rows = Unstacker(columns, self._length)
         if not group.reply(rows):
-            for index in range(self._length):
-                self._service._check_size(rows.row(index).size)
-            run(self._desk.answer(group, map(rows.row, range(self._length)), failed=False))
+            self._service._check_size(rows.largest())
+            run(self._desk.answer(group, rows, failed=False))
         self._group = None
 
     def fail(self, error: BaseException) -> None:
@@ -137,6 +136,7 @@ class RequestGroups:
     def _hand_out(self, desk: Desk, group: Any, value: Any) -> Requests:
         requests = Requests(self._service, desk, group, value)
         self._last = weakref.ref(requests)
+        self._service._office.newest_group = weakref.ref(group)
         return requests
 
     def _take(self, empty_or_taken: native.Group) -> Steps[Requests]:

@@ -18,6 +18,8 @@ from obswire._transport.states import Ending, Fate, Pattern
 from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
 
+_ABSENCE = 1.0  # seconds; the same as ABSENCE in ext/queue/serve.c
+_DESERTED = "The service was closed, and no server has answered this call."
 _NO_REPLY = {
     Ending.DROPPED: "The server let go of this call's group without `reply` or `fail`.",
     Ending.ORPHANED: "The server that took this call died before it replied.",
@@ -115,12 +117,13 @@ class Service(Stream):
 
         Args:
             wait: Seconds to wait for more calls, once there is one. The wait ends early when every
-                known caller is waiting for a reply. None sets no limit.
+                known caller is waiting for a reply. None is a second, after which a caller that
+                has stopped calling is no longer known.
 
         Raises:
             Broken: The service is gone, or a task given to `close_after` failed.
         """
-        grouping = Grouping.checked(n, wait, 0, None)
+        grouping = Grouping.checked(n, _ABSENCE if wait is None else wait, 0, None)
         return RequestGroups(self, min(grouping.limit, 2**31), grouping.wait)
 
     def _call(self, ticket: Any, unplaced: Draft | None, deadline: Deadline) -> Steps[Any]:
@@ -156,31 +159,42 @@ class Service(Stream):
                 "whether a server is taking calls in `service.stats()`."
             ) from None
         except Closed:
-            raise Closed("The service was closed, and no server has answered this call.") from None
+            raise Closed(_DESERTED) from None
 
 
 class Call:
     """A call that `Service.submit` has made. Dropping this handle withdraws the call."""
 
-    __slots__ = ("_desk", "_reply", "_service", "_ticket", "_values")
+    __slots__ = ("_desk", "_is_deserted", "_reply", "_service", "_ticket", "_values")
 
     def __init__(self, service: Service, desk: Desk, ticket: Any) -> None:
         self._service, self._desk, self._ticket = service, desk, ticket
         self._reply: Reply | None = None
         self._values: list[Any] = []  # the decoded reply, once there is one
+        self._is_deserted = False
 
     def result(self, timeout: float | None = None) -> Any:
         """The reply. It raises what `call` does, but after a timeout it may be asked again."""
         ticket = self._ticket
         if self._values:
             return self._values[0]
+        if self._is_deserted:
+            raise Closed(_DESERTED)
         if type(ticket) is native.Ticket and ticket.wait(timeout) and ticket.reply is not None:
             self._values.append(decode(ticket.reply))
         else:
             if self._reply is None:
-                self._reply = run(self._service._reply_to(self._desk, ticket, Deadline(timeout)))
+                self._reply = self._wait(Deadline(timeout))
             self._values.append(_value_of(self._reply))
         return self._values[0]
+
+    def _wait(self, deadline: Deadline) -> Reply:
+        try:
+            return run(self._service._reply_to(self._desk, self._ticket, deadline))
+        except Closed:
+            self._is_deserted = True
+            self._ticket.hang_up()
+            raise
 
     def __reduce__(self) -> Any:
         raise TypeError("A submitted call stays in its process. Send its `result()` instead.")

@@ -18,7 +18,8 @@ class Slot:
 
     Assigning to an item, at any depth, copies in. The new value may broadcast, and floats may be
     rounded, but nothing else is changed to fit. A number in the model is a 0-d array here, and
-    arrives as a number again. Fields of a namedtuple or dataclass work by name and by position.
+    arrives as a number again. Fields of a namedtuple or dataclass work as items, by name or
+    by position, and as attributes.
 
     Example:
         >>> with channel.reserve({"obs": np.zeros(3), "reward": 0.0}) as slot:
@@ -28,21 +29,34 @@ class Slot:
 
     __module__ = "obswire"
 
+    _arrays: Any
+    _shown: Any  # the same arrays, in containers whose items cannot be rebound
+
     def __init__(self, message: codec.Buffer) -> None:
-        self._arrays = codec.decode_slot(message)
-        self._shown = None
-        """The same arrays, in containers whose items cannot be rebound."""
+        vars(self).update(_arrays=codec.decode_slot(message), _shown=None)
 
     @property
     def value(self) -> Any:
         """The whole value, shaped as its model."""
         if self._shown is None:
-            self._shown = _show(self._open(), ())
+            vars(self)["_shown"] = _show(self._open(), ())
         return self._shown
 
-    @value.setter
-    def value(self, new: Any) -> None:
-        _copy_in(self._open(), new, ())
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[self._field(name)]
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        if name == "value":
+            _copy_in(self._open(), new, ())
+        else:
+            self[self._field(name)] = new
+
+    def _field(self, name: str) -> str:
+        if (node := node_of(self._open())) is None or node.index(name) is None:
+            raise AttributeError(f"This slot is {describe(self._open())}, with no field {name!r}.")
+        return name
 
     def __getitem__(self, key: Any) -> Any:
         arrays = self._arrays
@@ -71,7 +85,7 @@ class Slot:
     def _end(self, *, check: bool) -> None:
         """Drop the views, after checking that no item was added to their containers or removed."""
         arrays, shown = self._arrays, self._shown
-        self._arrays, self._shown = _ENDED, None
+        vars(self).update(_arrays=_ENDED, _shown=None)
         if check and shown is not None:
             _copy_in(arrays, shown, ())
 

@@ -18,6 +18,7 @@ from obswire._values.arrays import (
 from obswire._values.dtypes import NUMBERS, fits
 from obswire._values.lists import is_plainly_column
 from obswire._values.tree import Form, KeyPath, Node, format_path, map_leaves, node_of
+from obswire._warnings import warn_caller
 
 Recipe: TypeAlias = "int | tuple[Node, tuple[Any, ...] | None, list[Recipe]] | None"
 """How to make a value from columns: the number of a column, None for None, or a container.
@@ -159,11 +160,18 @@ def split_rows(columns: Any, rows: int, path: KeyPath = ()) -> list[Any]:
     is_list = isinstance(columns, list) and bool(columns) and is_plainly_column(columns, path)
     if node is not None and not is_list:
         parts = [split_rows(child, rows, (*path, key)) for key, child in node.pairs(columns)]
+        if isinstance(columns, list) and len(columns) == rows:
+            warn_caller(
+                f"{format_path(path)} is a list of arrays that could have an entry for each "
+                "request, but was read as a container of columns, like a state [h, c]. Make it a "
+                "tuple if that is right, or else join its entries with `ow.stack`."
+            )
         return [node.build([part[row] for part in parts]) for row in range(rows)]
     if (len(columns) if is_list else count_rows(columns)) != rows:
         raise ShapeError(
             f"{format_path(path)} is {describe(columns)}, but {rows} rows are needed: give every "
-            "leaf a first axis with one row for each request"
+            "leaf a first axis with one row for each request. `ow.stack` does that for a list of "
+            "replies"
         )
     columns = unwrap(columns)
     # Pickle would store all of a tensor's memory for each row, unless the row has its own.

@@ -244,4 +244,5 @@ cdef class Unstacker:
     cdef list drafts
     cdef Py_ssize_t rows
 
+    cpdef uint64_t largest(self)
     cpdef Draft row(self, Py_ssize_t index)

@@ -80,8 +80,10 @@ cdef int add_list(Draft draft, list items, int depth) except -1:
             raise changed_meanwhile()
         item = <object>PyList_GetItem(items, index)
         add(draft, item, depth + 1)
-    # A list without arrays, or a list of infos, may be a column itself. The general path decides.
-    if draft.rows and length and (draft.table.size == table_size or isinstance(item, dict)):
+    # A list may be a column itself, if it has an entry for each row, no arrays, or infos. The
+    # general path decides.
+    if draft.rows and length and (length == draft.rows or draft.table.size == table_size
+                                  or isinstance(item, dict)):
         draft.is_stuck = True
     return 0
 

@@ -32,6 +32,18 @@ cdef class Unstacker:
         if self.draft is not None and reference_count(<PyObject*>self.draft) == 1:
             recycle(self.draft)
 
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, Py_ssize_t index):
+        return self.row(index)
+
+    cpdef uint64_t largest(self):
+        """The size of the largest row's message."""
+        if self.draft is not None:
+            return self.draft.size
+        return max([draft.size for draft in self.drafts], default=0)
+
     cpdef Draft row(self, Py_ssize_t index):
         """The message for one row. It must be written before another row is asked for."""
         if not 0 <= index < self.rows:

@@ -57,7 +57,7 @@ class Keeper:
         found = await self.address_of(settings.id)
         if settings.name is not None:
             key = names.key(namespace, settings.name)
-            if not await in_thread(names.claim, key, names.Holder(self._name, settings.id)):
+            if not await in_thread(names.claim_soon, key, names.Holder(self._name, settings.id)):
                 await self._end(settings.id)
                 return None
             self._names[settings.id] = key

@@ -1,12 +1,16 @@
 """The registry of the names that users give to channels."""
 
 import json
+import time
 from typing import NamedTuple
 
 import ray
 
 from obswire._keepers import pool
 from obswire._ray import kv
+
+# Seconds in which a keeper notices that a channel's last handle has gone, and ends the channel.
+_ENDING = 1.5
 
 
 class Holder(NamedTuple):
@@ -23,6 +27,14 @@ def key(namespace: str, name: str) -> bytes:
 def holder_of(key: bytes) -> Holder | None:
     entry = kv.get(key)
     return None if entry is None else Holder(*json.loads(entry))
+
+
+def claim_soon(key: bytes, claimant: Holder) -> bool:
+    """`claim`, allowing for a holder that has just lost its last handle."""
+    deadline = time.monotonic() + _ENDING
+    while not (is_claimed := claim(key, claimant)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return is_claimed
 
 
 def claim(key: bytes, claimant: Holder) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -29,6 +29,14 @@ class Reply:
     message: Received | None
 
 
+class Replies(Protocol):
+    """A message for each call of a group. Each must be used before another is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Message: ...
+
+
 class Desk(Protocol):
     """What a process can do with a service. Each kind has its own tickets and groups.
 
@@ -50,8 +58,8 @@ class Desk(Protocol):
     def keep_only(self, group: Any, indices: list[int]) -> Steps[None]:
         """Return the group's other calls to the queue."""
 
-    def answer(self, group: Any, replies: Iterable[Message], *, failed: bool) -> Steps[None]:
-        """Give the group's calls their replies, in order, passing over those that have one."""
+    def answer(self, group: Any, replies: Replies, *, failed: bool) -> Steps[None]:
+        """Give the group's calls their replies, passing over those that have one."""
 
     @property
     def is_tidy(self) -> bool:
@@ -165,11 +173,10 @@ class LocalDesk(LocalPort):
         group.keep_only(indices)
         yield from ()
 
-    def answer(
-        self, group: native.Group, replies: Iterable[Message], *, failed: bool
-    ) -> Steps[None]:
-        for index, reply in enumerate(replies):
-            yield from self.answer_one(group, index, reply, failed)
+    def answer(self, group: native.Group, replies: Replies, *, failed: bool) -> Steps[None]:
+        # The largest goes first, so that if any is too large, none has been sent.
+        for index in sorted(range(len(replies)), key=lambda index: -replies[index].size):
+            yield from self.answer_one(group, index, replies[index], failed)
 
     def answer_one(
         self, group: native.Group, index: int, reply: Message, failed: bool

@@ -104,6 +104,7 @@ cdef class Group:
     cdef uint64_t deadline  # for more calls than the first, or 0 while there is none
     cdef readonly object value
     cdef readonly list messages  # copies of the requests and their tokens, if they were not stacked
+    cdef object __weakref__
 
     cdef int make_room(self, uint32_t count) except -1
     cdef ow_status attempt(self, ow_wait* wait) except *

@@ -171,6 +171,8 @@ cdef class Group:
         """The common case of answering each open call. False if some call takes anything more."""
         cdef Arena arena = self.arena
         cdef uint32_t index, bells = 0
+        if rows.largest() > arena.region.max_message:
+            return False
         arena.calls += 1
         try:
             for index in range(self.count):
@@ -186,7 +188,7 @@ cdef class Group:
 
     cdef bint answer_draft(self, ow_call* call, Draft draft, uint32_t* bells) except -1:
         cdef Arena arena = self.arena
-        if not arena.is_usable() or draft.handles or draft.size > arena.region.max_message:
+        if not arena.is_usable() or draft.handles:
             return False
         cdef ow_wait wait
         cdef ow_status status

@@ -5,7 +5,6 @@ Such a *visitor* holds a tether, from which the keeper learns when it has died.
 
 import contextlib
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,7 +14,7 @@ from obswire._ray.tether import Tether
 from obswire._transport import native
 from obswire._transport.calls import ANSWER_GRACE, KeeperClient, Request, repeatable
 from obswire._transport.compression import Compressor
-from obswire._transport.desk import Reply
+from obswire._transport.desk import Replies, Reply
 from obswire._transport.messages import Encoded, Message, Received
 from obswire._transport.states import Ending
 from obswire._transport.waiting import Copy, Deadline, Steps
@@ -175,8 +174,8 @@ class VisitorDesk:
             group.requests = [group.requests[index] for index in indices]
             yield from self._home.ask(VisitorCalls.keep_only, group.key, indices).answer()
 
-    def answer(self, group: Stub, replies: Iterable[Message], *, failed: bool) -> Steps[None]:
-        encoded = [self._compressor.shrink(Encoded.of(reply)) for reply in replies]
+    def answer(self, group: Stub, replies: Replies, *, failed: bool) -> Steps[None]:
+        encoded = [self._compressor.shrink(Encoded.of(replies[i])) for i in range(len(replies))]
         yield from self._home.ask(VisitorCalls.answer, group.key, encoded, failed).answer()
         group.is_open = False
 

@@ -238,7 +238,7 @@ class TestRefusals:
             ({"id": 9, "ob": 1, "reward": 1}, ow.ShapeError, r"lacks the keys \['obs'\] and has"),
             ((9, 1, 1), ow.ShapeError, "is a tuple of length 3, but the first step has a dict"),
             (step(9, reward=object()), TypeError, r"\['reward'\] is an object that is not plain"),
-            (step(2**70), TypeError, r"\['id'\] is an int that is not plain"),
+            (step(2**70), TypeError, r"\['id'\] needs over 64 bits"),
             (step(9, obs=np.ma.zeros((2, 3), "f4")), TypeError, r"\['obs'\] is an array"),
         ],
     )

@@ -116,7 +116,7 @@ class Model:
         if self.rounds_rewards and step["reward"] is not None:
             step = step | {"reward": np.float32(step["reward"])}
         self.steps[self.added] = step
-        self.priorities[self.added] = 1 if self.highest is None else self.highest
+        self.priorities[self.added] = self.highest or 1
         if priority is not None:
             self.update(self.added, priority)
         self.added += 1

@@ -61,6 +61,19 @@ def test_the_default_priority_is_the_highest_given_so_far():
     assert weights(replay) == {0: 1 / 4, 1: 1 / 8, 2: 1, 3: 1 / 16}
 
 
+def test_the_default_priority_is_never_0():
+    replay = prioritized([0])
+    replay.append(1)
+    assert set(replay.sample(20)) == {1}
+
+
+def test_priorities_may_be_a_list_of_losses():
+    torch = pytest.importorskip("torch")
+    replay = prioritized([1, 1])
+    replay.update_priorities([0, 1], list(torch.tensor([1.0, 2.0], requires_grad=True) * 2))
+    assert weights(replay) == {0: 1, 1: 1 / 2}
+
+
 def test_the_id_of_a_step_that_has_left_is_ignored():
     replay = prioritized([1, 1])
     replay.extend(np.array([2, 3, 4]))

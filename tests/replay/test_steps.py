@@ -169,3 +169,13 @@ class TestDtypes:
         with warnings.catch_warnings(action="error"):
             replay.extend({"obs": np.zeros(20), "reward": r} for r in (False, 1, 0.5))
         assert column(replay, "reward").tolist() == [0, 1, 0.5]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_columns_that_list_an_array_for_each_step_are_pointed_out(kind):
+    frames = kind(np.zeros((3, 4)))
+    with pytest.warns(UserWarning, match="make 4 steps. If the columns list 3 steps") as caught:
+        ow.ReplayBuffer(steps=9).extend({"obs": frames, "next_obs": frames})
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        ow.ReplayBuffer(steps=9).extend({"state": frames, "reward": np.zeros(4)})

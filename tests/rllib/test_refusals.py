@@ -39,6 +39,11 @@ def test_a_setting_is_refused(name):
         accelerate(SETTINGS[name](dqn()))
 
 
+def test_an_empty_range_of_n_step_is_refused(build):
+    with pytest.raises(ValueError, match=r"n_step=\(3, 3\) is an empty range"):
+        build(accelerate(dqn().training(n_step=(3, 3))))
+
+
 @pytest.mark.parametrize("name", ["multi-agent", "learner_connector"])
 def test_a_setting_made_afterwards_is_refused_by_build(build, name):
     with pytest.raises(ValueError, match=f"does not cover.*{name}"):

@@ -105,7 +105,7 @@ class ReplayBuffer:
         """Copy in one step, or a `Batch` that holds one. After an error, nothing has changed.
 
         A part that is None, where other steps have data, is stored as zeros. The default
-        `priority` is the highest given so far, or 1 before any.
+        `priority` is the highest given so far, or 1 before any above 0.
 
         Example:
             >>> replay.append({"obs": obs, "action": 1, "reward": 0.5}, priority=2.0)

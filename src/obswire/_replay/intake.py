@@ -3,7 +3,7 @@
 Everything that can be wrong with the steps is found before anything changes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from obswire._values.arrays import as_array, has_rows, is_array
 from obswire._values.combine import stack
 from obswire._values.dtypes import may_lose
 from obswire._values.lent import Lent
-from obswire._values.tree import format_path, leaves, map_leaves, node_class
+from obswire._values.tree import children, format_path, leaves, map_leaves, node_class
 from obswire._warnings import warn_caller
 
 _COSTLY_SHARE = 1.25
@@ -67,6 +67,8 @@ def adapt(
                 check_exact(arrays[field.path], field, stored, name)
     _check_order(table, layout, rows)
     if table is None:
+        if batched:
+            _warn_if_transposed(values["steps"], count)
         return tables.create(layout, layout.room(), generator)
     return _change_layout(table, layout)
 
@@ -84,7 +86,7 @@ def _lists_steps(table: Table | None, items: list[Any]) -> bool:
         return True
     if table is not None:
         return not _is_nested_like(table.layout.nest, items)
-    if all(map(has_rows, items)) and len({as_array(item).shape for item in items}) == 1:
+    if _are_alike(items):
         warn_caller(
             f"extend is reading this list as {len(items):,} columns, which make {len(items[0]):,} "
             f"steps. If it lists {len(items):,} steps, pass np.stack(steps). If it does list "
@@ -93,11 +95,28 @@ def _lists_steps(table: Table | None, items: list[Any]) -> bool:
     return all(node_class(item.__class__) is not None for item in items)
 
 
+def _are_alike(entries: Sequence[Any]) -> bool:
+    return all(map(has_rows, entries)) and len({as_array(entry).shape for entry in entries}) == 1
+
+
+def _warn_if_transposed(steps: Any, count: int) -> None:
+    """Columns that are each a list of arrays most likely have an entry for each step."""
+    columns = [column for _, column in children(steps) or ()]
+    if not all(type(column) in (list, tuple) and _are_alike(column) for column in columns):
+        return
+    if len(lengths := set(map(len, columns))) == 1 and (length := lengths.pop()) > 1:
+        warn_caller(
+            f"extend is reading each column as a container of {length:,} arrays, which make "
+            f"{count:,} steps. If the columns list {length:,} steps, stack each of them, or pass "
+            "the list of steps."
+        )
+
+
 def _is_nested_like(nest: Nest, value: Any) -> bool:
     if value is None or nest.node is None:
         return node_class(value.__class__) is None
-    children = nest.node.parts(value)
-    return children is not None and all(map(_is_nested_like, nest.parts, children))
+    parts = nest.node.parts(value)
+    return parts is not None and all(map(_is_nested_like, nest.parts, parts))
 
 
 def without_holes(steps: Any, options: Options) -> Any:

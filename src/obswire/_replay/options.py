@@ -94,6 +94,8 @@ def checked_ids(given: Any) -> NDArray[np.int64]:
 
 def _numbers(given: Any, name: str, kinds: str, wanted: str) -> NDArray[Any]:
     array = as_array(given) if type(given) is not np.ndarray and is_tensor(given) else given
+    if isinstance(given, list | tuple) and any(map(is_tensor, given[:1])):
+        array = [as_array(entry) for entry in given]
     array = np.asarray(array)
     if array.dtype.kind not in kinds and array.size:
         raise TypeError(f"{name} is {describe(given)} with dtype {array.dtype}: give {wanted}")

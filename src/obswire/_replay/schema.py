@@ -41,6 +41,8 @@ def read_rows(nest: Nest, value: Any, name: str, *, batched: bool) -> Rows:
     rows = {}
     for path, leaf in _walk(nest, value, name, ()):
         array = _plain_array(leaf)
+        if array is None and isinstance(leaf, int):
+            raise TypeError(f"{format_path(path, name)} needs over 64 bits: give it as a string")
         if array is None:
             raise TypeError(
                 f"{format_path(path, name)} is {describe(leaf)} that is not plain data of a fixed "

@@ -27,6 +27,8 @@ class Windows:
         n_step = config.n_step
         # RLlib takes a pair as a range, without its end, from which each row gets its own length.
         self._lengths = range(*n_step) if isinstance(n_step, tuple | list) else [n_step]
+        if not self._lengths:
+            raise ValueError(f"n_step={n_step} is an empty range: a pair leaves out its end.")
         self._rows = config.total_train_batch_size
         self._gamma = config.gamma
         self._beta = beta

@@ -125,11 +125,11 @@ cdef class Prioritized(Selector):
     ) noexcept:
         """Follow a write of `count` steps, in which `evicted` left from position `start` on.
 
-        Without `priorities`, the new steps get the highest one so far.
+        Without `priorities`, the new steps get the highest one so far, or 1 if none was above 0.
         """
         cdef Ring ring = self.ring
         cdef double* masses = self.tree.sums[0]
-        cdef double default = 1 if priorities or self.highest < 0 else self.mass_of(self.highest)
+        cdef double default = 1 if priorities or self.highest <= 0 else self.mass_of(self.highest)
         cdef Py_ssize_t i, first = ring.length - count
         for i in range(evicted):
             masses[(start + i) % ring.capacity] = 0

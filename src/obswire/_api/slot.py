@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._codec import native as codec
 from obswire._errors import Released, ShapeError
+from obswire._transport import native
 from obswire._values.arrays import as_array, as_tensor, describe, dtype_of, is_masked, is_tensor
 from obswire._values.dtypes import fits, list_as_array
 from obswire._values.tree import Attribute, Form, KeyPath, format_path, node_class, node_of
 
 
-class Slot:
+class Slot(native.SlotBase):
     """What `Channel.reserve` yields. Its arrays are uninitialised until you write them.
 
     Assigning to an item, at any depth, copies in. The new value may broadcast, and floats may be
@@ -28,18 +28,13 @@ class Slot:
     """
 
     __module__ = "obswire"
-
-    _arrays: Any
-    _shown: Any  # the same arrays, in containers whose items cannot be rebound
-
-    def __init__(self, message: codec.Buffer) -> None:
-        vars(self).update(_arrays=codec.decode_slot(message), _shown=None)
+    __slots__ = ()
 
     @property
     def value(self) -> Any:
         """The whole value, shaped as its model."""
         if self._shown is None:
-            vars(self)["_shown"] = _show(self._open(), ())
+            self._shown = _show(self._open(), ())
         return self._shown
 
     def __getattr__(self, name: str) -> Any:
@@ -48,7 +43,9 @@ class Slot:
         return self[self._field(name)]
 
     def __setattr__(self, name: str, new: Any) -> None:
-        if name == "value":
+        if name == "_shown":
+            super().__setattr__(name, new)
+        elif name == "value":
             _copy_in(self._open(), new, ())
         else:
             self[self._field(name)] = new
@@ -58,10 +55,8 @@ class Slot:
             raise AttributeError(f"This slot is {describe(self._open())}, with no field {name!r}.")
         return name
 
-    def __getitem__(self, key: Any) -> Any:
-        arrays = self._arrays
-        if type(arrays) is dict and type(part := arrays[key]) is np.ndarray:  # the common case
-            return part
+    def _item(self, key: Any) -> Any:
+        """`self[key]`, unless that is an array in a dict, which the base class finds itself."""
         part = _child(self._open(), key)
         return part if node_class(part.__class__) is None else _child(self.value, key)
 
@@ -78,22 +73,21 @@ class Slot:
             _copy_in(_child(arrays, key), new, (key,))
 
     def _open(self) -> Any:
-        if self._arrays is _ENDED:
+        if not self._is_open:
             raise Released("This slot's `with` block has ended. Reserve another.")
         return self._arrays
 
-    def _end(self, *, check: bool) -> None:
-        """Drop the views, after checking that no item was added to their containers or removed."""
+    def _end_after_checking(self) -> None:
+        """Drop the views, and raise if an item was added to their containers or removed."""
         arrays, shown = self._arrays, self._shown
-        vars(self).update(_arrays=_ENDED, _shown=None)
-        if check and shown is not None:
+        self._end()
+        if shown is not None:
             _copy_in(arrays, shown, ())
 
     def __repr__(self) -> str:
-        return f"<Slot: {'ended' if self._arrays is _ENDED else describe(self._arrays)}>"
+        return f"<Slot: {describe(self._arrays) if self._is_open else 'ended'}>"
 
 
-_ENDED: Any = object()
 _EXACT_DTYPES: dict[type, np.dtype[Any]] = {float: np.dtype(float), bool: np.dtype(bool)}
 
 

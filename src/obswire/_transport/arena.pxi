@@ -217,11 +217,11 @@ cdef class Arena:
             return None
         cdef ow_claim* claim = &lease.claim
         while (status := ow_take(&self.region, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
-            if status == OW_WAIT and not (has_sent or deadline or self.keeps_few()):
+            if status == OW_WAIT and self.may_gather and not (has_sent or deadline):
                 wait.delay = GATHER_FOR
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return None
-        has_sent = False
+        has_sent, self.may_gather = False, claim.size <= SMALL and not self.keeps_few()
         lease.join(self)
         lease.open()
         lease.writable = writable

@@ -177,6 +177,8 @@ class LocalPort:
         def work(arena: native.Arena, stacker: Stacker) -> Steps[list[Received]]:
             unfit: list[native.Lease] = []
             attempt = partial(native.take_into, arena, stacker, unfit)
+            if stacker.count and deadline.left() > 0:
+                native.let_gather(arena, limit)
             try:
                 if isinstance((yield Copy(attempt, arena.queued_bytes)), native.Wait):
                     yield from self._receivers.in_turn(self.persist(attempt, deadline), deadline)

@@ -17,6 +17,7 @@ cdef class Arena:
     cdef uint64_t forks  # how often this process had been forked when it joined
     cdef bint joined  # whether this process has a row in the arena
     cdef bint attached  # whether new work may begin
+    cdef bint may_gather  # whether the last message that was lent was one of many small ones
     cdef size_t leases, calls  # what still needs the memory; a call may be running without the GIL
     cdef readonly object fate  # why it is not attached
     cdef list leftovers  # messages that must be received before any in the arena
@@ -63,6 +64,24 @@ cdef class Lease(Buffer):
     cdef void leave(self) noexcept
     cdef ow_region* checked(self, bint needs_block) except NULL
     cdef object finish(self, ow_status status, ow_wait* wait, bint has_bytes)
+
+
+cdef class SlotBase:
+    cdef readonly object _arrays
+    cdef public object _shown  # the same arrays, in containers whose items cannot be rebound
+    cdef readonly bint _is_open
+
+    cpdef void _end(self) noexcept
+
+
+cdef class ReservationBase:
+    cdef object like
+    cdef readonly object _channel, _timeout
+    cdef readonly SlotBase _slot
+    cdef readonly Lease _block  # None if this process cannot map the channel
+    cdef readonly Buffer _memory  # the block itself if that may be kept, and otherwise private
+
+    cdef bint send_at_once(self) except -1
 
 
 @cython.final

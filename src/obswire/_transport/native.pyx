@@ -20,7 +20,7 @@ from obswire._transport.queue_api cimport *
 
 import numpy as np
 
-from obswire._codec.native import decode
+from obswire._codec.native import decode, decode_slot
 from obswire._errors import Broken, Closed, Released, TooLarge
 from obswire._transport.states import Crowded, Ending, Fate, Flag, Moved, OnFull, Outcome, Pattern
 

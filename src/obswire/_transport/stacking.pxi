@@ -2,7 +2,17 @@
 
 cdef enum:
     TAKEN_AT_ONCE = 64  # with one hold of the lock
+    FEW = 16
 cdef uint64_t BYTES_AT_ONCE = 128 * 1024  # more would keep senders from their room for too long
+
+
+def let_gather(Arena arena not None, Py_ssize_t wanted):
+    """Wait a moment if few of many wanted messages are queued: see GATHER_FOR."""
+    cdef ow_wait wait
+    if arena.is_usable() and ow_queued(&arena.region) < FEW <= wanted and not arena.keeps_few():
+        memset(&wait, 0, sizeof(wait))
+        wait.delay = GATHER_FOR
+        arena.sleep(&wait, GATHER_FOR)
 
 
 def take_into(Arena arena not None, Stacker stacker not None, list unfit not None):
@@ -17,8 +27,6 @@ def take_into(Arena arena not None, Stacker stacker not None, list unfit not Non
     cdef uint32_t wanted, taken, added, index
     cdef Py_ssize_t before = stacker.count
     while stacker.count < stacker.limit and not unfit:
-        if stacker.count > before and not arena.is_usable():
-            break
         wanted = <uint32_t>min(stacker.limit - stacker.count, <Py_ssize_t>TAKEN_AT_ONCE)
         status = ow_take_several(arena.checked(), claims, wanted, BYTES_AT_ONCE, &taken, &wait)
         if status != OW_OK:
@@ -35,6 +43,8 @@ def take_into(Arena arena not None, Stacker stacker not None, list unfit not Non
             for index in range(added, taken):
                 unfit.append(lease_of(arena, &claims[index]))
             arena.end_call()
+        if not arena.is_usable() or (claims[0].size <= SMALL and ow_queued(&arena.region) < FEW):
+            break  # taking small messages as they come would slow their sender down
     return DONE
 
 

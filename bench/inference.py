@@ -68,7 +68,7 @@ class Player:
         return self._obs
 
     def step(self, action):
-        self._obs, _, terminated, truncated, _ = self._env.step(action)
+        self._obs, _, terminated, truncated, _ = self._env.step(int(action))
         if terminated or truncated:
             self._obs = self._env.reset()[0]
         return self._obs

@@ -54,7 +54,9 @@ def test_environment_steps(harness, hire, game, count, way):
     with WAYS[way](players, game) as run:
         run(CHECKED_STEPS)
         np.testing.assert_array_equal(ray.get(players[-1].observe.remote()), alone.observe())
-        harness.time(f"inference/{game.__name__}, {count} actors", way, run, senders=count)
+        # Longer rounds, since each begins and ends with a call to every player.
+        case = f"inference/{game.__name__}, {count} actors"
+        harness.time(case, way, run, senders=count, seconds=1.0)
 
 
 def echo_calls(_player, service):

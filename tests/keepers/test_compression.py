@@ -74,6 +74,21 @@ def test_frames_cross_compressed_and_arrive_as_aligned_views(far, compress):
         assert part < 0.5 if compress else part >= 1
 
 
+def test_a_fast_stream_of_steps_fills_parcels_larger_than_the_first_arena(far):
+    def send_steps(channel, value):
+        for _ in range(50_000):
+            channel.send(value)
+
+    with ow.Channel() as channel:
+        ray.get(far(lambda channel: channel.send(None), channel))
+        channel.receive(timeout=60)
+        in_keeper(channel, record_wire_sizes)
+        channel.close_after(far(send_steps, channel, step()))
+        assert sum(1 for _ in channel) == 50_000
+        parcels = in_keeper(channel, lambda home: len(home.wire_sizes))
+        assert 50_000 / parcels > 512  # the most messages that a first arena could hold
+
+
 def test_a_default_channel_sets_aside_only_the_transit_that_it_needs(far):
     def transit(name):
         return sum(arena.transit for arena in measure_node().arenas if arena.name == name)

@@ -59,7 +59,7 @@ class Inbound(Branch):
         self._parcels: asyncio.Queue[asyncio.Task[Bundle | None] | None] = asyncio.Queue()
         self._asked: dict[int, int] = {}  # the limits of those that have not come, by number
         self._under_way = self._credit = 0  # parcels, and the bytes of transit that they have
-        self._newest, self._expected_size = -1, 0
+        self._newest, self._newest_bytes, self._expected_size = -1, 0, 0
         self._is_emptied = False
         self._changed, self._is_blocked, self._has_all = (asyncio.Event() for _ in range(3))
 
@@ -100,7 +100,9 @@ class Inbound(Branch):
     def _next_limit(self) -> int:
         """The most bytes for the next parcel, or 0 if it is not the time to ask for one."""
         backlog, allowance = self._known.totals["queued_bytes"], self._dock.allowance()
-        limit = max(self._expected_size, min(backlog, allowance // _WINDOW, _PARCEL_LIMIT))
+        # As much as came last time may be sent again while our call is on its way.
+        likely = backlog + self._newest_bytes
+        limit = max(self._expected_size, min(likely, allowance // _WINDOW, _PARCEL_LIMIT))
         # Small messages gain more from filling one parcel than from overlapping several.
         has_more = self._expected_size > INLINE_LIMIT or backlog > sum(self._asked.values())
         is_in_window = self._under_way < (1 if self._dock.maxsize else _WINDOW)
@@ -134,6 +136,7 @@ class Inbound(Branch):
             self.last_used = time.monotonic()
         if number > self._newest:
             self._newest, self._expected_size = number, parcel.next_size or max(sizes, default=0)
+            self._newest_bytes = sum(sizes)
             self._known.totals["queued_bytes"] = parcel.backlog
 
     def _return_credit(self, nbytes: int) -> None:

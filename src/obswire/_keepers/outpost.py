@@ -15,6 +15,8 @@ from obswire._transport.waiting import Deadline, Expired, run_async
 
 # Seconds that `collect` waits for a message. It is brief if the home has set room aside for it.
 _LONG_POLL, _BRIEF_POLL = 5.0, 0.1
+# An arena of this size has room for the small messages of several round trips to the home.
+_ROOMY = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Outpost(Site):
             await self._turn.wait_for(lambda: self._next_to_pack == number or self.has_ended)
             self._next_to_pack += 1
             self._turn.notify_all()
+            self._grow_if_cramped()
             deadline = Deadline(_LONG_POLL if limit <= INLINE_LIMIT else _BRIEF_POLL)
             # A borrowed block cannot be dropped, so it could block a sender that must not wait.
             may_borrow = self.settings.on_full is OnFull.BLOCK
@@ -79,6 +82,15 @@ class Outpost(Site):
         self._transit.ask_for(self._bytes_under_way)
         arena, seconds = self._port.arena, time.monotonic() - start
         return Parcel(bundle, next_size, arena.queued_bytes, arena.sent, arena.dropped, seconds)
+
+    def _grow_if_cramped(self) -> None:
+        """Grow an arena that senders fill between two parcels, since its size limits their rate.
+
+        They do not ask for this themselves: the next parcel makes room before they have stalled.
+        """
+        arena, generation = (live := self._arenas.live).arena, live.number
+        if arena.capacity < _ROOMY and arena.blocked_senders and arena.growth_would_help:
+            self._spawn(self.grow(generation, 0))
 
     async def retire(self) -> bool:
         """Send this node's senders back to the home for another outpost. False if it is in use.

@@ -329,6 +329,10 @@ cdef class Arena:
         return self.checked().header.bytes[<int>OW_QUEUED]
 
     @property
+    def blocked_senders(self):
+        return self.checked().header.count[<int>OW_WAITING]
+
+    @property
     def held(self):
         return self.checked().header.count[<int>OW_HELD]
 

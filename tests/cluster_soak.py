@@ -3,7 +3,8 @@
     python tests/cluster_soak.py --address HOST:PORT [--faults 200] [--seed 0] [--link eth0]
 
 Run it on a node of a Linux cluster that has at least two, with obswire installed on each. Every
-message that was sent must be delivered or counted as lost, none twice, and nothing may hang.
+message that was sent must be delivered or counted as lost, none twice, and nothing may hang. Each
+sender also calls a service, where no call may be served twice or get another's reply.
 
 It pauses and kills only actors that it has caused to start. With `--link`, which needs root and
 nftables, it also resets and drops traffic on that network interface, for *everything* that uses it.
@@ -80,15 +81,29 @@ class Far:
                 process.resume()
         return None
 
-    def send(self, channel, path, life):
+    def send(self, channel, service, path, life):
+        """Returns how many of its calls went unanswered."""
         record = np.memmap(path, np.int64, "r+").reshape(-1, 5)[life]
         record[1:3] = this_process()
+        calling = ThreadPoolExecutor(1).submit(self.call, service, life)
         with contextlib.suppress(ow.Closed):
             for number in itertools.count():
                 channel.send((life, number, words_of(life, number)))
                 record[0] = number + 1
                 record[3:] = channel._connection.joined.keeper_process
                 time.sleep(0.005)
+        return calling.result()
+
+    def call(self, service, life):
+        unanswered = 0
+        with contextlib.suppress(ow.Closed):
+            for number in itertools.count():
+                try:
+                    assert service.call(np.array([life, number])).tolist() == [-life, -number]
+                except ow.Unanswered:
+                    unanswered += 1
+                time.sleep(0.02)
+        return unanswered
 
     def receive(self, echoes, latest):
         """Take the count of the driver's receives, by proxy, and follow its `Latest`."""
@@ -113,6 +128,7 @@ class Soak:
             max_task_retries=-1,  # so that the soak's own calls survive its faults
         )
         self.channel, self.echoes, self.latest = ow.Channel(), ow.Channel(), ow.Latest()
+        self.service, self.last_served = ow.Service(), {}
         self.latest.publish(1)
         self.last, self.received, self.lives = {}, 0, itertools.count()
         self.actors, self.senders, self.done = [], {}, Counter()
@@ -135,7 +151,7 @@ class Soak:
 
     def start_sender(self):
         life = next(self.lives)
-        self.senders[life] = self.start("send", self.channel, self.path, life)
+        self.senders[life] = self.start("send", self.channel, self.service, self.path, life)
 
     def receive(self):
         for batch in self.channel:
@@ -148,10 +164,24 @@ class Soak:
             if self.received % 20 == 0:
                 self.latest.publish(self.latest.version + 1)
 
-    def await_progress(self, receiving):
-        before, deadline = dict(self.last), time.monotonic() + HANG
-        while any(self.last.get(life, -1) < before.get(life, -1) + 5 for life in self.senders):
-            assert not receiving.done(), receiving.result()
+    def serve(self):
+        for requests in self.service.requests(SENDERS):
+            for life, number in requests.value.tolist():
+                assert number > self.last_served.get(life, -1), "a call was served twice"
+                self.last_served[life] = number
+            requests.reply(-requests.value)
+
+    def await_progress(self, threads):
+        """Wait until every sender has got five more messages through, and two more calls."""
+        goals = [
+            (last, life, last.get(life, -1) + more)
+            for last, more in ((self.last, 5), (self.last_served, 2))
+            for life in self.senders
+        ]
+        deadline = time.monotonic() + HANG
+        while any(last.get(life, -1) < goal for last, life, goal in goals):
+            for thread in threads:
+                assert not thread.done(), thread.result()
             assert time.monotonic() < deadline, f"no progress\n{self.channel.stats()}"
             time.sleep(0.02)
 
@@ -209,8 +239,8 @@ class Soak:
         weights |= {self.kill_a_sender: 1, self.kill_the_outpost: 1}
         weights |= {self.reset_on_the_link: 8, self.cut_the_link: 2} if self.link else {}
         deck = [fault for fault, weight in weights.items() for _ in range(weight)]
-        with self.channel, self.echoes, self.latest:
-            receiving = ThreadPoolExecutor(1).submit(self.receive)
+        with self.channel, self.echoes, self.latest, self.service:
+            threads = [ThreadPoolExecutor(1).submit(part) for part in (self.receive, self.serve)]
             far_receiver = self.start("receive", self.echoes, self.latest)
             for _ in range(SENDERS):
                 self.start_sender()
@@ -218,21 +248,23 @@ class Soak:
                 if index % len(deck) == 0:
                     self.random.shuffle(deck)
                     print(f"{index} faults, {self.received:,} messages", flush=True)
-                self.await_progress(receiving)
+                self.await_progress(threads)
                 deck[index % len(deck)]()
                 self.done[deck[index % len(deck)].__name__.replace("_", " ")] += 1
-            self.await_progress(receiving)
+            self.await_progress(threads)
             self.channel.close()
-            receiving.result(HANG)
+            self.service.close()
+            for thread in threads:
+                thread.result(HANG)
             self.echoes.close()
             return self.check(far_receiver)
 
     def check(self, far_receiver):
         for sender in self.senders.values():
-            self.result_of(sender)
+            assert self.result_of(sender) <= self.done["kill the outpost"], "a call was lost"
         assert self.result_of(far_receiver) == self.received, "the far receiver missed some"
         stats, returned = self.channel.stats(), ray.get(self.hand.sends_returned.remote())
-        print(f"{dict(self.done)}\n{stats}")
+        print(f"{dict(self.done)}\n{stats}\n{self.service.stats().received:,} calls were served")
         assert stats.received == self.received and stats.queued == 0
         assert stats.sent == stats.received + stats.lost
         # A sender that is killed may have sent one more than it could record.

@@ -4,9 +4,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib.metadata import version
 
 MiB = 2**20
 STORE_SIZE = 100 * MiB
+RAY_VERSION = tuple(map(int, version("ray").split(".")[:2]))
 
 
 def eventually(condition, within=10.0):

@@ -14,6 +14,9 @@ from obswire._codec import native as codec
 
 DATA = Path(__file__).parents[1] / "data"
 SINCE_FORMAT_2 = ["namedtuples", "dataclasses", "enums", "ordered dict", "sets", "many texts"]
+needs_numpy_2 = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="the sample has a pickle of numpy 2's"
+)
 
 
 def stored(name):
@@ -47,6 +50,7 @@ def test_a_pickle_in_format_1():
     assert sequences.seq_lens.tolist() == [1, 2]
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_classes_of_obswire_among_other_values(version):
     value = stored(f"mixed-v{version}")
@@ -66,6 +70,7 @@ def test_tensors():
     assert_same(stored("tensor-v2"), [narrow, torch.ones(2, requires_grad=True)])
 
 
+@needs_numpy_2
 def test_what_is_saved_today_names_only_paths_that_are_kept():
     value = stored("mixed-v2")
     saved = bytes(codec.encode([value, PICKLED])) + pickle.dumps(value["sender"])

@@ -12,7 +12,7 @@ import ray
 from arenas import assert_adds_up, in_keeper, joined_to
 from cluster_soak import Soak, break_connections
 from samples import assert_same
-from support import MiB, eventually
+from support import RAY_VERSION, MiB, eventually
 
 import obswire as ow
 import obswire.queue
@@ -190,6 +190,7 @@ def test_the_error_gives_rays_cause_of_a_death(nodes, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(RAY_VERSION < (2, 51), reason="Ray kills the actors of an owner that is reset")
 def test_a_short_soak(nodes):
     stats = Soak(faults=10, seed=0, link=None).run()
     assert stats.received > 0 and len(stats.lost_nodes) == 1

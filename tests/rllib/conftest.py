@@ -3,11 +3,10 @@
 import importlib.util
 
 import pytest
-import ray
+from support import RAY_VERSION
 
 _HAS_PACKAGES = all(map(importlib.util.find_spec, ("torch", "gymnasium", "tree")))
-_IS_RECENT = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
-collect_ignore_glob = [] if _HAS_PACKAGES and _IS_RECENT else ["test_*.py"]
+collect_ignore_glob = [] if _HAS_PACKAGES and RAY_VERSION >= (2, 61) else ["test_*.py"]
 
 
 @pytest.fixture

@@ -132,6 +132,12 @@ def test_what_makes_no_table_is_named(value, message):
         to_table(value)
 
 
+def test_a_step_with_no_axis_to_spare_is_named():
+    most = 32 if np.lib.NumpyVersion(np.__version__) < "2.0.0" else 64
+    with pytest.raises(ow.ShapeError, match=r"value\['x'\] is .*number of dimensions"):
+        to_table({"x": np.ones([1] * most), "reward": 1.0})
+
+
 def with_pyarrow(batch):
     column = pa.table(batch)["reward"]
     return column.to_pylist

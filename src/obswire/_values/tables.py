@@ -124,7 +124,7 @@ def _column(layout: _Layout, rows: int | None) -> pa.Array | None:
             return _from_objects([entries] if rows is None else entries)
         array = value if is_masked(value) else as_array(_dense(value))
         return _from_array(array[None] if rows is None else array)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, TypeError, ValueError, OverflowError, IndexError) as error:
         reason = str(error)
     raise ShapeError(
         f"{format_path(path)} is {describe(value)}, which Arrow cannot hold ({reason}): "

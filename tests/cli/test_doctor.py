@@ -1,6 +1,7 @@
 """`obswire doctor`, with and without a cluster."""
 
 import argparse
+import gc
 import json
 import os
 import socket
@@ -17,6 +18,7 @@ from support import STORE_SIZE, MiB, eventually, run_python
 import obswire as ow
 from obswire import _ray
 from obswire._cli import doctor as command
+from obswire._memory.admission import measure_node
 
 
 @pytest.fixture
@@ -119,7 +121,8 @@ def test_a_running_cluster_is_found(cluster):
 
 
 def test_each_live_channel_is_shown_with_who_holds_what(cluster, doctor):
-    eventually(lambda: ow.safe_capacity() > 50 * MiB)
+    gc.collect()  # so that the channels of earlier tests end
+    eventually(lambda: ow.safe_capacity() > 50 * MiB and not measure_node().arenas, within=30)
     address = ray.get_runtime_context().gcs_address
     with ow.Channel("25MiB") as channel:
         channel.send(np.zeros(MiB, np.uint8))

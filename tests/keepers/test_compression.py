@@ -104,7 +104,9 @@ def test_a_far_group_takes_one_call(far):
         asked, ask = [], KeeperClient.ask
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(KeeperClient, "ask", lambda *args: asked.append(args) or ask(*args))
-            return channel.receive_stacked(200), len(asked)
+            columns = channel.receive_stacked(200)
+        # Another thread may be tidying up after the channel of an earlier test.
+        return columns, sum(client.site == channel._settings.id for client, *_ in asked)
 
     with ow.Channel() as channel:
         for number in range(201):

@@ -30,7 +30,7 @@ def odd_leaves(i):
         list,
         {
             "id": i,
-            (1, "b"): collections.OrderedDict(day=np.datetime64("2020-01-01") + i, none=None),
+            (1, "b"): collections.OrderedDict(day=np.datetime64(18262 + i, "D"), none=None),
             "pair": [np.array((i, i / 2), "i1,f8"), np.arange(2, dtype=">i4") + np.int32(i)],
         },
     )

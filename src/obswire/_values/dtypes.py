@@ -73,8 +73,11 @@ def fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return _is_in_range(array, dtype)
     if source.kind == dtype.kind == "f" and _is_in_range(array, dtype):
         return True
-    with np.errstate(all="ignore"):
-        return _survives_cast(array, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            return _survives_cast(array, dtype)
+    except OverflowError:  # of a time, since numpy 2.5
+        return False
 
 
 def _survives_cast(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:

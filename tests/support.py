@@ -6,9 +6,12 @@ import textwrap
 import time
 from importlib.metadata import version
 
+import numpy as np
+
 MiB = 2**20
 STORE_SIZE = 100 * MiB
 RAY_VERSION = tuple(map(int, version("ray").split(".")[:2]))
+HAS_NUMPY_2 = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
 
 
 def eventually(condition, within=10.0):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from samples import COMPILED, PICKLED, Point, arrays_in, step
+from support import HAS_NUMPY_2
 
 from obswire._codec import native as codec
 
@@ -19,7 +20,7 @@ def messages():
     values = [step(), [shared, shared], Point({1: shared}, None), np.array(["ab", "c"])]
     for value in (*values, *COMPILED.values(), *PICKLED.values()):
         yield bytes(codec.encode(value))
-    for name in ("plain-v1", "pickled-v1", "mixed-v1"):
+    for name in ["plain-v1", "pickled-v1"] + ["mixed-v1"] * HAS_NUMPY_2:  # whose pickle it holds
         yield (DATA / f"{name}.arrows").read_bytes()
 
 

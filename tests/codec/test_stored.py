@@ -8,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from samples import COMPILED, PICKLED, assert_same
+from support import HAS_NUMPY_2
 
 import obswire as ow
 from obswire._codec import native as codec
 
 DATA = Path(__file__).parents[1] / "data"
 SINCE_FORMAT_2 = ["namedtuples", "dataclasses", "enums", "ordered dict", "sets", "many texts"]
-needs_numpy_2 = pytest.mark.skipif(
-    np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="the sample has a pickle of numpy 2's"
-)
+needs_numpy_2 = pytest.mark.skipif(not HAS_NUMPY_2, reason="the sample has a pickle of numpy 2's")
 
 
 def stored(name):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as npst
 from numpy.testing import assert_array_equal
-from support import eventually
+from support import HAS_NUMPY_2, eventually
 
 import obswire as ow
 from obswire._values.tables import to_table
@@ -133,7 +133,7 @@ def test_what_makes_no_table_is_named(value, message):
 
 
 def test_a_step_with_no_axis_to_spare_is_named():
-    most = 32 if np.lib.NumpyVersion(np.__version__) < "2.0.0" else 64
+    most = 64 if HAS_NUMPY_2 else 32
     with pytest.raises(ow.ShapeError, match=r"value\['x'\] is .*number of dimensions"):
         to_table({"x": np.ones([1] * most), "reward": 1.0})
 

@@ -1,7 +1,6 @@
 """`obswire doctor`, with and without a cluster."""
 
 import argparse
-import gc
 import json
 import os
 import socket
@@ -18,7 +17,6 @@ from support import STORE_SIZE, MiB, eventually, run_python
 import obswire as ow
 from obswire import _ray
 from obswire._cli import doctor as command
-from obswire._memory.admission import measure_node
 
 
 @pytest.fixture
@@ -121,8 +119,7 @@ def test_a_running_cluster_is_found(cluster):
 
 
 def test_each_live_channel_is_shown_with_who_holds_what(cluster, doctor):
-    gc.collect()  # so that the channels of earlier tests end
-    eventually(lambda: ow.safe_capacity() > 50 * MiB and not measure_node().arenas, within=30)
+    eventually(lambda: ow.safe_capacity() > 50 * MiB)
     address = ray.get_runtime_context().gcs_address
     with ow.Channel("25MiB") as channel:
         channel.send(np.zeros(MiB, np.uint8))
@@ -133,7 +130,8 @@ def test_each_live_channel_is_shown_with_who_holds_what(cluster, doctor):
     assert ray.is_initialized()
 
     (node,) = report["nodes"].values()
-    (arena,) = node["facts"]["arenas"]
+    # A small channel of an earlier test may not have ended yet.
+    (arena,) = [each for each in node["facts"]["arenas"] if each["capacity"] == 25 * MiB]
     assert node["facts"]["store"]["size"] == STORE_SIZE
     assert node["room"]["trials"] == 3
     assert os.getpid() in arena["holders"]

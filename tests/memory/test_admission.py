@@ -20,6 +20,12 @@ from obswire._memory.admission import add_transit, allocate, measure_node, recor
 from obswire._memory.sizing import MIN_CAPACITY, MIN_STORE, TRANSIT_PART
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_cluster():
+    """These tests count every byte, and earlier ones may have left a channel in the shared Ray."""
+    ray.shutdown()
+
+
 @pytest.fixture(autouse=True)
 def empty_store(cluster, monkeypatch):
     """Begin with nothing pinned, and do not wait long before a refusal."""

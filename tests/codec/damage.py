@@ -20,7 +20,10 @@ def messages():
     values = [step(), [shared, shared], Point({1: shared}, None), np.array(["ab", "c"])]
     for value in (*values, *COMPILED.values(), *PICKLED.values()):
         yield bytes(codec.encode(value))
-    for name in ["plain-v1", "pickled-v1"] + ["mixed-v1"] * HAS_NUMPY_2:  # whose pickle it holds
+    names = ["plain-v1", "pickled-v1"]
+    if HAS_NUMPY_2:
+        names.append("mixed-v1")  # it holds a pickle that numpy 1 cannot read
+    for name in names:
         yield (DATA / f"{name}.arrows").read_bytes()
 
 

@@ -88,9 +88,10 @@ class Outpost(Site):
 
         They do not ask for this themselves: the next parcel makes room before they have stalled.
         """
-        arena, generation = (live := self._arenas.live).arena, live.number
+        live = self._arenas.live
+        arena = live.arena
         if arena.capacity < _ROOMY and arena.blocked_senders and arena.growth_would_help:
-            self._spawn(self.grow(generation, 0))
+            self._spawn(self.grow(live.number, 0))
 
     async def retire(self) -> bool:
         """Send this node's senders back to the home for another outpost. False if it is in use.

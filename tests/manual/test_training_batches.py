@@ -1,0 +1,40 @@
+import contextlib
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from manual.blocks import fill, run, with_block
+
+
+@with_block("training-batches", "ow.concat")
+def test_stack_and_concat(block, channel):
+    fill(channel, [np.full(5, t) for t in range(32 + 4 + 8 + 32)])
+    names = run(block, channel=channel, islice=islice, buffers=np.zeros((32, 5), int))
+    assert names["batch"].shape == (5, 8) and list(names["buffers"][:, 0]) == list(range(44, 76))
+
+
+@with_block("training-batches", "suppress")
+def test_stacking_to_the_end(block, channel):
+    fill(channel, range(40))
+    run(block, channel=channel, contextlib=contextlib, islice=islice, learn=(got := []).append)
+    assert list(map(len, got)) == [32, 8]
+
+
+@with_block("training-batches", "ow.Sequences")
+def test_recurrent_batches(block, channel):
+    torch = pytest.importorskip("torch")
+    actor, learner = block.split("\n\n")
+    state = np.zeros((4, 512), np.float32)
+    run(actor, channel=channel, obs=np.ones((32, 3), np.float32), h=state, c=state + 1)
+    channel.close()
+    names = run(learner, channel=channel, lstm=torch.nn.LSTM(3, 512, batch_first=True))
+    assert names["output"].shape == (4, 8, 512)
+
+
+@with_block("training-batches", "duckdb")
+def test_other_libraries_read_a_batch(block, channel):
+    libraries = {name: pytest.importorskip(name) for name in ("duckdb", "polars")}
+    channel.send({"reward": np.array([1.0, 2.0, 9.0]), "done": np.array([False, False, True])})
+    names = run(block, batch=channel.receive(), **libraries)
+    assert names["frame"].shape == (3, 2) and names["rows"] == [(1.5,)]

@@ -27,6 +27,7 @@ from obswire._replay.draws import Draw, NStep
 from obswire._transport.stats import ProcessStats, Stats
 from obswire._values.combine import concat, stack
 from obswire._values.sequences import Sequences
+from obswire._values.tensors import to_torch
 
 __all__ = [
     "Batch",
@@ -55,6 +56,7 @@ __all__ = [
     "safe_capacity",
     "safe_store_size",
     "stack",
+    "to_torch",
     "wait",
 ]
 

@@ -7,6 +7,7 @@ from support import run_program
 
 import obswire as ow
 from obswire._values.tensors import to_tensors
+from obswire._values.tree import leaves
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -101,3 +102,27 @@ def test_the_lease_lasts_as_long_as_a_tensor(channel):
 def test_a_masked_array_keeps_its_mask():
     masked = np.ma.array([1, 2], mask=[False, True])
     assert to_tensors({"x": masked})["x"] is masked
+
+
+def test_to_torch_shares_writable_arrays_and_keeps_object_columns():
+    steps = [{"obs": np.ones(3), "info": info, "name": "a"} for info in (None, {"x": np.ones(2)})]
+    columns = ow.stack(steps)
+    tensors = ow.to_torch(columns)
+    tensors["obs"] += 1
+    assert columns["obs"].tolist() == [[2] * 3] * 2
+    assert tensors["info"] is columns["info"] and tensors["name"] is columns["name"]
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_to_torch_never_writes_to_a_read_only_array(device):
+    data = np.frombuffer(bytes([1, 1]), np.uint8)
+    lengths = np.frombuffer(np.array([2]).tobytes(), np.int64)
+    value = {
+        "obs": data,
+        "more": (np.broadcast_to(data, (2, 2)), ow.Sequences(data, None, lengths)),
+    }
+    for _, tensor in leaves(ow.to_torch(value, device)):
+        if tensor is not None:
+            tensor.add_(1)
+    assert data.tolist() == [1, 1] and lengths.tolist() == [2]
+    assert ow.to_torch(data, "meta").is_meta

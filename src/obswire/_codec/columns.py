@@ -16,7 +16,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.dtypes import NUMBERS, fits
-from obswire._values.lists import is_plainly_column
+from obswire._values.old_lists import is_plainly_column
 from obswire._values.tree import Form, KeyPath, Node, format_path, map_leaves, node_of
 from obswire._warnings import warn_caller
 

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from obswire._errors import ShapeError
-from obswire._values import lists
+from obswire._values import old_lists as lists
 from obswire._values.arrays import describe, is_jagged, private_copy
 from obswire._values.collectors import (
     Collector,
@@ -18,7 +18,7 @@ from obswire._values.collectors import (
     Optional,
     Options,
 )
-from obswire._values.lists import Reading, Rows
+from obswire._values.old_lists import Reading, Rows
 from obswire._values.sequences import Sequences
 from obswire._values.tensordicts import TensorDictNode
 from obswire._values.tree import KeyPath, Node, map_leaves, node_class, node_of

@@ -20,7 +20,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.dtypes import NUMBERS, common_dtype, is_exact, may_lose
-from obswire._values.lists import Rows
+from obswire._values.old_lists import Rows
 from obswire._values.tree import KeyPath, children, format_path, map_leaves
 
 

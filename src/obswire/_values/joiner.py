@@ -8,7 +8,7 @@ from obswire._errors import NoItems, ShapeError
 from obswire._values.arrays import describe, private_copy
 from obswire._values.branches import plan_new, plan_out
 from obswire._values.collectors import Collector, Options
-from obswire._values.lists import Rows, needs_rows, rows_beside_lists
+from obswire._values.old_lists import Rows, needs_rows, rows_beside_lists
 from obswire._values.tree import map_leaves
 
 _NO_ROWS: Rows = frozenset()

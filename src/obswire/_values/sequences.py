@@ -27,7 +27,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.dtypes import list_as_array
-from obswire._values.lists import Reading, is_plainly_column, read
+from obswire._values.old_lists import Reading, is_plainly_column, read
 from obswire._values.tree import (
     KeyPath,
     children,

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
-from obswire._values import lists
+from obswire._values import old_lists as lists
 from obswire._values.arrays import (
     as_array,
     count_rows,
@@ -23,7 +23,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.arrow_types import arrow_type, tensor_type
-from obswire._values.lists import Reading, Rows
+from obswire._values.old_lists import Reading, Rows
 from obswire._values.sequences import Sequences
 from obswire._values.tree import KeyPath, format_path, map_leaves, node_of
 

@@ -10,7 +10,7 @@ import numpy as np
 from obswire._values.arrays import is_tensor
 from obswire._values.collectors import Collector, Gathered, Listed, Options
 from obswire._values.dtypes import NUMBERS
-from obswire._values.lists import Rows
+from obswire._values.old_lists import Rows
 from obswire._values.tree import KeyPath
 
 _SMALL = 4096

@@ -19,7 +19,7 @@ from obswire._values.arrays import (
 )
 from obswire._values.collectors import Collector, Options
 from obswire._values.dtypes import NUMBERS, fits, list_as_array
-from obswire._values.lists import Rows
+from obswire._values.old_lists import Rows
 from obswire._values.tree import KeyPath, format_path, map_leaves
 
 

@@ -50,8 +50,7 @@ def compare_steps():
     for name, (config, env, steps) in cases.items():
         config.training(replay_buffer_config={"capacity": steps})
         episodes = play(env, steps)
-        spaces = {"default_policy": (env.observation_space, env.action_space)}
-        ours, stock = our_bytes(config, spaces, episodes), stock_bytes(config, episodes)
+        ours, stock = our_bytes(config, episodes), stock_bytes(config, episodes)
         print(f"{name}: stock {stock / steps:,.0f} B a step, accelerated {ours / steps:,.0f} B")
 
 
@@ -67,13 +66,13 @@ def stock_bytes(config, episodes):
     return taken
 
 
-def our_bytes(config, spaces, episodes):
+def our_bytes(config, episodes):
     """`nbytes`, or the growth of the process if that is more.
 
     tracemalloc would count addresses that are set aside for images and never written.
     """
     before = psutil.Process().memory_full_info().uss
-    replay = Replay(config, spaces)
+    replay = Replay(config)
     replay.add(episodes)
     assert len(replay) == replay.capacity
     return max(replay.nbytes, psutil.Process().memory_full_info().uss - before)

@@ -1,6 +1,7 @@
 """Training stock RLlib and the accelerated form so that they draw the same steps."""
 
 import numpy as np
+import torch
 import tree
 
 from obswire.rllib import accelerate
@@ -8,7 +9,7 @@ from obswire.rllib import accelerate
 # The accelerated form runs no learner connector, so it has no metrics of one.
 _ABSENT = ("learner_connector",)
 # Times differ, and a buffer that is told what to choose never has to draw again.
-_NOT_COMPARED = ("time", "sample'", "throughput", "duration", "resamples")
+_NOT_COMPARED = ("timer", "_time", "'time_", "sample'", "throughput", "duration", "resamples")
 _SECTIONS = ("env_runners", "learners", "replay_buffer", "evaluation", "timers", "fault_tolerance")
 
 
@@ -21,9 +22,19 @@ def log_more(config):
         metrics_logger.log_value(("deep", "windowed"), episode.t, window=3)
         for kind in ("sum", "lifetime_sum", "min", "max", "mean"):
             metrics_logger.log_value(f"t_{kind}", episode.t, reduce=kind)
+        metrics_logger.log_value("percentiles", episode.t, reduce="percentiles", window=5)
+        metrics_logger.log_value("sum_of_two", episode.t, reduce="sum", window=2)
+        metrics_logger.log_value("tensor", torch.tensor(episode.t / 3), window=1)
+        metrics_logger.log_value("array", np.array([episode.t, 1.0]), window=1)
+        metrics_logger.log_value("often_nan", episode.t if episode.t % 2 else np.nan, window=1)
+        metrics_logger.log_value("zero", 0, reduce="lifetime_sum")
+        if config.num_env_runners < 2:  # RLlib cannot merge the items of two runners.
+            metrics_logger.log_value("level", 7 + episode.t, reduce="item")
 
     def on_end(*, episode, metrics_logger, **_):
         metrics_logger.log_value("lengths", episode.t, reduce="item_series")
+        for kind in ("ema", "sum", "min", "mean"):
+            metrics_logger.log_value(f"rare_{kind}", episode.t, reduce=kind)
 
     return config.callbacks(on_episode_step=on_step, on_episode_end=on_end)
 
@@ -37,21 +48,26 @@ def train_in_step(build, config, *, iterations):
     ours, chosen = build(accelerate(config)), []
     draw = ours.local_replay_buffer.draw
 
-    def draw_and_note():
-        columns, ids = draw()
+    def draw_and_note(config):
+        columns, ids = draw(config)
         chosen.extend(ids.tolist())
         return columns, ids
 
-    ours.local_replay_buffer.draw = draw_and_note
+    ours.local_replay_buffer.draw, ours.chosen = draw_and_note, chosen
     our_results = [ours.train() for _ in range(iterations)]
 
-    stock = build(config)
-    if hasattr(buffer := stock.local_replay_buffer, "_sum_segment"):
+    stock = following(build(config), chosen)
+    return (stock, [stock.train() for _ in range(iterations)]), (ours, our_results)
+
+
+def following(algo, chosen):
+    """Make RLlib's buffer in `algo` choose these steps."""
+    if hasattr(buffer := algo.local_replay_buffer, "_sum_segment"):
         _follow(buffer._sum_segment, "find_prefixsum_idx", chosen)
     else:
         buffer.rng = type("Choices", (), {})()
         _follow(buffer.rng, "integers", chosen)
-    return (stock, [stock.train() for _ in range(iterations)]), (ours, our_results)
+    return algo
 
 
 def _follow(target, method, chosen):
@@ -66,12 +82,14 @@ def assert_same_results(our_results, stock_results):
         ours, stock = _metrics(ours), _metrics(stock)
         assert ours.keys() == stock.keys()
         for key, value in stock.items():
-            if not any(word in key for word in _NOT_COMPARED) or _is_count(key):
+            if value is None:
+                assert ours[key] is None, key
+            elif not any(word in key for word in _NOT_COMPARED) or _is_count(key):
                 np.testing.assert_allclose(ours[key], value, rtol=1e-6, err_msg=key)
 
 
 def _is_count(key):
-    return ("lifetime'" in key or "per_sample'" in key) and "throughput" not in key
+    return "per_sample'" in key
 
 
 def _metrics(result):

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
@@ -9,6 +10,11 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 STEPS = 20  # in an iteration
 _MODEL = {"fcnet_hiddens": [8], "head_fcnet_hiddens": [8], "fusionnet_hiddens": [8]}
+
+
+def quick_forms(cases, quick):
+    """The parameters of a test, of which all but `quick` run only with `-m exhaustive`."""
+    return [pytest.param(*c, marks=[] if c in quick else pytest.mark.exhaustive) for c in cases]
 
 
 def dqn(env="CartPole-v1"):
@@ -87,6 +93,15 @@ def chunks(env, lengths, *, size, to_numpy=True):
                 chunk, episode = episode, None if t == length else episode.cut(1)
                 found.append(chunk.to_numpy() if to_numpy else chunk)
     return sorted(found, key=lambda chunk: chunk.t_started)
+
+
+def play(env):
+    """One whole episode."""
+    episode = SingleAgentEpisode(observations=[env.reset()[0]])
+    while not episode.is_done:
+        observation, reward, terminated, truncated, _ = env.step(0)
+        episode.add_env_step(observation, 0, reward, terminated=terminated, truncated=truncated)
+    return episode
 
 
 def learner_weights(algo):

@@ -1,5 +1,7 @@
 """The same episodes, in RLlib's buffer and in ours, give the same batches and the same losses."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from ray.rllib.utils.replay_buffers import ReplayBuffer
 
 from obswire.rllib._replay import Replay
 
-from .setups import DictCartPole, Screens, chunks, dqn, sac
+from .setups import DictCartPole, Screens, chunks, dqn, quick_forms, sac
 
 LENGTHS = (7, 5, 6, 1, 2, 4)
 ROWS = 400  # So many that both buffers give every window that they can.
@@ -32,7 +34,7 @@ class Pair:
         )
         self.stock = from_config(ReplayBuffer, options)
         self.stock.rng = np.random.default_rng(0)
-        self.ours = Replay(config, {"default_policy": (env.observation_space, env.action_space)})
+        self.ours = Replay(config)
         for chunk in chunks(env, LENGTHS, size=3, to_numpy=to_numpy):
             self.stock.add(chunk)
             self.ours.add(chunk)
@@ -53,7 +55,7 @@ class Pair:
         return self._as_the_loss_gets_it(episodes=episodes)
 
     def our_batch(self):
-        columns, self.ids = self.ours.draw()
+        columns, self.ids = self.ours.draw(self.config)
         batch = MultiAgentBatch({"default_policy": SampleBatch(columns)}, ROWS)
         return self._as_the_loss_gets_it(batch=batch)
 
@@ -77,9 +79,13 @@ def each_window_once(batch):
     return tree.map_structure(lambda column: column[rows], batch)
 
 
-@pytest.mark.parametrize("n_step", [1, 3, (1, 4)])
-@pytest.mark.parametrize("kind", [PRIORITIZED, UNIFORM])
-@pytest.mark.parametrize("make_config", [dqn, sac])
+@pytest.mark.parametrize(
+    ("make_config", "kind", "n_step"),
+    quick_forms(
+        itertools.product([dqn, sac], [PRIORITIZED, UNIFORM], [1, 3, (1, 4)]),
+        [(sac, PRIORITIZED, 3), (dqn, PRIORITIZED, (1, 4)), (dqn, UNIFORM, (1, 4))],
+    ),
+)
 def test_the_batch_and_the_loss_are_the_same(make_config, kind, n_step):
     config = make_config()
     pair = Pair(config, gym.make(config.env), kind, n_step)
@@ -94,16 +100,22 @@ def test_the_batch_and_the_loss_are_the_same(make_config, kind, n_step):
     assert pair.loss(ours) == pair.loss(stock)
 
 
-@pytest.mark.parametrize("to_numpy", [True, False])
-@pytest.mark.parametrize("env", [DictCartPole, Screens])
+@pytest.mark.parametrize(
+    ("env", "to_numpy"),
+    quick_forms(
+        itertools.product([DictCartPole, Screens], [True, False]),
+        [(DictCartPole, False), (Screens, True)],
+    ),
+)
 def test_dicts_and_images_come_back_the_same(env, to_numpy):
     pair = Pair(dqn(env), env(), n_step=2, to_numpy=to_numpy)
     stock, ours = each_window_once(pair.stock_batch()), each_window_once(pair.our_batch())
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
-@pytest.mark.parametrize("scale", [0.1, 10.0])
+@pytest.mark.parametrize(
+    ("n_step", "scale"), quick_forms(itertools.product([1, 3], [0.1, 10.0]), [(1, 0.1), (3, 10.0)])
+)
 def test_the_same_td_errors_give_the_same_weights_and_chances(n_step, scale):
     env = gym.make("CartPole-v1")
     pair = Pair(dqn(), env, n_step=n_step)
@@ -155,10 +167,17 @@ def test_episodes_all_shorter_than_n_step_are_an_error_and_not_a_hang():
 def test_an_episode_leaves_with_its_last_step():
     env = gym.make("CartPole-v1")
     config = dqn().training(replay_buffer_config={"capacity": 10})
-    replay = Replay(config, {"default_policy": (env.observation_space, env.action_space)})
+    replay = Replay(config)
     replay.add(chunks(env, [4, 4, 4, 4], size=4))
-    replay.draw()
+    replay.draw(config)
     metrics = replay.get_metrics()
     assert (len(replay), replay.get_num_episodes(), replay.get_added_timesteps()) == (10, 3, 16)
     assert metrics["num_env_steps_evicted"].peek() == 6
     assert metrics["num_episodes_evicted"].peek() == 1
+
+
+def test_an_episode_can_be_added_twice():
+    (episode,) = chunks(gym.make("CartPole-v1"), [4], size=4)
+    replay = Replay(dqn())
+    replay.add([episode, episode])
+    assert len(replay) == 8

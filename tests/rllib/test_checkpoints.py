@@ -27,7 +27,7 @@ def test_training_goes_on_from_a_checkpoint(build, tmp_path, keeps_replay):
     assert len(restored.local_replay_buffer) == (STEPS if keeps_replay else 0)
     if keeps_replay:
         np.testing.assert_equal(
-            restored.local_replay_buffer.draw(), algo.local_replay_buffer.draw()
+            *(each.local_replay_buffer.draw(algo.config) for each in (restored, algo))
         )
     assert restored.train()["num_env_steps_sampled_lifetime"] == 2 * STEPS
     assert len(restored.local_replay_buffer) == (2 * STEPS if keeps_replay else STEPS)
@@ -72,6 +72,19 @@ def test_a_replay_saved_in_format_1_still_opens(build):
     assert len(replay) == 12 + STEPS
 
 
+def test_a_replay_saved_without_times_still_opens(build):
+    """The sample has the same episodes, from a config whose `n_step` was 1."""
+    sample = Path(__file__).parents[1] / "data" / "rllib-replay-v1-unlinked.pickle"
+    algo = build(keeping_replay(dqn()))
+    replay = algo.local_replay_buffer
+    replay.set_state(pickle.loads(sample.read_bytes()))
+    algo.train()
+    assert len(replay) == 12 + STEPS
+    with pytest.raises(ValueError, match="saved for n_step=1, and cannot give n_step=2"):
+        replay.draw(dqn().training(n_step=2))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_tune_runs_it_even_when_given_the_name_of_the_stock_algorithm(cluster, tmp_path):
     def note_replay(*, algorithm, result, **_):

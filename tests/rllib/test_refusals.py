@@ -44,7 +44,7 @@ def test_an_empty_range_of_n_step_is_refused(build):
         build(accelerate(dqn().training(n_step=(3, 3))))
 
 
-@pytest.mark.parametrize("name", ["multi-agent", "learner_connector"])
+@pytest.mark.parametrize("name", ["multi-agent", "old API stack", "learner_connector"])
 def test_a_setting_made_afterwards_is_refused_by_build(build, name):
     with pytest.raises(ValueError, match=f"does not cover.*{name}"):
         build(SETTINGS[name](accelerate(dqn())))
@@ -84,14 +84,10 @@ def test_a_connector_that_a_learner_adds_is_refused(build):
         build(accelerate(dqn().learners(learner_class=WithInfos)))
 
 
-@pytest.mark.parametrize("is_gone", [False, True])
-def test_an_rllib_whose_hooks_have_changed_is_refused(monkeypatch, is_gone):
-    if is_gone:
-        monkeypatch.delattr(DQN, "_training_step_new_api_stack")
-    else:
-        monkeypatch.setattr(DQN, "_training_step_new_api_stack", lambda self: None)
-    with pytest.raises(RuntimeError, match=r"DQN\._training_step_new_api_stack.*ray\[rllib\]"):
-        accelerate(dqn())
+def test_the_old_api_stack_is_refused_in_the_dict_that_tune_makes():
+    config = SETTINGS["old API stack"](accelerate(dqn()))
+    with pytest.raises(ValueError, match="does not cover the old API stack"):
+        config.algo_class(config=config.to_dict())
 
 
 def test_the_config_given_is_left_as_it_was():

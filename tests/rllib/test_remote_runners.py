@@ -24,41 +24,45 @@ def assert_runners_have_the_newest_weights(algo):
         torch.testing.assert_close(state, {key: expected[key] for key in state}, rtol=0, atol=0)
 
 
-def test_with_the_same_draws_the_weights_and_the_metrics_are_the_same(build):
-    config = log_more(dqn().env_runners(num_env_runners=2, num_envs_per_env_runner=2))
-    config.training(epsilon=[(0, 1.0), (40, 0.0)], lr=0.01)
-    (stock, stock_results), (ours, our_results) = train_in_step(build, config, iterations=4)
-    assert_same_weights(ours, stock)
-    assert_same_results(our_results, stock_results)
-    assert_runners_have_the_newest_weights(ours)
-
-
-def test_training_outlives_runners_that_stall_or_die(cluster, tmp_path):
+def test_runners_train_as_stock_ones_do_and_may_stall_or_die(build, tmp_path):
+    """One test does both, since starting a runner takes seconds."""
     stall, die, recreated = tmp_path / "stall", tmp_path / "die", []
 
-    def misbehave(*, env_runner, **_):
+    def misbehave(*, env_runner, metrics_logger, **_):
         while env_runner.worker_index == 2 and stall.exists():
             time.sleep(0.01)
         if env_runner.worker_index == 2 and die.exists():
-            die.unlink()
-            os._exit(1)
+            metrics_logger.log_value("rounds_doomed", 1, reduce="sum")
+            env_runner.rounds_left = getattr(env_runner, "rounds_left", 3) - 1
+            if not env_runner.rounds_left:
+                die.unlink()
+                os._exit(1)
 
     def call_all(*, env_runner_group, **_):
         recreated.extend(env_runner_group.foreach_env_runner(lambda runner: runner.worker_index))
 
-    config = dqn().env_runners(num_env_runners=2, sample_timeout_s=1)
+    config = log_more(dqn().env_runners(num_env_runners=2, num_envs_per_env_runner=2))
+    config.training(epsilon=[(0, 1.0), (40, 0.0)], lr=0.01)
     config.callbacks(on_sample_end=misbehave, on_env_runners_recreated=call_all)
-    algo = accelerate(config).build_algo()
-    algo.train()
+    (stock, stock_results), (algo, our_results) = train_in_step(build, config, iterations=4)
+    assert_same_weights(algo, stock)
+    assert_same_results(our_results, stock_results)
+    assert_runners_have_the_newest_weights(algo)
 
+    patient = algo.config
+    algo.config = patient.copy(copy_frozen=False).env_runners(sample_timeout_s=0.3)
     stall.touch()
     dropped = algo.env_runner_group.num_env_runners_dropped_lifetime()
     algo.training_step()
     assert algo.env_runner_group.num_env_runners_dropped_lifetime() > dropped
     stall.unlink()
+    algo.config = patient
     assert algo.train()["num_env_steps_sampled_lifetime"] == len(algo.local_replay_buffer)
 
     die.touch()
+    before, metrics = len(algo.local_replay_buffer), algo.train()["env_runners"]
+    assert metrics["rounds_doomed"] == 2  # What it logged before it died is kept.
+    assert metrics["num_env_steps_sampled"] == len(algo.local_replay_buffer) - before
     while not recreated:
         algo.train()
     result = algo.train()
@@ -74,6 +78,7 @@ def test_training_outlives_runners_that_stall_or_die(cluster, tmp_path):
             use(None)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.own_ray
 def test_a_runner_on_another_node_trains_until_it_fails_for_good():
     ray.shutdown()

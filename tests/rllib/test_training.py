@@ -1,5 +1,6 @@
 """Training in one process, beside stock RLlib."""
 
+import copy
 import gc
 import weakref
 
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.algorithms.dqn import DQN
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.core.rl_module import RLModuleSpec
 
 import obswire as ow
 from obswire._memory import machine
@@ -24,10 +27,58 @@ from .setups import (
     chunks,
     dqn,
     learner_weights,
+    play,
+    quick_forms,
     sac,
 )
 
+
+class Frozen(torch.nn.Dropout):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class WithDropout(DefaultDQNTorchRLModule):
+    """Each kind of pass leaves a layer in the mode that is wrong for the next one."""
+
+    def setup(self):
+        super().setup()
+        self.dropout, self.frozen = torch.nn.Dropout(0.5), Frozen(0.5)
+
+    def _forward_train(self, batch):
+        outputs = super()._forward_train(self._dropping(batch))
+        self.dropout.eval()
+        return outputs
+
+    def _forward_exploration(self, batch, t):
+        outputs = super()._forward_exploration(self._dropping(batch), t)
+        self.dropout.train()
+        return outputs
+
+    def _dropping(self, batch):
+        return {**batch, "obs": self.frozen(self.dropout(batch["obs"]))}
+
+
+def with_dropout():
+    def log_mode(*, env_runner, metrics_logger, **_):
+        metrics_logger.log_value("in_training", int(env_runner.module.training), reduce="sum")
+
+    config = dqn().rl_module(rl_module_spec=RLModuleSpec(module_class=WithDropout))
+    return config.training(epsilon=0.0).callbacks(on_sample_end=log_mode)
+
+
+def change_settings(*, algorithm, **_):
+    algorithm.config = algorithm.config.copy(copy_frozen=False)
+    algorithm.config.training(gamma=0.5, n_step=3, train_batch_size_per_learner=5)
+
+
+def raise_beta(*, algorithm, **_):
+    algorithm.config.replay_buffer_config["beta"] = 1.0
+
+
 CONFIGS = {
+    "settings that change": lambda: dqn().callbacks(on_train_result=[raise_beta, change_settings]),
+    "dropout": with_dropout,
     "dqn": lambda: dqn().training(lr=[[0, 0.01], [40, 0.001]], epsilon=[(0, 1.0), (30, 0.0)]),
     "sac": sac,
     "rainbow, with two updates a step": lambda: dqn().training(
@@ -47,7 +98,9 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", quick_forms(zip(CONFIGS), [("settings that change",), ("dropout",), ("sac",)])
+)
 def test_with_the_same_draws_the_weights_and_the_metrics_are_the_same(build, name):
     config = log_more(CONFIGS[name]())
     (stock, stock_results), (ours, our_results) = train_in_step(build, config, iterations=2)
@@ -63,6 +116,21 @@ def test_a_seed_repeats_a_run(build):
         algo.train()
     assert_same_weights(first, second)
     assert any(not torch.equal(before[key], now) for key, now in learner_weights(first).items())
+
+
+def test_a_copy_of_a_module_that_a_callback_makes_is_its_own(build):
+    copies = []
+
+    def keep_copy(*, env_runner, **_):
+        if not copies:
+            copies.append(copy.deepcopy(env_runner.module))
+
+    algo = build(accelerate(dqn().callbacks(on_sample_end=keep_copy)))
+    before = copy.deepcopy(algo.env_runner.module.get_state())
+    algo.train()
+    copies[0].eval()
+    assert algo.env_runner.module.training and not copies[0].training
+    np.testing.assert_equal(copies[0].get_state(inference_only=True), before)
 
 
 def test_training_step_can_be_called_directly(build):
@@ -86,13 +154,12 @@ def test_flattened_dicts_train(build):
     config = dqn(DictCartPole).env_runners(env_to_module_connector=lambda *_: FlattenObservations())
     algo = build(accelerate(config))
     assert np.isfinite(algo.train()["learners"]["default_policy"]["total_loss"])
-    assert algo.local_replay_buffer.draw()[0]["obs"].shape == (8, 6)
+    assert algo.local_replay_buffer.draw(algo.config)[0]["obs"].shape == (8, 6)
 
 
 def test_images_train_and_take_a_twentieth(build):
-    config = dqn(Screens).training(num_steps_sampled_before_learning_starts=990)
-    config.rl_module(model_config={"conv_filters": [[2, 8, 8]]})
-    algo = build(accelerate(config.env_runners(rollout_fragment_length=1000)))
+    algo = build(accelerate(dqn(Screens).rl_module(model_config={"conv_filters": [[2, 8, 8]]})))
+    algo.local_replay_buffer.add([play(Screens()) for _ in range(83)])
     assert np.isfinite(algo.train()["learners"]["default_policy"]["total_loss"])
     assert len(algo.local_replay_buffer) == 1000
     assert algo.local_replay_buffer.nbytes < 1000 * 42 * 42 * 4 * 4 / 20
@@ -118,6 +185,27 @@ def test_images_are_refused_before_an_update_if_they_do_not_compress(build, monk
     else:
         algo.train()
     assert len(algo.local_replay_buffer) == (0 if is_noisy else STEPS)
+
+
+@pytest.mark.parametrize("turns_noisy", [False, True])
+def test_the_oldest_steps_leave_when_images_outgrow_the_machine(
+    build, monkeypatch, caplog, turns_noisy
+):
+    available, capacity = 2**22, 1000  # 1,000 noisy steps need 7 MB.
+    config = dqn(Screens).rl_module(model_config={"conv_filters": [[2, 8, 8]]})
+    algo = build(accelerate(config.training(replay_buffer_config={"capacity": capacity})))
+    replay = algo.local_replay_buffer
+    monkeypatch.setattr(machine, "available_memory", lambda: available)
+    for number in range(capacity // 12 + 1):
+        replay.add(play(Screens({"noisy": turns_noisy and number > 0})))
+    metrics = algo.train()["replay_buffer"]
+    assert replay.nbytes < available
+    assert metrics["num_env_steps_added"] - metrics["num_env_steps_evicted"] == len(replay)
+    assert caplog.text.count("the oldest steps leave") == turns_noisy
+    if turns_noisy:
+        assert 200 < len(replay) < 600 and 200 < metrics["num_env_steps_stored"] < 600
+    else:
+        assert len(replay) == capacity
 
 
 def test_stop_frees_the_replay(cluster):

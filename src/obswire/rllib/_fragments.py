@@ -20,8 +20,8 @@ class Fragment(NamedTuple):
 
 
 def fragments_of(episodes: list[Any]) -> list[Fragment]:
-    """A fragment for each `SingleAgentEpisode` that has a step."""
-    return [_fragment_of(episode) for episode in episodes if len(episode)]
+    """A fragment for each `SingleAgentEpisode` that has a step. Fragments are kept as they are."""
+    return [e if isinstance(e, Fragment) else _fragment_of(e) for e in episodes if len(e)]
 
 
 def _fragment_of(episode: Any) -> Fragment:

@@ -1,6 +1,7 @@
 """A `ReplayBuffer` that gives the batches that RLlib's episode buffers and connectors would."""
 
 import copy
+import logging
 from collections import OrderedDict
 from typing import Any
 
@@ -17,42 +18,53 @@ from obswire.rllib import _storage
 from obswire.rllib._coverage import is_prioritized
 from obswire.rllib._fragments import Fragment, fragments_of
 from obswire.rllib._replay_metrics import ReplayMetrics
-from obswire.rllib._windows import Windows
+from obswire.rllib._windows import Windows, lengths_of
 
 _FORMAT = 1
 _LEAST_PRIORITY = 1e-12  # As in RLlib, so that every step can be drawn again.
-_DEFAULTS = {"capacity": 10_000, "alpha": 1.0, "beta": 0.0}  # Those of RLlib's buffers.
+_DEFAULTS = {"capacity": 10_000, "alpha": 1.0}  # Those of RLlib's buffers.
+_WITHOUT_REPLAY = "restore without the replay by setting `store_buffer_in_checkpoints=False`"
+_ORDER = ("episode", "t")
+
+logger = logging.getLogger("obswire.rllib")
 
 
 class Replay(Checkpointable):  # type: ignore[misc]
-    """An accelerated algorithm's `local_replay_buffer`.
+    """An accelerated algorithm's `local_replay_buffer`."""
 
-    Raises:
-        CapacityError: The machine cannot hold `replay_buffer_config["capacity"]` steps.
-    """
-
-    def __init__(self, config: Any, spaces: Any) -> None:
-        self._arguments = config, spaces
+    def __init__(self, config: Any) -> None:
+        lengths_of(config)  # A bad `n_step` is refused now, and not at the first draw.
+        self._config = config
         options = _DEFAULTS | config.replay_buffer_config
         self.capacity = int(options["capacity"])
         self._alpha = options["alpha"] if is_prioritized(config) else None
-        self._windows = Windows(config, beta=None if self._alpha is None else options["beta"])
+        # Steps are linked even if `n_step` is 1, since it may be raised during the run.
         self._layout: dict[str, Any] = {
             "steps": self.capacity,
             "alpha": self._alpha,
-            "order": self._windows.order,
+            "order": _ORDER,
         }
+        self._buffer = ReplayBuffer(steps=1)  # Replaced once the shapes are known.
+        self._random = np.random.default_rng(config.seed)
+        self._has_warned = False
         self._metrics = ReplayMetrics(config.metrics_num_episodes_for_smoothing)
         self._highest_priority = 1.0
         self._steps_added = 0
         # For each episode that has a step here: the `_steps_added` after its newest step, by which
         # they are sorted, and its number, which is the `_steps_added` before its first step.
         self._episodes: OrderedDict[str, tuple[int, int]] = OrderedDict()
-        # The spaces may be wrong about dtypes, so real steps go to a buffer of their own. Until
-        # they come, one with a made-up step keeps the memory taken.
-        example = _example(*spaces[DEFAULT_MODULE_ID])
-        self._buffer = self._new_buffer(example)
-        self._extend(example, 0)
+
+    def reserve(self, spaces: Any) -> None:
+        """Take the memory now, with a made-up step. The spaces may be wrong about dtypes, so the
+        first real step starts a new buffer.
+
+        Raises:
+            CapacityError: The machine cannot hold `replay_buffer_config["capacity"]` steps.
+        """
+        if not self._steps_added:
+            example = _example(*spaces[DEFAULT_MODULE_ID])
+            self._start_buffer(example)
+            self._extend(example, 0)
 
     def __len__(self) -> int:
         return len(self._buffer) if self._steps_added else 0
@@ -75,13 +87,9 @@ class Replay(Checkpointable):  # type: ignore[misc]
         return self._steps_added
 
     def add(self, episodes: Any) -> None:
-        """Store a `SingleAgentEpisode` or a list of them, such as demonstrations."""
-        self.add_fragments(fragments_of(force_list(episodes)))
-
-    def add_fragments(self, fragments: list[Fragment]) -> None:
-        """Store the steps of one round, at the highest priority so far."""
+        """Store a `SingleAgentEpisode` or a list of them, at the highest priority so far."""
         steps_held, steps_added, episodes_held = len(self), self._steps_added, len(self._episodes)
-        for fragment in fragments:
+        for fragment in fragments_of(force_list(episodes)):
             self._store(fragment)
         steps_added = self._steps_added - steps_added
         episodes_added, episodes_evicted = len(self._episodes) - episodes_held, 0
@@ -89,6 +97,8 @@ class Replay(Checkpointable):  # type: ignore[misc]
         while self._episodes and next(iter(self._episodes.values()))[0] <= steps_gone:
             self._episodes.popitem(last=False)
             episodes_evicted += 1
+        if steps_gone and len(self) < self.capacity:
+            self._warn_of_memory()
         self._metrics.count_add(
             len(self),
             len(self._episodes),
@@ -98,9 +108,11 @@ class Replay(Checkpointable):  # type: ignore[misc]
             num_episodes_evicted=episodes_evicted,
         )
 
-    def draw(self) -> tuple[dict[str, Any], NDArray[Any]]:
-        """The columns of a training batch, and the ids of its steps."""
-        columns, resamples = self._windows.draw(self._buffer)
+    def draw(self, config: Any) -> tuple[dict[str, Any], NDArray[Any]]:
+        """The columns of a training batch as `config` asks for it, and the ids of its steps."""
+        _check_links(self._layout, config)
+        windows = Windows(config, self._random, is_prioritized=self._alpha is not None)
+        columns, resamples = windows.draw(self._buffer)
         ids, episodes = columns.pop("id"), columns.pop("episode")
         self._metrics.count_draw(
             rows=len(ids),
@@ -124,9 +136,11 @@ class Replay(Checkpointable):  # type: ignore[misc]
 
     def _store(self, fragment: Fragment) -> None:
         count = len(fragment.rewards)
-        _, number = self._episodes.get(fragment.episode, (0, self._steps_added))
+        number = self._steps_added
+        if fragment.start and fragment.episode in self._episodes:
+            _, number = self._episodes[fragment.episode]
         if not self._steps_added:
-            self._buffer = self._new_buffer(fragment)
+            self._start_buffer(fragment)
             with _storage.naming_the_setting(self.capacity):
                 _storage.check_images(fragment.observations, self.capacity)
         self._extend(fragment, number)
@@ -134,9 +148,21 @@ class Replay(Checkpointable):  # type: ignore[misc]
         self._episodes[fragment.episode] = self._steps_added, number
         self._episodes.move_to_end(fragment.episode)
 
-    def _new_buffer(self, like: Fragment) -> ReplayBuffer:
-        config, _ = self._arguments
-        return _storage.create(like.observations, seed=config.seed, **self._layout)
+    def _start_buffer(self, like: Fragment) -> None:
+        self._buffer = ReplayBuffer(steps=1)  # What the last one took counts as available again.
+        self._layout["order"] = _ORDER
+        self._buffer = _storage.create(like.observations, seed=self._config.seed, **self._layout)
+
+    def _warn_of_memory(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The replay's images now take all the memory that it may use, so the oldest steps "
+                "leave although it holds only %s of its capacity of %s. The metric "
+                "replay_buffer/num_env_steps_stored has the number from now on.",
+                f"{len(self):,}",
+                f"{self.capacity:,}",
+            )
 
     def _extend(self, fragment: Fragment, episode: int) -> None:
         count = len(fragment.rewards)
@@ -150,8 +176,11 @@ class Replay(Checkpointable):  # type: ignore[misc]
             "terminateds": terminateds,
             "truncateds": truncateds,
             "episode": np.full(count, episode, np.int64),
-            **self._windows.times(fragment.start, count),
         }
+        if self._layout["order"]:
+            times = np.arange(fragment.start, fragment.start + count + 1)
+            times = times.astype(np.int32 if times[-1] < 2**31 else np.int64)
+            steps |= {"t": times[:-1], "new_t": times[1:]}
         priorities = None if self._alpha is None else np.full(count, self._highest_priority)
         with _storage.naming_the_setting(self.capacity):
             self._buffer.extend(steps, priorities=priorities)
@@ -162,7 +191,7 @@ class Replay(Checkpointable):  # type: ignore[misc]
         """The state refers to the buffer itself, so that saving it takes no second copy."""
         return {
             "format": _FORMAT,
-            "layout": self._layout,
+            "layout": dict(self._layout),
             "buffer": self._buffer,
             "episodes": self._episodes,
             "steps_added": self._steps_added,
@@ -176,19 +205,22 @@ class Replay(Checkpointable):  # type: ignore[misc]
                 f"This checkpoint has its replay in format {state['format']}, and this release of "
                 f"obswire reads format {_FORMAT}. Upgrade obswire."
             )
-        if state["layout"] != self._layout:
+        layout = state["layout"]
+        if (layout["steps"], layout["alpha"]) != (self.capacity, self._alpha):
             raise ValueError(
-                f"This checkpoint's replay has {_describe(**state['layout'])}, but the config asks "
-                f"for {_describe(**self._layout)}. Use the same settings, or restore without the "
-                "replay by setting `store_buffer_in_checkpoints=False`."
+                f"This checkpoint's replay has capacity={layout['steps']:,} and "
+                f"alpha={layout['alpha']}, but the config asks for capacity={self.capacity:,} and "
+                f"alpha={self._alpha}. Use the same settings, or {_WITHOUT_REPLAY}."
             )
+        _check_links(layout, self._config)
+        self._layout = dict(layout)
         self._buffer = state["buffer"]
         self._episodes = state["episodes"]
         self._steps_added = state["steps_added"]
         self._highest_priority = state["highest_priority"]
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._arguments, {}
+        return (self._config,), {}
 
     def save_to_path(self, path: Any = None, **options: Any) -> Any:
         """Always pickle, since msgpack cannot hold a `ReplayBuffer`."""
@@ -200,8 +232,13 @@ class Replay(Checkpointable):  # type: ignore[misc]
         super().restore_from_path(*arguments, **options)
 
 
-def _describe(steps: int, alpha: float | None, order: Any) -> str:
-    return f"capacity={steps:,}, alpha={alpha} and n_step {'above' if order else 'of'} 1"
+def _check_links(layout: dict[str, Any], config: Any) -> None:
+    """A saved replay may have no times, without which steps cannot be joined into windows."""
+    if layout["order"] is None and max(lengths_of(config)) > 1:
+        raise ValueError(
+            f"This replay was saved for n_step=1, and cannot give n_step={config.n_step}. Keep "
+            f"`n_step` at 1, or {_WITHOUT_REPLAY}."
+        )
 
 
 def _example(observation_space: Any, action_space: Any) -> Fragment:

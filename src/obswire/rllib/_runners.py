@@ -5,18 +5,25 @@ training iteration: in it the runner takes orders from a `Latest`, and reports o
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ray.rllib.utils import metrics as names
+from ray import cloudpickle
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.execution import rollout_ops
 
 from obswire import Broken, Channel, Empty, Latest
 from obswire.rllib import _shortcuts
-from obswire.rllib._fragments import Fragment, fragments_of
+from obswire.rllib._fragments import fragments_of
+from obswire.rllib._learning import weights_of
+from obswire.rllib._metrics import Results
+from obswire.rllib._verification import Part, Parts
 
+Log = Callable[[Sequence[Results]], None]
 _PATIENCE = 0.05  # The seconds of silence after which we ask Ray whether a runner has died.
 
 logger = logging.getLogger("obswire.rllib")
@@ -32,38 +39,57 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """A remote runner's answer to the order that had this version."""
 
-    runner: int
     version: int
-    fragments: list[Fragment]
-    metrics: dict[str, Any]
+    runner: int
+    episodes: list[Any]  # Fragments, unless they are for RLlib's own replay.
+    metrics: bytes  # Pickled, since a channel would lay out each number as a leaf.
+
+
+def create(group: Any, log: Log, verified: Parts) -> "Runners":
+    """The fastest way to run the runners of an `EnvRunnerGroup`. `log` gets their metrics."""
+    if Part.RUNNERS not in verified:
+        return Runners(group, log, verified)
+    kind = RemoteRunners if group.num_remote_env_runners() else LocalRunner
+    return kind(group, log, verified)
 
 
 class Runners:
-    """The runner in the algorithm's own process. It samples if there are no remote ones."""
+    """The runners, called as RLlib calls them."""
 
-    def __init__(self, group: Any, metrics: Any) -> None:
+    def __init__(self, group: Any, log: Log, verified: Parts) -> None:
         self._group = group
         self._local = group.local_env_runner
-        self._metrics = metrics
+        self._log = log
+        self._verified = verified
 
     @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        """Rounds are run within this block. At its end, all their metrics have been logged."""
+    def running(self) -> Iterator[None]:
+        """Rounds are run within this block."""
         with contextlib.ExitStack() as stack:
             if self._local is not None:
-                stack.enter_context(_shortcuts.for_runner(self._local, self._log))
+                stack.enter_context(_shortcuts.for_runner(self._local, self._verified))
             yield
 
-    def sample(self) -> list[Fragment]:
-        """Run one round."""
-        fragments = fragments_of(self._local.sample())
-        self._log(self._local.get_metrics())
-        return fragments
+    def sample(self, timeout: float | None) -> list[Any]:
+        """Run one round, and return its episodes or fragments."""
+        episodes, metrics = rollout_ops.synchronous_parallel_sample(
+            worker_set=self._group,
+            concat=True,
+            sample_timeout_s=timeout,
+            _uses_new_env_runners=True,
+            _return_metrics=True,
+        )
+        self._log(metrics)
+        return list(episodes)
 
-    def set_weights(self, weights: dict[str, Any]) -> None:
-        """Use these weights from the next round on."""
-        if self._local is not None:  # Even if it never samples, restored runners copy its state.
-            self._local.set_state(weights)
+    def sync_weights(self, learner_group: Any) -> None:
+        """Use the learners' weights from the next round on."""
+        self._group.sync_weights(
+            from_worker_or_learner_group=learner_group,
+            policies={DEFAULT_MODULE_ID},
+            global_vars=None,
+            inference_only=True,
+        )
 
     def pause(self) -> None:
         """Leave the runners free to take other calls, until the next round."""
@@ -71,17 +97,27 @@ class Runners:
     def stop(self) -> None:
         """Give back the shared memory."""
 
-    def _log(self, *results: dict[str, Any]) -> None:
-        self._metrics.aggregate(results, key=names.ENV_RUNNER_RESULTS)
+
+class LocalRunner(Runners):
+    """The runner in the algorithm's own process, when there are no remote ones."""
+
+    def sync_weights(self, learner_group: Any) -> None:
+        """RLlib would also put them in the object store."""
+        self._local.set_state(weights_of(learner_group))
+
+    def sample(self, timeout: float | None) -> list[Any]:
+        episodes: list[Any] = self._local.sample()
+        self._log([self._local.get_metrics()])
+        return episodes
 
 
 class RemoteRunners(Runners):
     """The remote runners of an `EnvRunnerGroup`, which still judges their health."""
 
-    def __init__(self, group: Any, metrics: Any, config: Any) -> None:
-        super().__init__(group, metrics)
-        self._timeout = math.inf if config.sample_timeout_s is None else config.sample_timeout_s
-        self._tags = {index: f"obswire-{index}" for index in range(1, config.num_env_runners + 1)}
+    def __init__(self, group: Any, log: Log, verified: Parts) -> None:
+        super().__init__(group, log, verified)
+        self._timeout: float | None = None
+        self._tags: dict[int, str] = {}  # For each runner, the name that RLlib knows our call by.
         self._unsent_weights: dict[str, Any] | None = None
         self._is_paused = True
         with contextlib.ExitStack() as handles:
@@ -90,8 +126,8 @@ class RemoteRunners(Runners):
             self._handles = handles.pop_all()
 
     @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        with super().at_work():
+    def running(self) -> Iterator[None]:
+        with super().running():
             try:
                 yield
                 self.pause()
@@ -99,14 +135,16 @@ class RemoteRunners(Runners):
                 with contextlib.suppress(Broken):
                     self._order_pause()
 
-    def sample(self) -> list[Fragment]:
+    def sample(self, timeout: float | None) -> list[Any]:
         """Run one round. Late steps of an earlier round come with it."""
+        self._timeout = timeout
         version = self._publish(is_pause=False)
         awaited = set(self._group.healthy_env_runner_ids())
         if self._is_paused:
             self._is_paused = False
             self._call(awaited, version)
-        reports, deadline, has_lost_one = [], time.monotonic() + self._timeout, False
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        reports, has_lost_one = [], False
         while awaited:
             try:
                 report = self._reports.receive(timeout=_PATIENCE).value
@@ -123,20 +161,22 @@ class RemoteRunners(Runners):
                 if report.version == version:
                     awaited.discard(report.runner)
         # A fixed order of runners lets a seed repeat a run.
-        reports.sort(key=lambda report: report.runner)
-        self._log(*(report.metrics for report in reports))
+        reports.sort(key=lambda report: (report.version, report.runner))
+        for _, of_a_round in itertools.groupby(reports, lambda report: report.version):
+            self._log([cloudpickle.loads(report.metrics) for report in of_a_round])
         if has_lost_one:  # One that only lost its connection must be free to answer RLlib's probe.
             self.pause()
-        return [fragment for report in reports for fragment in report.fragments]
+        return [episode for report in reports for episode in report.episodes]
 
-    def set_weights(self, weights: dict[str, Any]) -> None:
-        super().set_weights(weights)
-        self._unsent_weights = weights
+    def sync_weights(self, learner_group: Any) -> None:
+        self._unsent_weights = weights_of(learner_group)
+        if self._local is not None:  # It never samples, but restored runners copy its state.
+            self._local.set_state(self._unsent_weights)
 
     def pause(self) -> None:
         if not self._is_paused:
             self._order_pause()
-            self._collect(timeout=None if self._timeout == math.inf else self._timeout)
+            self._collect(timeout=self._timeout)
 
     def stop(self) -> None:
         self._handles.close()
@@ -153,18 +193,24 @@ class RemoteRunners(Runners):
 
     def _call(self, runners: set[int], version: int) -> None:
         """Have those of `runners` that are not in a call serve orders from `version` on."""
-        arguments = {"orders": self._orders, "reports": self._reports, "seen": version - 1}
+        arguments = {
+            "orders": self._orders,
+            "reports": self._reports,
+            "seen": version - 1,
+            "verified": self._verified,
+        }
         for index in runners:
-            if not self._group.num_in_flight_async_reqs(tag := self._tags[index]):
+            tag = self._tags.setdefault(index, f"obswire-{index}")
+            if not self._group.num_in_flight_async_reqs(tag):
                 self._group.foreach_env_runner_async(
                     _serve, tag, kwargs=arguments, remote_worker_ids=[index]
                 )
 
     def _collect(self, *, timeout: float | None) -> None:
         """Take the results of calls that have ended. RLlib deals with those that have failed."""
-        tags = list(self._tags.values())
-        results = self._group.fetch_ready_async_reqs(tags=tags, timeout_seconds=timeout)
-        self._log(*(held for _, held in results))
+        if self._tags:
+            tags = list(self._tags.values())
+            self._group.fetch_ready_async_reqs(tags=tags, timeout_seconds=timeout)
 
     def _go_on_without(self, runners: set[int]) -> None:
         self._group._num_env_runners_dropped_lifetime += len(runners)
@@ -176,17 +222,18 @@ class RemoteRunners(Runners):
         )
 
 
-def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int) -> dict[str, Any]:
-    """Carry out orders in a remote runner until one is a pause. Return the metrics held back."""
-    held: dict[str, Any] = {}
+def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int, verified: Parts) -> None:
+    """Carry out orders in a remote runner until one is a pause."""
     # `Broken` means that the algorithm was stopped.
-    with _shortcuts.for_runner(runner, held.update), contextlib.suppress(Broken):
+    with _shortcuts.for_runner(runner, verified), contextlib.suppress(Broken):
         while True:
             seen, order = orders.get(newer_than=seen)
             if order.weights is not None:
                 runner.set_state(order.weights)
             if order.is_pause:
                 break
-            fragments = fragments_of(runner.sample())
-            reports.send(Report(runner.worker_index, seen, fragments, runner.get_metrics()))
-    return held
+            episodes = runner.sample()
+            if Part.REPLAY in verified:
+                episodes = fragments_of(episodes)
+            metrics = cloudpickle.dumps(runner.get_metrics())
+            reports.send(Report(seen, runner.worker_index, episodes, metrics))

@@ -5,113 +5,101 @@ iteration, and never replace a method that a user's class overrides.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn import dqn_learner
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as names
 
-from obswire.rllib._held_metrics import holding_metrics
-from obswire.rllib._shadow import inherits, shadowing
+from obswire.rllib import _metrics
+from obswire.rllib._patching import inherits, patched
+from obswire.rllib._verification import Part, Parts
 
-Report = Callable[[dict[str, Any]], None]
 Place = tuple[Any, str]  # A torch module, and the name of one of its tensors.
 
 
 @contextlib.contextmanager
-def for_runner(runner: Any, report: Report) -> Iterator[None]:
-    """Speed up an environment runner. `report` gets the metrics that were held back."""
-    with (
-        holding_metrics(runner.metrics, report),
-        _quick_logging(runner.metrics),
-        _quick_weights(runner.module),
-        _staying_in_mode(runner.module, is_training=False),
-    ):
+def for_runner(runner: Any, verified: Parts) -> Iterator[None]:
+    """Speed up an environment runner."""
+    with contextlib.ExitStack() as stack, _for_module(runner.module, verified):
+        if Part.METRICS in verified:
+            stack.enter_context(_metrics.quick_logging(runner.metrics))
+            if Part.RUNNERS in verified and inherits(runner, SingleAgentEnvRunner, "get_metrics"):
+                stack.enter_context(_metrics.reducing_to_numbers(runner.metrics))
         yield
 
 
 @contextlib.contextmanager
-def for_learner(learner: Any, report: Report) -> Iterator[None]:
-    """Speed up a learner in this process. `report` gets the metrics that were held back."""
+def for_learner(learner: Any, verified: Parts) -> Iterator[None]:
+    """Speed up a learner in this process."""
     module = learner.module[DEFAULT_MODULE_ID]
-    with (
-        holding_metrics(learner.metrics, report),
-        _quick_logging(learner.metrics),
-        _quick_weights(module),
-        _staying_in_mode(module, is_training=True),
-        _quick_gradient_check(learner),
-        _quick_target_update(learner, module),
-    ):
+    with contextlib.ExitStack() as stack, _for_module(module, verified):
+        if Part.METRICS in verified:
+            stack.enter_context(_metrics.quick_logging(learner.metrics))
+            if inherits(learner, TorchLearner, "update"):
+                stack.enter_context(_metrics.reducing_to_numbers(learner.metrics))
+        if Part.GRADIENTS in verified:
+            stack.enter_context(_quick_gradient_check(learner))
+        if Part.TARGETS in verified:
+            stack.enter_context(_quick_target_update(learner, module))
         yield
-
-
-def _quick_logging(logger: Any) -> contextlib.AbstractContextManager[None]:
-    """Find a metric that exists by plain indexing, where RLlib flattens its key twice."""
-    log_value, log_time = logger.log_value, logger.log_time
-
-    def find(key: Any) -> Any:
-        found = logger.stats
-        try:
-            for part in (key,) if isinstance(key, str) else key:
-                found = found[part]
-        except (KeyError, TypeError):
-            return None
-        return found
-
-    def quick_value(key: Any, value: Any, **options: Any) -> None:
-        if (stats := find(key)) is None:
-            log_value(key, value, **options)
-        else:
-            stats.push(value)
-
-    def quick_time(key: Any, **options: Any) -> Any:
-        return log_time(key, **options) if (stats := find(key)) is None else stats
-
-    return shadowing(logger, log_value=quick_value, log_time=quick_time)
 
 
 @contextlib.contextmanager
-def _staying_in_mode(module: Any, *, is_training: bool) -> Iterator[None]:
-    """Set torch's training mode once, where RLlib sets it on each layer for each forward pass."""
-    if not inherits(module, torch.nn.Module, "train"):
+def _for_module(module: Any, verified: Parts) -> Iterator[None]:
+    """The patches are bound methods, so that a deep copy of the module gets its own."""
+    with contextlib.ExitStack() as stack:
+        if Part.MODES in verified and inherits(module, torch.nn.Module, "train"):
+            stack.enter_context(patched(module, train=MethodType(train, module)))
+        if Part.WEIGHTS in verified:
+            stack.enter_context(_quick_weights(module))
         yield
-        return
-    train, was_training = module.train, module.training
-    train(is_training)
-    with shadowing(
-        module, train=lambda mode=True: module if mode == module.training else train(mode)
-    ):
-        try:
-            yield
-        finally:
-            train(was_training)
+
+
+def train(module: Any, mode: bool = True) -> Any:
+    """torch's `Module.train`, without its slow `__setattr__`. RLlib calls it around each pass."""
+    vars(module)["training"] = mode
+    for child in module._modules.values():
+        if child is None:
+            continue
+        kind, plain = type(child), torch.nn.Module
+        is_plain = kind.train is plain.train and kind.__setattr__ is plain.__setattr__
+        if is_plain and "train" not in vars(child):
+            train(child, mode)
+        else:
+            child.train(mode)
+    return module
 
 
 def _quick_weights(module: Any) -> contextlib.AbstractContextManager[None]:
     """Copy weights from and to tensors that are found once, and not by a walk of the module."""
-    if not all(inherits(module, TorchRLModule, name) for name in ("get_state", "set_state")):
+    if not inherits(module, TorchRLModule, "get_state", "set_state"):
         return contextlib.nullcontext()
-    get_state, set_state = module.get_state, module.set_state
-    places = _places(module, get_state(inference_only=True))
+    places = _places(module, module.get_state(inference_only=True))
     if places is None:
         return contextlib.nullcontext()
 
-    def get_weights(*arguments: Any, inference_only: bool = False, **options: Any) -> Any:
-        if not inference_only:
-            return get_state(*arguments, **options)
-        return {key: getattr(*place).numpy(force=True) for key, place in places.items()}
+    def get_state(self: Any, *arguments: Any, inference_only: bool = False, **options: Any) -> Any:
+        if self is module and inference_only:
+            return {key: getattr(*place).numpy(force=True) for key, place in places.items()}
+        return TorchRLModule.get_state(self, *arguments, inference_only=inference_only, **options)
 
-    def set_weights(state: Any) -> None:
-        if state.keys() != places.keys():
-            set_state(state)
-            return
-        for key, place in places.items():
-            getattr(*place).detach().copy_(torch.as_tensor(state[key]))
+    def set_state(self: Any, state: Any) -> None:
+        if self is module and state.keys() == places.keys():
+            for key, place in places.items():
+                getattr(*place).detach().copy_(torch.as_tensor(state[key]))
+        else:
+            TorchRLModule.set_state(self, state)
 
-    return shadowing(module, get_state=get_weights, set_state=set_weights)
+    return patched(
+        module, get_state=MethodType(get_state, module), set_state=MethodType(set_state, module)
+    )
 
 
 def _places(module: Any, state: dict[str, Any]) -> dict[str, Place] | None:
@@ -125,6 +113,8 @@ def _places(module: Any, state: dict[str, Any]) -> dict[str, Place] | None:
 
 def _quick_gradient_check(learner: Any) -> contextlib.AbstractContextManager[None]:
     """Look for NaN and infinity with one sum, where RLlib tests every element twice."""
+    if not inherits(learner, TorchLearner, "apply_gradients"):
+        return contextlib.nullcontext()
     apply_gradients = learner.apply_gradients
     parameters = list(learner._params.values())
 
@@ -132,17 +122,18 @@ def _quick_gradient_check(learner: Any) -> contextlib.AbstractContextManager[Non
         distinct = {*gradients.values(), *(parameter.grad for parameter in parameters)} - {None}
         if distinct and torch.stack([gradient.sum() for gradient in distinct]).isfinite().all():
             # With finite gradients, all that this setting does is to turn RLlib's tests off.
-            with shadowing(learner.config, torch_skip_nan_gradients=True):
+            with patched(learner.config, torch_skip_nan_gradients=True):
                 apply_gradients(gradients)
         else:
             apply_gradients(gradients)
 
-    return shadowing(learner, apply_gradients=check_and_apply)
+    return patched(learner, apply_gradients=check_and_apply)
 
 
 def _quick_target_update(learner: Any, module: Any) -> contextlib.AbstractContextManager[None]:
     """Blend the target networks in place. SAC does so after every update."""
-    if not inherits(learner, dqn_learner.DQNLearner, "after_gradient_based_update"):
+    is_stock = inherits(learner, dqn_learner.DQNLearner, "after_gradient_based_update")
+    if not is_stock or len(learner.module) > 1:
         return contextlib.nullcontext()
     pairs: list[tuple[Place, Place]] = []
     for main, target in module.get_target_network_pairs():
@@ -167,4 +158,4 @@ def _quick_target_update(learner: Any, module: Any) -> contextlib.AbstractContex
         log((DEFAULT_MODULE_ID, names.NUM_TARGET_UPDATES), 1, reduce="lifetime_sum")
         log((DEFAULT_MODULE_ID, names.LAST_TARGET_UPDATE_TS), now, reduce="max")
 
-    return shadowing(learner, after_gradient_based_update=after_update)
+    return patched(learner, after_gradient_based_update=after_update)

@@ -15,10 +15,15 @@ from obswire._values.tree import leaves
 
 _LEAST_IMAGE_BYTES = 1024  # A `ReplayBuffer` compresses nothing smaller.
 _MOST_FRAMES = 16
+# Of the available memory, for a replay of images. Ray kills workers when a node is 95% full.
+_SHARE = 0.8
 
 
 def create(observations: Any, **options: Any) -> ReplayBuffer:
-    """A buffer for steps with such rows of observations. Images are compressed, frame by frame."""
+    """A buffer for steps with such rows of observations. Images are compressed, frame by frame.
+
+    What they will take is unknown, so the buffer gets a budget. Beyond it, the oldest steps leave.
+    """
     images = {path: rows[0] for path, rows in leaves(observations) if _is_image(rows[0])}
     frames = {
         (column, *path): axis
@@ -26,7 +31,10 @@ def create(observations: Any, **options: Any) -> ReplayBuffer:
         if (axis := _frame_axis(image)) is not None
         for column in ("obs", "new_obs")
     }
-    return ReplayBuffer(next_of={"new_obs": "obs"}, frames=frames, compress=bool(images), **options)
+    if images:
+        budget = int(_SHARE * machine.available_memory())
+        options |= {"frames": frames, "compress": True, "max_bytes": budget}
+    return ReplayBuffer(next_of={"new_obs": "obs"}, **options)
 
 
 def check_images(observations: Any, steps: int) -> None:

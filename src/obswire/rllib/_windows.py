@@ -5,6 +5,7 @@ yet, or has ended. RLlib's prioritized buffer then draws again. Its uniform buff
 as one of full length that does not end its episode.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,39 +15,36 @@ from obswire import NStep, ReplayBuffer, concat
 from obswire._values.tree import map_leaves
 
 _FROM_LAST_STEP = ("new_obs", "terminateds", "truncateds", "new_t")
-_MOST_MISSES = (
-    100_000  # After so many short windows and no full one, we take it that there is none.
-)
+_MOST_MISSES = 100_000  # After so many short windows and no full one, we take it there is none.
 _MOST_CANDIDATES = 8  # No draw is larger than this many batches.
 
 
-class Windows:
-    """Draws batches as `config` asks. `beta` is None for a uniform buffer."""
+def lengths_of(config: Any) -> Sequence[int]:
+    """RLlib takes a pair as a range, without its end, from which each row gets its own length."""
+    n_step = config.n_step
+    lengths = range(*n_step) if isinstance(n_step, tuple | list) else [n_step or 1]
+    if not lengths:
+        raise ValueError(f"n_step={n_step} is an empty range: a pair leaves out its end.")
+    return lengths
 
-    def __init__(self, config: Any, *, beta: float | None) -> None:
-        n_step = config.n_step
-        # RLlib takes a pair as a range, without its end, from which each row gets its own length.
-        self._lengths = range(*n_step) if isinstance(n_step, tuple | list) else [n_step]
-        if not self._lengths:
-            raise ValueError(f"n_step={n_step} is an empty range: a pair leaves out its end.")
+
+class Windows:
+    """One draw, with the settings that `config` has now: a callback may have changed them."""
+
+    def __init__(self, config: Any, random: np.random.Generator, *, is_prioritized: bool) -> None:
+        self._lengths = lengths_of(config)
         self._rows = config.total_train_batch_size
         self._gamma = config.gamma
-        self._beta = beta
-        self._random = np.random.default_rng(config.seed)
-        self.order = ("episode", "t") if max(self._lengths) > 1 else None
-
-    def times(self, start: int, count: int) -> dict[str, NDArray[np.int64]]:
-        """The columns that steps need so that windows can be found and measured."""
-        if self.order is None:
-            return {}
-        times = np.arange(start, start + count + 1)
-        return {"t": times[:-1], "new_t": times[1:]}
+        self._beta = config.replay_buffer_config.get("beta", 0.0) if is_prioritized else 0.0
+        self._random = random
+        self._is_prioritized = is_prioritized
 
     def draw(self, buffer: ReplayBuffer) -> tuple[dict[str, Any], int]:
         """A batch, with an "id" and an "episode" for each row, and how many rows were redrawn."""
-        if self.order is None:
-            return self._draw_of_length(buffer, self._rows, 1), 0
-        if self._beta is not None:
+        if max(self._lengths) == 1:
+            columns = self._draw_of_length(buffer, self._rows, 1)
+            return {key: rows for key, rows in columns.items() if key not in ("t", "new_t")}, 0
+        if self._is_prioritized:
             return self._draw_full(buffer)
         columns, is_full = self._draw_candidates(buffer, self._rows)
         columns["terminateds"] &= is_full
@@ -84,7 +82,7 @@ class Windows:
 
     def _draw_of_length(self, buffer: ReplayBuffer, count: int, length: int) -> dict[str, Any]:
         n_step = NStep(length, self._gamma, "rewards", _FROM_LAST_STEP) if length > 1 else None
-        drawn = buffer.draw(count, beta=self._beta or 0.0, n_step=n_step)
+        drawn = buffer.draw(count, beta=self._beta, n_step=n_step)
         return {
             **drawn.value,
             "weights": drawn.weights,

@@ -5,10 +5,12 @@ The samples of format 1 were written by release 0.1.0 at commit 2e2ed0b.
 
 import collections
 import dataclasses
+import uuid
 
 import numpy as np
 
 import obswire as ow
+from obswire._replay import saving
 
 Transition = collections.namedtuple("Transition", "obs action next_obs")
 
@@ -95,4 +97,43 @@ def format_2():
         seed=0,
     )
     replay.extend(map(stacked_step, range(17)), priorities=range(17))
+    return replay
+
+
+def uneven_step(i):
+    step = stacked_step(i) | {"run": uuid.UUID(int=2**127), "actor": 2**100 + i % 2}
+    step["next_obs"] = None if step["terminated"] else step["next_obs"]
+    step["reward"] = step["reward"] if i % 5 else None
+    return step | {"info": {"episode": {"r": i}} if step["terminated"] else {}}
+
+
+def format_3():
+    """The same with None, fills, optional keys and large ids."""
+    replay = ow.ReplayBuffer(
+        steps=12,
+        max_bytes="32KiB",
+        alpha=0.5,
+        order=(["run", "actor", "episode"], "t"),
+        next_of={"next_obs": "obs"},
+        frames={("obs", "image"): -1},
+        compress=True,
+        dtypes={"reward": np.float32},
+        fill={"reward": -1},
+        optional="info",
+        seed=0,
+    )
+    replay.extend(map(uneven_step, range(17)), priorities=range(17))
+    return replay
+
+
+def saved(replay):
+    """The header and the bytes of a pickle."""
+    stream = replay._save()
+    return stream._header, stream._source.read(2**30)
+
+
+def loaded(header, data):
+    loader, replay = saving.Loader(header), ow.ReplayBuffer.__new__(ow.ReplayBuffer)
+    loader.write(data)
+    replay.__setstate__(loader)
     return replay

@@ -24,7 +24,7 @@ def available(monkeypatch):
     """Set the memory that the machine reports: one figure for each call, the last for good."""
 
     def report(*figures):
-        figures = iter([*figures, *figures[-1:] * 100])
+        figures = iter([*figures, *figures[-1:] * 1000])
         monkeypatch.setattr(machine, "available_memory", lambda: next(figures))
 
     return report
@@ -219,6 +219,24 @@ def test_with_steps_frames_take_memory_as_they_need_it(available, monkeypatch, c
     available(10 * MiB)
     replay.extend(screens(500, 1000, 64))
     assert replay.nbytes - before == pytest.approx(1000 * 4096, rel=0.1)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_with_max_bytes_too_the_oldest_steps_leave_instead(available, monkeypatch, compress):
+    monkeypatch.setattr(tables, "_SEGMENT_BYTES", MiB)
+    available(1000 * MiB)
+    options = EVERYTHING | {"compress": compress}
+    replay = ow.ReplayBuffer(steps=10_000, max_bytes="800MiB", **options, seed=0)
+    replay.extend(screens(0, 500, 64))
+    assert replay.nbytes < 3 * MiB
+    available(0)
+    replay.extend(newest := screens(500, 1500, 64))
+    assert 500 <= len(replay) < 1100
+    assert_holds(replay, newest)
+    held = len(replay)
+    available(1000 * MiB)
+    replay.extend(screens(2000, 1000, 64))
+    assert len(replay) == held + 1000
 
 
 @pytest.mark.parametrize("steps", [1, 9, 65, 513, 100_000])

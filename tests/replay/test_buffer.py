@@ -163,6 +163,36 @@ class TestStoring:
         assert replay.sample(1)["a"].min() == 59
 
 
+class TestReading:
+    def test_a_loop_gives_a_copy_of_each_step_oldest_first(self):
+        replay = filled(*map(step, range(700)), steps=6e2)
+        for one in replay:
+            one["obs"][:] = -1
+        np.testing.assert_equal(list(replay), list(map(step, range(100, 700))))
+        assert list(filled()) == []
+
+    def test_a_loop_may_add_steps(self):
+        replay = filled(*map(step, range(300)), steps=300)
+        for one in replay:
+            replay.append(step(300 + one["id"]))
+        assert [one["id"] for one in replay] == list(range(300, 600))
+
+    @pytest.mark.parametrize("size", [3, 20])
+    def test_a_buffer_extends_another_with_other_options(self, size):
+        new = filled(steps=size, alpha=0.5, dtypes={"id": "i2"})
+        new.extend(filled(*map(step, range(12))))
+        new.extend(filled())
+        np.testing.assert_equal(list(new), list(map(step, range(4, 12)))[-size:])
+
+    @pytest.mark.parametrize(("given", "weights"), [(None, [1, 1 / 4]), ([2, 1], [1 / 2, 1])])
+    def test_its_priorities_come_along(self, given, weights):
+        old, new = filled(alpha=0.5), filled(alpha=1)
+        old.extend(columns([0, 1]), priorities=[1, 4])
+        new.extend(old, priorities=given)
+        drawn = new.draw(50)
+        np.testing.assert_allclose(drawn.weights, np.take(weights, drawn.ids))
+
+
 class TestSampling:
     def test_is_uniform_and_with_replacement(self):
         counts = np.bincount(filled(*map(step, range(12))).sample(80_000)["id"])[4:]
@@ -180,7 +210,7 @@ class TestSampling:
             filled().sample(1)
 
     @pytest.mark.parametrize(
-        ("n", "error"), [(-1, ValueError), (2.0, TypeError), (None, TypeError)]
+        ("n", "error"), [(-1, ValueError), (2.5, TypeError), (None, TypeError)]
     )
     def test_n_is_checked(self, n, error):
         with pytest.raises(error, match="n="):
@@ -238,7 +268,7 @@ class TestRefusals:
             ({"id": 9, "ob": 1, "reward": 1}, ow.ShapeError, r"lacks the keys \['obs'\] and has"),
             ((9, 1, 1), ow.ShapeError, "is a tuple of length 3, but the first step has a dict"),
             (step(9, reward=object()), TypeError, r"\['reward'\] is an object that is not plain"),
-            (step(2**70), TypeError, r"\['id'\] needs over 64 bits"),
+            (step(2**130), TypeError, r"\['id'\] needs over 128 bits"),
             (step(9, obs=np.ma.zeros((2, 3), "f4")), TypeError, r"\['obs'\] is an array"),
         ],
     )
@@ -288,7 +318,7 @@ class TestRefusals:
         [
             ({}, ValueError, "needs a limit"),
             ({"steps": 0}, ValueError, "steps=0 must be at least 1"),
-            ({"steps": 1e6}, TypeError, "give an int"),
+            ({"steps": 2.5}, TypeError, "give an int"),
             ({"steps": True}, TypeError, "give an int"),
             ({"max_bytes": "lots"}, ValueError, "max_bytes='lots' is not a size"),
             ({"steps": 1, "next_of": "obs"}, TypeError, "give a dict"),
@@ -298,6 +328,9 @@ class TestRefusals:
             ({"steps": 1, "alpha": True}, TypeError, "give a number"),
             ({"steps": 1, "order": "ep"}, TypeError, "keys of the episode and the time"),
             ({"steps": 1, "order": ("t", "t")}, ValueError, "one key twice"),
+            ({"steps": 1, "order": (["a", "t"], "t")}, ValueError, "one key twice"),
+            ({"steps": 1, "order": ([], "t")}, ValueError, "by 1 to 15 keys"),
+            ({"steps": 1, "fill": 0}, TypeError, "give a dict"),
             ({"steps": 1, "frames": ["obs"]}, TypeError, "give a dict"),
             ({"steps": 1, "frames": {"obs": None}}, TypeError, r"frames\['obs'\]=None"),
             ({"steps": 1, "compress": "lz4"}, TypeError, "True or False"),

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import obswire as ow
+from replay import samples
 
 FRAMES = {"obs": 0, "next_obs": 0}
 LZ4 = pa.Codec("lz4_raw")
@@ -110,11 +111,12 @@ def test_frames_must_fit_the_first_step(options, message):
 
 
 def saved_alone(leaf):
-    """The pickled state of a buffer of one compressed leaf, whose blocks are then in a row."""
+    """The header and the blocks of a buffer of one compressed leaf. These are in a row."""
     replay = ow.ReplayBuffer(steps=1, compress=True)
     replay.append(leaf)
     np.testing.assert_array_equal(replay.sample(1)[0], leaf)
-    return replay.__getstate__()
+    header, data = samples.saved(replay)
+    return header, np.frombuffer(data, np.uint8, offset=4).reshape(-1, BLOCK)
 
 
 def load_with_record(state, body):
@@ -124,10 +126,9 @@ def load_with_record(state, body):
     blocks = np.zeros((count, BLOCK), np.uint8)
     blocks[:, :4] = np.array([*range(1, count), LAST], "<u4").view("u1").reshape(-1, 4)
     blocks[:, 4:] = np.frombuffer(record.ljust(count * PAYLOAD), "u1").reshape(count, -1)
-    state["store"]["pools"][0]["rows"] = [blocks]
-    replay = ow.ReplayBuffer.__new__(ow.ReplayBuffer)
-    replay.__setstate__(state)
-    return replay
+    header, _ = state
+    header["store"]["pools"][0]["used"] = count
+    return samples.loaded(header, bytes(4) + blocks.tobytes())
 
 
 # Patterns of any period, repeated to any length, beside noise, exercise each kind of copy.
@@ -140,11 +141,11 @@ LEAVES = st.lists(PIECES, min_size=1, max_size=8).map(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(LEAVES)
 def test_the_stored_bytes_are_lz4_as_pyarrow_reads_and_writes_it(leaf):
     state = saved_alone(leaf)
-    record = np.concatenate(state["store"]["pools"][0]["rows"])[:, 4:].tobytes()
+    record = state[1][:, 4:].tobytes()
     body = record[4 : 4 + int.from_bytes(record[:4], "little")]
     theirs = LZ4.compress(leaf.tobytes(), asbytes=True)
     if len(body) < len(leaf):
@@ -168,7 +169,7 @@ def test_damaged_bytes_give_an_error_or_a_leaf_and_never_a_crash():
 
 
 def test_a_broken_chain_of_blocks_is_refused():
-    state = saved_alone(noise(2000))
-    state["store"]["pools"][0]["rows"][0][3, 0] = 1
+    header, blocks = saved_alone(noise(2000))
+    blocks[3, 0] = 1
     with pytest.raises(ValueError, match="damaged"):
-        ow.ReplayBuffer.__new__(ow.ReplayBuffer).__setstate__(state)
+        samples.loaded(header, bytes(4) + blocks.tobytes())

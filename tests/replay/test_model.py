@@ -1,6 +1,8 @@
 """Whatever its options, a buffer gives what a plain list of its steps would."""
 
+import copy
 import pickle
+import uuid
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +19,8 @@ from hypothesis.stateful import (
 )
 
 import obswire as ow
-from obswire._replay import tables
+from obswire._replay import layout, tables
+from replay.model import Model
 
 STACK = 3
 DRAWS = 400
@@ -35,10 +38,12 @@ FRAMES = palette()
 OPTIONS = st.fixed_dictionaries(
     {
         "alpha": st.sampled_from([0.5, None, 1.0, 0.0]),
-        "order": st.sampled_from([("episode", "t"), ("episode", "t"), None]),
+        "order": st.sampled_from([("episode", "t"), (["run", "episode"], "t"), None]),
         "next_of": st.sampled_from([None, {"next_obs": "obs"}]),
         "compress": st.booleans(),
         "dtypes": st.sampled_from([None, {"reward": "f4"}, {"obs": "u1", "next_obs": "u1"}]),
+        "fill": st.sampled_from([None, {"reward": 0}, {"next_obs": 3, "reward": -1}]),
+        "optional": st.sampled_from([None, "info"]),
     }
 )
 LIMITS = st.sampled_from(
@@ -61,17 +66,22 @@ MOVES = st.builds(
     Move,
     st.integers(0, 2),
     st.integers(0, len(FRAMES) - 1),
-    st.sampled_from(["step"] * 12 + ["end", "end", "vanish", "lost", "late", "late", "wide"]),
+    st.sampled_from(
+        ["step"] * 12 + ["end", "cut", "note", "note", "vanish", "lost", "late", "late", "wide"]
+    ),
     st.sampled_from([1, 0, -2, 1, None, np.int8(3), 0.1, np.float32(0.25)]),
     PRIORITIES,
 )
 
 
 class World:
-    """Actors whose steps can be lost or come late, and whose last `next_obs` can be None."""
+    """Actors whose steps can be lost or come late, and whose last `next_obs` can be None.
 
-    def __init__(self, axis, name):
-        self._axis, self._name = axis, name
+    After a step that is cut short, the times of its episode go on.
+    """
+
+    def __init__(self, axis, name, has_notes):
+        self._axis, self._name, self._has_notes = axis, name, has_notes
         self._episodes, self._playing, self._late = 0, {}, []
 
     def steps(self, moves):
@@ -95,67 +105,25 @@ class World:
         if not has_ended:
             self._playing[move.actor] = (episode, t + 1, following)
         next_obs = np.stack(FRAMES[following], self._axis)
+        has_note = self._has_notes and move.event == "note"
         return {
+            "run": uuid.UUID(int=1),
             "episode": episode,
             "t": np.int8(t) if t < 2 else t,
             "obs": np.stack(FRAMES[frames], self._axis),
             "next_obs": {"vanish": None, "wide": next_obs.astype("i2")}.get(move.event, next_obs),
             "reward": move.reward,
             "terminated": has_ended,
+            "truncated": move.event == "cut",
+            "info": {move.actor: {move.frame % 2: t}} if has_note else {},
         }
 
 
-class Model:
-    """The steps and priorities that a buffer should hold, by id."""
-
-    def __init__(self, alpha, rounds_rewards):
-        self.alpha, self.rounds_rewards = alpha, rounds_rewards
-        self.steps, self.priorities, self.added, self.highest = {}, {}, 0, None
-
-    def add(self, step, priority):
-        if self.rounds_rewards and step["reward"] is not None:
-            step = step | {"reward": np.float32(step["reward"])}
-        self.steps[self.added] = step
-        self.priorities[self.added] = self.highest or 1
-        if priority is not None:
-            self.update(self.added, priority)
-        self.added += 1
-
-    def update(self, id_, priority):
-        if id_ in self.steps:
-            self.priorities[id_] = priority
-            self.highest = max(priority, self.highest or 0)
-
-    def keep(self, count):
-        self.steps = dict(list(self.steps.items())[len(self.steps) - count :])
-
-    def mass(self, id_):
-        if self.alpha is None:
-            return 1
-        return self.priorities[id_] ** self.alpha if self.priorities[id_] else 0
-
-    def weight(self, id_, beta):
-        masses = [mass for mass in map(self.mass, self.steps) if mass]
-        largest = (len(self.steps) * min(masses) / sum(masses)) ** -beta
-        return (len(self.steps) * self.mass(id_) / sum(masses)) ** -beta / largest
-
-    def window(self, id_, most):
-        by_key = {(step["episode"], int(step["t"])): step for step in self.steps.values()}
-        window = [self.steps[id_]]
-        while (
-            len(window) < most
-            and (key := (window[0]["episode"], int(window[-1]["t"]) + 1)) in by_key
-        ):
-            window.append(by_key[key])
-        return window
-
-    def n_step(self, step, n_step):
-        """The transition that begins at `step`, and its discount."""
-        (id_,) = (id_ for id_, held in self.steps.items() if held is step)
-        window = self.window(id_, n_step.n)
-        reward = sum(n_step.gamma**k * float(s["reward"] or 0) for k, s in enumerate(window))
-        last = {key: window[-1][key] for key in n_step.last}
-        return step | last | {"reward": reward}, n_step.gamma ** len(window)
+def as_columns(steps):
+    """Those that are uneven are object arrays."""
+    uneven = ["info", "episode"]
+    columns = ow.stack([{k: v for k, v in step.items() if k not in uneven} for step in steps])
+    return columns | {key: np.fromiter((step[key] for step in steps), object) for key in uneven}
 
 
 class Machine(RuleBasedStateMachine):
@@ -164,16 +132,23 @@ class Machine(RuleBasedStateMachine):
         limits=LIMITS,
         axis=st.sampled_from([0, -1, 1]),
         framed=st.sampled_from([("obs", "next_obs"), ("obs",), ()]),
-        name=st.sampled_from([int, lambda number: "e" * (number // 3) + str(number)]),
+        name=st.sampled_from(
+            [
+                int,
+                float,
+                lambda number: 2 ** (20 * number % 127) + number,
+                lambda number: "e" * (number // 3) + str(number),
+            ]
+        ),
     )
     def make(self, options, limits, axis, framed, name):
         self.options, self.limits = options, limits
         frames = dict.fromkeys(framed, axis)
         if "max_bytes" in limits and options["compress"] and not framed:
             self.limits = limits | {"max_bytes": limits["max_bytes"] + 5000}
-        self.replay = ow.ReplayBuffer(**options, **self.limits, frames=frames, seed=0)
-        self.model = Model(options["alpha"], "reward" in (options["dtypes"] or ()))
-        self.world = World(axis, name)
+        self.new_replay = lambda: ow.ReplayBuffer(**options, **self.limits, frames=frames, seed=0)
+        self.replay, self.model = self.new_replay(), Model(options)
+        self.world = World(axis, name, options["optional"])
 
     @rule(
         moves=st.lists(MOVES, min_size=1, max_size=25),
@@ -188,12 +163,18 @@ class Machine(RuleBasedStateMachine):
         if not prioritize or self.model.alpha is None:
             priorities = None
         each = list(zip(steps, priorities or [None] * len(steps), strict=True))
-        if way == "append":
-            for step, priority in each:
-                self.replay.append(step, priority=priority)
-        else:
-            given = {"columns": ow.stack, "list": list, "iterator": iter}[way](steps)
-            self.replay.extend(given, priorities=priorities)
+        try:
+            if way == "append":
+                for step, priority in each:
+                    self.replay.append(step, priority=priority)
+            else:
+                given = {"columns": as_columns, "list": list, "iterator": iter}[way](steps)
+                self.replay.extend(given, priorities=priorities)
+        except ow.CapacityError:  # A wider step would have pushed out many others.
+            assert "max_bytes" in self.limits and len(self.replay)
+            ring = self.replay._table.ring
+            steps = each = each[: ring.first_id + ring.length - self.model.added]
+            assert not each or way in ("append", "iterator")
         before = len(self.model.steps)
         for step, priority in each:
             self.model.add(step, priority)
@@ -211,16 +192,31 @@ class Machine(RuleBasedStateMachine):
         for id_, priority in zip(ids, priorities, strict=True):
             self.model.update(id_, priority)
 
-    @rule(protocol=st.sampled_from([4, 5]))
+    @rule(protocol=st.sampled_from([4, 5, None]))
     def pickle(self, protocol):
-        original, self.replay = self.replay, pickle.loads(pickle.dumps(self.replay, protocol))
+        original = self.replay
+        self.replay = (
+            pickle.loads(pickle.dumps(original, protocol)) if protocol else copy.deepcopy(original)
+        )
         assert (len(original), original.nbytes) == (len(self.replay), self.replay.nbytes)
         if any(map(self.model.mass, self.model.steps)):
             np.testing.assert_array_equal(original.draw(20).ids, self.replay.draw(20).ids)
 
+    @precondition(lambda self: "max_bytes" not in self.limits and self.model.alpha is None)
+    @rule()
+    def move_to_a_new_buffer(self):
+        old, self.replay, model = self.replay, self.new_replay(), Model(self.options)
+        self.replay.extend(old)
+        for step in self.model.steps.values():
+            model.add(step, None)
+        self.model = model
+
     @precondition(lambda self: self.model.steps)
-    @rule(fault=st.sampled_from(["repeat", "shape", "priority"]), as_columns=st.booleans())
-    def add_a_wrong_step(self, fault, as_columns):
+    @rule(
+        fault=st.sampled_from(["repeat", "shape", "priority"]),
+        give=st.sampled_from([list, as_columns]),
+    )
+    def add_a_wrong_step(self, fault, give):
         held = self.model.steps[self.model.added - 1]
         steps = [held | {"t": 1000}, held | {"t": 1001, "reward": 0.5}]
         priorities = None
@@ -231,49 +227,25 @@ class Machine(RuleBasedStateMachine):
         else:
             steps = [step | {"obs": held["obs"][1:]} for step in steps]
         with pytest.raises(ValueError, match=r"two steps have|priorities|has shape"):
-            self.replay.extend(ow.stack(steps) if as_columns else steps, priorities=priorities)
+            self.replay.extend(give(steps), priorities=priorities)
 
     @precondition(lambda self: self.model.steps and self.options["order"])
     @rule(n=st.none() | st.integers(1, 4), length=st.none() | st.integers(1, 5))
     def draw_windows(self, n, length):
-        self.check_draw(n and ow.NStep(n, 0.5), length)
+        self.model.check_draw(self.replay, DRAWS, n and ow.NStep(n, 0.5), length)
 
     @invariant()
     def holds_the_steps_of_the_model(self):
         assert len(self.replay) == len(self.model.steps)
         assert self.replay.nbytes <= self.limits.get("max_bytes", np.inf)
-        self.check_draw(None, None)
-
-    def check_draw(self, n_step, length):
-        windows = {id_: self.model.window(id_, length or 1) for id_ in self.model.steps}
-        starts = {i for i, w in windows.items() if len(w) == (length or 1) and self.model.mass(i)}
-        if not starts:
-            with pytest.raises(ow.Empty):
-                self.replay.draw(1, n_step=n_step, length=length)
-            return
-        drawn = self.replay.draw(DRAWS, beta=0.4, n_step=n_step, length=length)
-        ids, rows = np.unique(drawn.ids, return_index=True)
-        assert set(ids) <= starts
-        assert set(ids) == starts or len(starts) > 12
-        for id_, row in zip(ids, rows, strict=True):
-            assert drawn.weights[row] == pytest.approx(self.model.weight(id_, 0.4))
-            for place, step in enumerate(windows[id_]):
-                at = row if length is None else (row, place)
-                if n_step:
-                    step, discount = self.model.n_step(step, n_step)
-                    assert drawn.discounts[at] == discount
-                for key, leaves in drawn.value.items():
-                    if step[key] is None or leaves is None:
-                        assert not np.any(step[key]) and (leaves is None or not leaves[at].any())
-                    elif n_step and key == "reward":
-                        assert leaves[at] == pytest.approx(step[key], abs=1e-6)
-                    else:
-                        assert np.array_equal(leaves[at], step[key]), key
+        self.model.check_steps(self.replay)
+        self.model.check_draw(self.replay, DRAWS)
 
 
 @pytest.mark.filterwarnings("ignore:The replay buffer is widening")
-def test_a_buffer_equals_a_plain_model(monkeypatch):
+@pytest.mark.parametrize("runs", [20, pytest.param(600, marks=pytest.mark.exhaustive)])
+def test_a_buffer_equals_a_plain_model(runs, monkeypatch):
     # Small segments and chunks make these small buffers take the paths of large ones.
     monkeypatch.setattr(tables, "_SEGMENT_BYTES", 4096)
-    monkeypatch.setattr(tables, "_CHUNK_BYTES", 20_000)
-    run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=15))
+    monkeypatch.setattr(layout, "_CHUNK_BYTES", range(150_000, 150_000))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=runs, stateful_step_count=15))

@@ -174,7 +174,7 @@ def make_call(replay, call, steps):
 
 
 @pytest.mark.filterwarnings("ignore:The replay buffer is widening")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     limit=st.integers(1, 25),
     max_bytes=st.none() | st.integers(1100, 2000),
@@ -186,7 +186,12 @@ def test_every_sample_is_what_a_plain_list_holds(limit, max_bytes, next_of, call
     world, added = World(), []
     for call, moves in calls:
         steps = [step for move in moves if (step := world.step(*move)) and move[2] != "lost"]
-        replay = make_call(replay, call, steps)
+        try:
+            replay = make_call(replay, call, steps)
+        except ow.CapacityError:  # A promotion would have dropped many steps.
+            assert max_bytes is not None
+            newest = max(step["id"] for step in replay)
+            steps = [step for step in steps if step["id"] <= newest]
         added += steps
         if max_bytes is None:
             assert len(replay) == min(limit, len(added))

@@ -14,6 +14,7 @@ import obswire as ow
 from obswire._units import parse_size
 from obswire._values.tree import leaves
 from replay import samples
+from replay.model import row, same
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -45,7 +46,11 @@ def assert_holds(replay, ids):
 @pytest.mark.parametrize("count", [0, 3, 11])
 @pytest.mark.parametrize(
     "clone",
-    [copy.copy, copy.deepcopy, *(lambda x, p=p: pickle.loads(pickle.dumps(x, p)) for p in (2, 5))],
+    [
+        copy.copy,
+        copy.deepcopy,
+        *(lambda x, p=p: pickle.loads(pickle.dumps(x, p)) for p in (0, 2, 5)),
+    ],
 )
 def test_a_copy_goes_on_as_the_original_does(count, clone):
     original = played(count)
@@ -88,11 +93,11 @@ def test_format_1_opens_whole_and_goes_on(name):
             numbers = drawn.ids + added - held
             assert set(numbers) == set(range(end - len(replay), end))
             assert type(drawn.value) is type(make_step(0))
-            for row, number in enumerate(numbers[:30].tolist()):
+            for at, number in enumerate(numbers[:30].tolist()):
                 pairs = zip(leaves(drawn.value), leaves(make_step(number)), strict=True)
                 for (path, got), (same_path, leaf) in pairs:
                     assert path == same_path
-                    assert got is leaf is None or np.array_equal(got[row], leaf)
+                    assert got is leaf is None or np.array_equal(got[at], leaf)
     assert replay.nbytes <= parse_size(options.get("max_bytes", "1MiB"))
 
 
@@ -107,24 +112,43 @@ def test_format_2_opens_and_goes_on():
             replay.append(samples.stacked_step(i))
 
 
-def test_a_pickle_names_no_path_of_ours_but_the_class():
-    replays = [samples.format_2(), *map(samples.format_1, ["dataclass", "namedtuple"])]
-    words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(replays))}
-    assert {word for word in words if word.startswith("obswire")} == {ow.ReplayBuffer.__module__}
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_format_3_opens_and_goes_on(protocol):
+    stored = (DATA / f"replay-v3-protocol{protocol}.pickle").read_bytes()
+    replays = [pickle.loads(stored), samples.format_3()]
+    for i, got in enumerate(replays[0], 5):
+        step = samples.uneven_step(i)
+        assert same(got, step | {"reward": np.float32(step["reward"] or -1)})
+    assert len(replays[0]) == 12
+    for i in range(17, 30):
+        one, other = (r.draw(20, beta=0.5, n_step=ow.NStep(2, 0.5)) for r in replays)
+        np.testing.assert_equal((one.ids, one.weights), (other.ids, other.weights))
+        assert all(same(row(one.value, at), row(other.value, at)) for at in range(20))
+        for replay in replays:
+            replay.append(samples.uneven_step(i))
 
 
-def restore(state):
-    ow.ReplayBuffer.__new__(ow.ReplayBuffer).__setstate__(state)
+def test_a_pickle_names_only_the_documented_paths_of_ours():
+    replays = [samples.format_3(), *map(samples.format_1, ["dataclass", "namedtuple"])]
+    words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(replays, 5))}
+    ours = {word for word in words if word.startswith("obswire")}
+    assert ours == {f"obswire._replay.{name}" for name in ("buffer", "saving", "streams")}
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match=r"saved in format 3.*reads formats up to 2: upgrade"):
-        restore({"format": 3})
+    with pytest.raises(ValueError, match=r"saved in format 4.*reads formats up to 3: upgrade"):
+        samples.loaded({"format": 4}, b"")
 
 
-def test_a_reference_to_no_row_is_refused():
-    state = played().__getstate__()
-    saved = state["store"]
-    saved["columns"][min(saved["groups"][0]["axes"])][0][0] = 1000
-    with pytest.raises(ValueError, match="damaged"):
-        restore(state)
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:64] + b"\xff" + data[65:], "cannot refer to row 255"),
+        (lambda data: data[:-1], "too few bytes"),
+        (lambda data: data + b"0", "too many bytes"),
+    ],
+)
+def test_damaged_steps_are_refused(damage, message):
+    header, data = samples.saved(played())
+    with pytest.raises(ValueError, match=f"damaged.*{message}"):
+        samples.loaded(header, damage(data))

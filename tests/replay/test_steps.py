@@ -1,4 +1,4 @@
-"""The steps that users really have: with None in them, in other libraries' batches, and pinned."""
+"""The steps that users really have: in other libraries' batches, and with pinned dtypes."""
 
 import collections
 import copy
@@ -27,30 +27,6 @@ def in_order(replay):
 def column(replay, key):
     value, rows = in_order(replay)
     return value[key][rows]
-
-
-class TestNone:
-    @pytest.mark.parametrize("add", ADDS.values(), ids=ADDS)
-    @pytest.mark.parametrize("options", [{}, {"next_of": {"next_obs": "obs"}}, {"compress": True}])
-    def test_it_is_stored_as_zeros_where_other_steps_have_data(self, add, options):
-        def step(t, reward, has_next):
-            obs = [{"image": np.full(1024, i, np.uint8), "goal": (i,)} for i in (t, t + 1)]
-            return {"obs": obs[0], "reward": reward, "next_obs": obs[1] if has_next else None}
-
-        replay = ow.ReplayBuffer(steps=8, seed=0, **options)
-        add(replay, [step(1, None, False), step(1, None, True), step(2, 0.5, True)])
-        add(replay, [step(3, 2, False), step(1, None, True)])
-        value, rows = in_order(replay)
-        assert value["reward"][rows].tolist() == [0, 0, 0.5, 2, 0]
-        assert value["next_obs"]["goal"][0][rows].tolist() == [0, 2, 3, 0, 2]
-        assert value["next_obs"]["image"][rows].max(axis=1).tolist() == [0, 2, 3, 0, 2]
-        assert value["next_obs"]["image"].dtype == np.uint8
-
-    @pytest.mark.parametrize("add", ADDS.values(), ids=ADDS)
-    def test_a_part_that_never_has_data_stays_none(self, add):
-        replay = ow.ReplayBuffer(steps=8)
-        add(replay, [{"obs": 1, "state": None}] * 3)
-        assert replay.sample(2)["state"] is None
 
 
 class TestContainers:
@@ -82,6 +58,7 @@ class TestContainers:
         replay.extend(steps[:2])
         replay.append(steps[2])
         for each in (replay, copy.deepcopy(replay)):
+            assert [step.batch_size for step in each] == [()] * 3
             value = each.draw(2, length=3).value
             assert value.batch_size == (2, 3)
             assert value["t"].tolist() == [[0, 1, 2]] * 2
@@ -95,17 +72,6 @@ class TestContainers:
         replay = ow.ReplayBuffer(steps=2, frames={"obs": 0})
         replay.extend([{"obs": LazyFrames()}] * 2)
         assert replay.sample(1)["obs"].sum() == 4 * 8 * 8
-
-    def test_an_ambiguous_list_warns_how_it_was_read(self):
-        arrays, replay = [np.zeros(4)] * 3, ow.ReplayBuffer(steps=8)
-        how = r"as 3 columns, which make 4 steps.*np\.stack.*tuple"
-        with pytest.warns(UserWarning, match=how) as caught:
-            replay.extend(arrays)
-        assert (len(replay), caught[0].filename) == (4, __file__)
-        with warnings.catch_warnings(action="error"):
-            replay.extend(arrays)
-            for clear in (tuple(arrays), np.stack(arrays), [np.zeros((4, 2)), np.zeros(4)]):
-                ow.ReplayBuffer(steps=8).extend(clear)
 
 
 class TestDtypes:
@@ -152,30 +118,36 @@ class TestDtypes:
         with pytest.raises(ow.ShapeError, match="dtypes names 'rewards', but"):
             ow.ReplayBuffer(steps=1, dtypes={"rewards": "f4"}).append({"reward": 1})
 
-    def test_a_costly_promotion_warns_before_it_drops_steps(self):
+    @pytest.mark.parametrize("options", [{}, {"frames": {"obs": 0}}, {"compress": True}])
+    def test_a_promotion_that_would_drop_many_steps_is_refused(self, options):
+        frames = np.random.default_rng(0).integers(256, size=(300, 84, 84), dtype=np.uint8)
+        replay = ow.ReplayBuffer(max_bytes="1MiB", **options)
+        replay.extend({"obs": frames})
+        held = len(replay)
+        cost = (
+            rf"drop about \d+ of its {held} steps.*\['obs'\] to float64.*dtypes={{'obs': 'uint8'}}"
+        )
+        with pytest.raises(ow.ShapeError, match=cost):
+            replay.append({"obs": np.zeros((84, 84))})
+        np.testing.assert_array_equal(ow.stack(replay)["obs"], frames[-held:], strict=True)
+
+    def test_so_is_a_new_part_that_would_drop_most(self):
+        replay = ow.ReplayBuffer(max_bytes="64KiB")
+        replay.extend({"t": np.arange(9000), "image": None})
+        with pytest.raises(ow.ShapeError, match=r"adding step\['image'\].*begin with such a step"):
+            replay.append({"t": 0, "image": np.zeros(100)})
+        assert len(replay) == 8192
+
+    def test_a_costly_promotion_that_drops_no_step_warns(self):
         replay = ow.ReplayBuffer(max_bytes="8MiB")
-        replay.extend({"obs": np.zeros((1200, 84, 84), np.uint8)})
-        wide = {"obs": np.zeros((84, 84))}
+        replay.extend({"obs": np.zeros((100, 84, 84), np.uint8)})
         cost = r"step\['obs'\] to float64.*148 steps, not 1,188.*dtypes={'obs': 'uint8'}"
-        with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=cost):
-            replay.append(wide)
-        assert len(replay) == 1188
         with pytest.warns(UserWarning, match=cost) as caught:
-            replay.append(wide)
-        assert (len(replay), caught[0].filename) == (148, __file__)
+            replay.append({"obs": np.zeros((84, 84))})
+        assert (len(replay), caught[0].filename) == (101, __file__)
 
     def test_a_cheap_promotion_is_silent(self):
         replay = ow.ReplayBuffer(max_bytes="1MiB")
         with warnings.catch_warnings(action="error"):
             replay.extend({"obs": np.zeros(20), "reward": r} for r in (False, 1, 0.5))
         assert column(replay, "reward").tolist() == [0, 1, 0.5]
-
-
-@pytest.mark.parametrize("kind", [list, tuple])
-def test_columns_that_list_an_array_for_each_step_are_pointed_out(kind):
-    frames = kind(np.zeros((3, 4)))
-    with pytest.warns(UserWarning, match="make 4 steps. If the columns list 3 steps") as caught:
-        ow.ReplayBuffer(steps=9).extend({"obs": frames, "next_obs": frames})
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        ow.ReplayBuffer(steps=9).extend({"state": frames, "reward": np.zeros(4)})

@@ -53,6 +53,58 @@ class TestNStep:
         assert found["reward"] == [1.75, 1.75, 1.5, 1]
         assert found["discount"] == [0.125, 0.125, 0.25, 0.5]
 
+    @pytest.mark.parametrize("end", ["terminated", "truncated", "done"])
+    @pytest.mark.parametrize(("true", "false"), [(True, False), (1.0, -0.0), (True, None)])
+    def test_a_window_ends_where_a_step_says_so(self, end, true, false):
+        replay = ordered(*(step("A", t, **{end: true if t == 1 else false}) for t in range(4)))
+        found = transitions(replay, ow.NStep(3, 1.0))
+        assert (found["reward"], found["next_obs"]) == ([2, 1, 2, 1], [2, 2, 4, 4])
+        assert found[end] == [true, true, false, false]
+        assert sequences(replay, 2) == {"A0-A1", "A2-A3"}
+        assert transitions(replay, ow.NStep(3, 1.0, ends=()))["reward"] == [3, 3, 2, 1]
+
+    def test_the_ends_may_have_other_names(self):
+        replay = ordered(*(step("A", t, info={"lost": t == 1}) for t in range(4)))
+        n_step = ow.NStep(3, 1.0, ends=[("info", "lost")])
+        value = replay.draw(50, n_step=n_step, length=2).value
+        assert set(value["t"][:, 0]) == {0, 2}
+        np.testing.assert_array_equal(value["info"]["lost"], value["t"] < 2)
+
+    def test_what_tells_of_the_end_or_the_next_state_comes_from_the_last_step(self):
+        lasts = ["next_state", "after", "next", "dones"]
+        steps = [dict.fromkeys([*lasts, "t", "state", "nexus"], t) for t in range(2)]
+        steps = [each | {"episode": 0, "reward": 1} for each in steps]
+        found = transitions(ordered(*steps, next_of={"after": "state"}), ow.NStep(2, 1.0))
+        assert [key for key in steps[0] if found[key][0] == 1] == lasts
+
+    def test_a_next_state_of_another_name_is_not_guessed(self):
+        replay = ordered({"episode": 0, "t": 0, "reward": 1, "obs": 0, "new_obs": 1})
+        with pytest.raises(ow.ShapeError, match=r"'obs' or 'new_obs' is the next state.*last="):
+            replay.draw(1, n_step=ow.NStep(2, 1.0))
+        assert transitions(ordered({"episode": 0, "t": 0, "reward": 1}), ow.NStep(2, 1.0))
+
+    def test_none_is_no_reward_and_a_last_none_stays_none(self):
+        replay = ordered(step(0, 0, None))
+        assert transitions(replay, ow.NStep(2, 0.5))["reward"] == [0]
+        replay.extend([step(0, 1, 4), step(0, 2, None, next_obs=None)])
+        found = transitions(replay, ow.NStep(2, 0.5))
+        assert (found["reward"], found["next_obs"]) == ([2, 4, 0], [2, None, None])
+
+    def test_a_key_inside_a_part_that_may_be_none_is_refused(self):
+        replay = ordered(step(0, 0, info=None), step(0, 1, info={"r": 1}))
+        with pytest.raises(ow.ShapeError, match=r"lies in a part that some have None for.*fill="):
+            replay.draw(1, n_step=ow.NStep(2, 0.5, reward=("info", "r")))
+
+    @pytest.mark.parametrize("length", [None, 2])
+    @pytest.mark.parametrize("shape", [(), (1,), (3,), (1, 1)])
+    def test_the_target_has_the_shape_of_the_rewards(self, shape, length):
+        ended = [np.full(shape, t == 1) for t in range(2)]
+        replay = ordered(*(step(0, t, np.ones(shape), terminated=ended[t]) for t in range(2)))
+        drawn = replay.draw(5, n_step=ow.NStep(1, 0.5), length=length)
+        value = drawn.value
+        target = value["reward"] + drawn.discounts * ~value["terminated"] * 10
+        np.testing.assert_array_equal(target, np.where(value["terminated"], 1.0, 6.0), strict=True)
+
     def test_rewards_may_be_arrays_and_keep_a_float_dtype(self):
         rewards = np.array([[1, np.inf], [2, 0], [4, 1]], np.float32)
         replay = ordered(
@@ -91,6 +143,8 @@ class TestNStep:
             (lambda: ow.NStep(3, 0.5, reward="r"), ow.ShapeError, r"reward=\) names 'r', but"),
             (lambda: ow.NStep(3, 0.5, last=["done"]), ow.ShapeError, r"last=\) names 'done', but"),
             (lambda: ow.NStep(3, 0.5, reward="episode"), ow.ShapeError, "cannot sum"),
+            (lambda: ow.NStep(3, 0.5, ends="over"), ow.ShapeError, r"ends=\) names 'over', but"),
+            (lambda: ow.NStep(3, 0.5, ends="episode"), ow.ShapeError, "where a window ends"),
             (lambda: 3, TypeError, "must be an NStep"),
         ],
     )

@@ -21,7 +21,7 @@ _SLICE = 2**28
 
 
 @dataclass(frozen=True)
-class PoolPrice:
+class PoolCost:
     """What steps take of one pool.
 
     Attributes:
@@ -57,12 +57,12 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Price:
+class Cost:
     """The bytes that a table takes: `step` for each row of its ring, `fixed` once, and `pools`."""
 
     step: int
     fixed: int
-    pools: Sequence[PoolPrice]
+    pools: Sequence[PoolCost]
 
     @property
     def usual(self) -> float:
@@ -74,6 +74,10 @@ class Price:
         pools = sum(n * pool.slot_bytes for n, pool in zip(slots, self.pools, strict=True))
         return room.capacity * self.step + self.fixed + sum(room.buckets) * BUCKET_BYTES + pools
 
+    def least(self, buckets: Sequence[int]) -> int:
+        """The bytes of a table for one step at its worst, so that any step fits on its own."""
+        return self.total(Room(1, [], buckets), [pool.most for pool in self.pools])
+
     def room(
         self, steps: int | None, max_bytes: int | None, buckets: Sequence[int] | None = None
     ) -> Room:
@@ -83,8 +87,7 @@ class Price:
         """
         if buckets is None:
             buckets = [pool.buckets(_steps(steps, max_bytes, self.usual)) for pool in self.pools]
-        # The first step is priced at its worst, so that any step fits on its own.
-        one = self.total(Room(1, [], buckets), [pool.most for pool in self.pools])
+        one = self.least(buckets)
         if max_bytes is not None and max_bytes < one:
             raise CapacityError(
                 f"max_bytes is {exact_size(max_bytes)}, but a buffer of one such step takes "

@@ -1,16 +1,18 @@
 """`ReplayBuffer`: the newest steps, within a fixed budget. Pickles name this module."""
 
-import threading
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+import copyreg
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from obswire._errors import Empty, ShapeError
-from obswire._replay import draws, intake, saving, tables
+from obswire._replay import adding, draws, migration, saving, tables, values
+from obswire._replay.adding import Priorities
 from obswire._replay.budget import admit
 from obswire._replay.draws import Draw, NStep
+from obswire._replay.layout import Layout, chunk_rows
 from obswire._replay.native import Table
 from obswire._replay.options import (
     Options,
@@ -19,11 +21,15 @@ from obswire._replay.options import (
     checked_priorities,
     checked_real,
 )
+from obswire._replay.processes import Guard
+from obswire._replay.streams import Stream
+from obswire._replay.survey import Incoming, survey
 from obswire._units import format_size
 from obswire._values.arrays import describe
 from obswire._values.lent import Lent
+from obswire._values.lists import read_steps
 
-Priorities = NDArray[np.float64] | None
+_MOST_READ = 256  # Steps that are read at once for a loop over the buffer.
 
 
 class ReplayBuffer:
@@ -31,8 +37,8 @@ class ReplayBuffer:
 
     A step is arrays, tensors and numbers, nested in dicts, tuples, lists and dataclasses. The
     first one fixes the keys and shapes, and takes the buffer's memory. Dtypes promote as in numpy,
-    so that no value is ever truncated. Threads may share a buffer, but none may add to it while
-    it is being pickled.
+    so that no value is ever truncated. Threads may share a buffer. A pickle or a copy has it
+    as it was at one instant, and a loop over it gives each step once, oldest first.
 
     Example:
         >>> replay = ReplayBuffer(max_bytes="2GiB", alpha=0.6, order=("episode", "t"),
@@ -52,11 +58,14 @@ class ReplayBuffer:
         alpha: Steps are drawn in proportion to `priority ** alpha`. With None, uniformly.
         order: The keys of a step's episode and time. Its successor is the step with the same
             episode and the next time, whenever that arrives. `n_step` and `length` need this.
+            A list of keys names an episode together, as in `(["run", "actor", "episode"], "t")`.
         frames: Keys whose leaves are stacks of frames, each with the axis of the stack. Equal
             frames are stored once, and are compared as for `next_of`.
         compress: Store leaves and frames of 1 KiB or more in LZ4, which is lossless.
         dtypes: Keys with the dtype to store them in. Floats may be rounded to it, and any other
             value that it cannot hold is refused.
+        fill: Keys with the value to store for None, so that their draws stay plain arrays.
+        optional: A key or a list of keys. At and under these, a key that a step lacks is None.
 
     Raises:
         CapacityError: The machine or container cannot hold `max_bytes`. What `steps` costs is
@@ -75,6 +84,8 @@ class ReplayBuffer:
         frames: Mapping[Any, int] | None = None,
         compress: bool = False,
         dtypes: Mapping[Any, DTypeLike] | None = None,
+        fill: Mapping[Any, Any] | None = None,
+        optional: Any = None,
     ) -> None:
         self._options = Options.checked(
             steps=steps,
@@ -85,9 +96,11 @@ class ReplayBuffer:
             frames=frames,
             compress=compress,
             dtypes=dtypes,
+            fill=fill,
+            optional=optional,
         )
-        self._generator = np.random.PCG64(seed)
-        self._lock = threading.Lock()
+        self._guard = Guard(seed)
+        self._lock = self._guard.lock
         self._table: Table | None = None
         if self._options.max_bytes is not None:
             admit(self._options.max_bytes, f"max_bytes={max_bytes!r}", "lower max_bytes")
@@ -104,14 +117,14 @@ class ReplayBuffer:
     def append(self, step: Any, *, priority: float | None = None) -> None:
         """Copy in one step, or a `Batch` that holds one. After an error, nothing has changed.
 
-        A part that is None, where other steps have data, is stored as zeros. The default
-        `priority` is the highest given so far, or 1 before any above 0.
+        The default `priority` is the highest given so far, or 1 before any above 0.
 
         Example:
             >>> replay.append({"obs": obs, "action": 1, "reward": 0.5}, priority=2.0)
 
         Raises:
-            ShapeError: Its keys or shapes differ from those of the first step.
+            ShapeError: Its keys or shapes differ from those of the first step, or it is so much
+                larger that many steps would have to leave.
             TypeError: It holds an object that is not plain data.
             ValueError: The priority is bad, or a step with its episode and time is held already.
             CapacityError: The machine cannot give the memory that the buffer needs for it.
@@ -120,8 +133,10 @@ class ReplayBuffer:
             step = step.value
         given = None if priority is None else self._priorities(priority, "priority")
         with self._lock:
+            if self._guard.saves:
+                self._guard.wait_for_saves()
             if self._table is None or not self._table.put(step, False, given):
-                self._adapt_and_put({"step": step}, given)
+                self._adapt_and_put(Incoming([step], "step"), given)
 
     def extend(self, steps: Any, *, priorities: Any = None) -> None:
         """Copy in many steps, oldest first. It raises what `append` does.
@@ -131,19 +146,38 @@ class ReplayBuffer:
 
         Args:
             steps: A value or `Batch` that is nested like a step, and whose arrays have a row for
-                each step; or a list or iterator of what `append` takes. After an error nothing
-                has changed, except that the steps that an iterator gave before it are stored.
-            priorities: One for each step.
+                each step; a list or iterator of what `append` takes; or another buffer. After an
+                error nothing has changed, except that what the last two gave before it is stored.
+            priorities: One for each step. Those of another buffer keep theirs by default.
         """
         given = None if priorities is None else self._priorities(priorities, "priorities")
-        if type(steps) is not dict:  # A dict is the usual case, and needs none of these checks.
-            steps = steps.value if isinstance(steps, Lent) else steps
-            if not intake.is_columns(self._table, steps):
-                self._extend_by_steps(steps, given)
-                return
+        if type(steps) is not dict and isinstance(steps, Lent):
+            steps = steps.value
         with self._lock:
-            if self._table is None or not self._table.put(steps, True, given):
-                self._extend_by_odd_columns(steps, given)
+            if self._guard.saves:
+                self._guard.wait_for_saves()
+            if self._table is not None and self._table.put(steps, True, given):
+                return
+            like = None if self._table is None else self._table.layout.like
+        if isinstance(steps, ReplayBuffer) and given is None:
+            self._extend_by_buffer(steps)
+            return
+        steps, is_columns = read_steps(adding.with_text_unpadded(steps), like)
+        if is_columns:
+            self._extend_by_columns(steps, given)
+        elif isinstance(steps, list) or (isinstance(steps, Collection) and given is not None):
+            self._extend_by_list(steps, given)
+        elif isinstance(steps, Iterable):
+            self._extend_by_iterable(steps, given)
+        else:
+            raise TypeError(
+                f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        """Copies of the steps held now, oldest first, apart from any that leave meanwhile."""
+        for layout, columns, _ in self._chunks(_MOST_READ):
+            yield from values.as_steps(layout, columns)
 
     def sample(self, n: int) -> Any:
         """`draw(n).value`: `n` steps, nested like a step. Each leaf is a new array of `n` rows.
@@ -158,7 +192,7 @@ class ReplayBuffer:
         n = checked_int(n, "n", least=0)
         with self._lock:
             table = self._filled_table()
-            return table.storage.take(draws.pick(table, n))
+            return values.take(table, draws.pick(table, n))
 
     def draw(
         self, n: int, *, beta: float = 1.0, n_step: NStep | None = None, length: int | None = None
@@ -198,6 +232,8 @@ class ReplayBuffer:
                 f"there are {len(given):,} priorities for {len(ids):,} ids: give one for each"
             )
         with self._lock:
+            if self._guard.saves:
+                self._guard.wait_for_saves()
             selector = None if self._table is None else self._table.prioritized
             if len(ids) and (selector is None or not selector.update(ids, given)):
                 raise ValueError(
@@ -208,26 +244,41 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         return f"<ReplayBuffer of {len(self):,} steps in {format_size(self.nbytes)}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            return {
-                "format": saving.FORMAT,
-                "options": dict(vars(self._options)),
-                "random": self._generator.state,
-                "store": None if self._table is None else saving.save(self._table),
-            }
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return copyreg.__newobj__, (type(self),), self._save()  # type: ignore[attr-defined]
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        if state["format"] not in (1, saving.FORMAT):
-            raise ValueError(
-                f"this replay buffer was saved in format {state['format']}, and this release of "
-                f"obswire reads formats up to {saving.FORMAT}: upgrade obswire"
-            )
-        ReplayBuffer.__init__(self, **state["options"])
-        self._generator.state = state["random"]
-        if (store := state["store"]) is not None:
-            store = saving.from_format_1(store) if state["format"] == 1 else store
-            self._table = saving.load(store, self._options, self._generator)
+    def __copy__(self) -> Self:
+        made = object.__new__(type(self))
+        made.__setstate__(self._save().copy())
+        return made
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+    def __setstate__(self, state: Any) -> None:
+        loader = state if isinstance(state, saving.Loader) else saving.from_dict(state)
+        self._options, self._guard, self._table = loader.options, loader.guard, loader.finish()
+        self._lock = self._guard.lock
+
+    def _save(self) -> Stream:
+        with self._lock:
+            return saving.save(self._table, self._options, self._guard)
+
+    def _chunks(self, most: int) -> Iterator[tuple[Layout, list[NDArray[Any]], Priorities]]:
+        """The columns and priorities of the steps held now, up to `most` steps at a time."""
+        with self._lock:
+            end = 0 if self._table is None else self._table.ring.first_id + len(self)
+        next_id, alpha = 0, self._options.alpha
+        while True:
+            with self._lock:
+                table = self._table
+                if table is None or (start := max(next_id, table.ring.first_id)) >= end:
+                    return
+                next_id = min(end, start + min(most, table.layout.chunk_rows))
+                indices = np.arange(start, next_id) - table.ring.first_id
+                priorities = table.selector.masses(indices) ** (1 / alpha) if alpha else None
+                chunk = table.layout, values.read(table, indices), priorities
+            yield chunk
 
     def _priorities(self, given: Any, name: str) -> NDArray[np.float64]:
         return checked_priorities(given, name, self._options.alpha)
@@ -237,26 +288,25 @@ class ReplayBuffer:
             raise Empty("the replay buffer has no steps to sample yet: check len() first")
         return self._table
 
-    def _extend_by_steps(self, steps: Any, priorities: Priorities) -> None:
-        if isinstance(steps, list) or (isinstance(steps, Collection) and priorities is not None):
-            self._extend_by_list(steps, priorities)
-        elif isinstance(steps, Iterable):
-            self._extend_by_iterable(steps, priorities)
-        else:
-            raise TypeError(
-                f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
-            )
+    def _extend_by_buffer(self, other: "ReplayBuffer") -> None:
+        fields = [] if other._table is None else other._table.layout.fields
+        most = chunk_rows(self._options, [f.shape for f in fields], sum(f.nbytes for f in fields))
+        for layout, columns, priorities in other._chunks(most):
+            steps = values.as_batch(layout, columns, (len(columns[0]),))
+            self._extend_by_columns(steps, None if self._options.alpha is None else priorities)
+
+    def _extend_by_columns(self, steps: Any, priorities: Priorities) -> None:
+        with self._lock:
+            self._guard.wait_for_saves()
+            if self._table is None or not self._table.put(steps, True, priorities):
+                self._adapt_and_put(Incoming([steps], "steps", batched=True), priorities)
 
     def _extend_by_list(self, items: Iterable[Any], priorities: Priorities) -> None:
         steps = [item.value if isinstance(item, Lent) else item for item in items]
         with self._lock:
+            self._guard.wait_for_saves()
             if self._table is None or not steps or not self._table.put_each(steps, priorities):
-                self._adapt_and_put({f"steps[{i}]": s for i, s in enumerate(steps)}, priorities)
-
-    def _extend_by_odd_columns(self, steps: Any, priorities: Priorities) -> None:
-        steps = intake.without_holes(steps, self._options)
-        if self._table is None or not self._table.put(steps, True, priorities):
-            self._adapt_and_put({"steps": steps}, priorities, batched=True)
+                self._adapt_and_put(Incoming(steps, "steps[{}]"), priorities)
 
     def _extend_by_iterable(self, steps: Iterable[Any], priorities: Priorities) -> None:
         count = 0
@@ -270,17 +320,18 @@ class ReplayBuffer:
                 f"{'more' if count > len(priorities) else 'fewer'} steps: give one for each"
             )
 
-    def _adapt_and_put(
-        self, values: Mapping[str, Any], priorities: Priorities, *, batched: bool = False
-    ) -> None:
-        """Store what the table has refused, or say why not. Errors use the keys of `values`."""
-        table = intake.adapt(
-            self._table, self._options, self._generator, values, batched, priorities
-        )
-        if table is None:
+    def _adapt_and_put(self, steps: Incoming, priorities: Priorities) -> None:
+        """Store what the table has refused, or say why not before anything changes."""
+        layout, count = survey(self._table, self._options, steps)
+        if priorities is not None and len(priorities) != count:
+            raise ShapeError(
+                f"there are {len(priorities):,} priorities for {count:,} steps: give one for each"
+            )
+        if layout is None:
             return
-        self._table, items = table, list(values.values())
-        if not (
-            table.put(items[0], True, priorities) if batched else table.put_each(items, priorities)
-        ):
-            raise RuntimeError("the steps were changed while they were being stored")
+        if self._table is None:
+            self._table = tables.create(layout, layout.room(), self._guard.generator)
+        elif layout is not self._table.layout:
+            with migration.interrupts_deferred():
+                self._table = migration.migrate(self._table, layout)
+        adding.store(self._table, steps, count, priorities)

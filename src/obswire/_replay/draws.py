@@ -1,6 +1,5 @@
 """Drawing from a table: single steps, n-step returns and sequences."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -8,46 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._errors import Empty, ShapeError
-from obswire._replay.native import Links, Table
-from obswire._replay.options import Options, checked_int, checked_real
+from obswire._errors import Empty
+from obswire._replay import values, windows
+from obswire._replay.native import Column, Links, Table
+from obswire._replay.options import Options, checked_int
+from obswire._replay.windows import NStep
+from obswire._values.tensors import to_torch
+
+__all__ = ["Draw", "NStep", "check_windows", "draw", "pick"]
 
 Indices = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class NStep:
-    """Asks `ReplayBuffer.draw` for n-step transitions.
-
-    A drawn step's window is that step and its successors: `n` steps in a row, or fewer where the
-    episode ends or the next step is not held.
-
-    Example:
-        >>> drawn = replay.draw(32, n_step=NStep(3, gamma=0.99))
-        >>> step = drawn.value
-        >>> target = step["reward"] + drawn.discounts * ~step["terminated"] * v(step["next_obs"])
-
-    Attributes:
-        n: The most steps in a window.
-        gamma: The discount of one step, from 0 to 1.
-        reward: The key that becomes the discounted sum over the window.
-        last: The keys that come from the window's last step. All others come from its first.
-    """
-
-    n: int
-    gamma: float
-    reward: Any = "reward"
-    last: Sequence[Any] = ("next_obs", "terminated")
-
-    def __post_init__(self) -> None:
-        last = tuple(self.last) if isinstance(self.last, tuple | list | set) else (self.last,)
-        object.__setattr__(self, "n", checked_int(self.n, "n", least=1))
-        object.__setattr__(self, "gamma", checked_real(self.gamma, "gamma"))
-        object.__setattr__(self, "last", last)
-        if self.gamma > 1:
-            raise ValueError(f"gamma={self.gamma!r} must be at most 1")
-        if self.reward in last:
-            raise ValueError(f"{self.reward!r} is summed as the reward, so it cannot be in last")
+Ends = tuple[Column, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -56,23 +26,34 @@ class Draw:
 
     Example:
         >>> drawn = replay.draw(32, beta=0.4)
-        >>> errors = td_errors(drawn.value)
+        >>> errors = td_errors(drawn.value).ravel()
         >>> loss = (drawn.weights * errors**2).mean()
         >>> replay.update_priorities(drawn.ids, abs(errors) + 1e-6)
 
     Attributes:
         value: Nested like a step. Each leaf is a new array of shape `(n, ...)`, or `(n, T, ...)`
-            for `length=T`.
+            for `length=T`. A part that has been both None and data is an object array.
         ids: `n` int64 that name the steps for good. A sequence has that of its first step.
         weights: `n` float32 importance weights, at most 1. Without `alpha` they are all 1.
         discounts: With `n_step`, `gamma ** k` as float32 for each step, whose window has `k`
-            steps. Otherwise None.
+            steps. Where rewards have axes, it has as many more of length 1. Otherwise None.
     """
 
     value: Any
     ids: NDArray[np.int64]
     weights: NDArray[np.float32]
     discounts: NDArray[np.float32] | None
+
+    def to_torch(self, device: Any = None) -> "Draw":
+        """This draw with tensors for `value`, `weights` and `discounts`. `ids` stay an array.
+
+        On the CPU they share this draw's memory. Text and object arrays stay as they are.
+
+        Example:
+            >>> drawn = replay.draw(32).to_torch("cuda")
+        """
+        value, weights, discounts = to_torch((self.value, self.weights, self.discounts), device)
+        return Draw(value, self.ids, weights, discounts)
 
 
 def check_windows(options: Options, n_step: NStep | None, length: int | None) -> int | None:
@@ -96,20 +77,26 @@ def pick(table: Table, count: int) -> Indices:
 
 def draw(table: Table, count: int, beta: float, n_step: NStep | None, length: int | None) -> Draw:
     links, discounts = table.links, None
-    if links is None or length is None:
-        indices = starts = pick(table, count)
+    if links is None or (n_step is None and length is None):
+        starts = pick(table, count)
+        value = values.take(table, starts)
     else:
-        starts = _pick_windows(table, links, count, length)
-        indices = links.windows(starts, length)
-    if links is None or n_step is None:
-        value = table.storage.take(indices)
-    else:
-        value, discounts = _take_n_steps(table, links, indices, n_step)
+        keys = windows.ENDS if n_step is None else n_step.ends
+        ends = tuple([table.storage.columns[i] for i in windows.end_columns(table.layout, keys)])
+        if length is None:
+            indices = starts = pick(table, count)
+        else:
+            starts = _pick_windows(table, links, count, length, ends)
+            indices = links.windows(starts, length, ends)
+        if n_step is None:
+            value = values.take(table, indices)
+        else:
+            value, discounts = _take_n_steps(table, links, indices, n_step, ends)
     weights = table.selector.weights(starts, beta)
     return Draw(value, starts + table.ring.first_id, weights, discounts)
 
 
-def _pick_windows(table: Table, links: Links, count: int, length: int) -> Indices:
+def _pick_windows(table: Table, links: Links, count: int, length: int, ends: Ends) -> Indices:
     """Pick among the steps at which `length` steps in a row begin, by their priorities.
 
     Picks at which no window begins are thrown away, which leaves the chances of the others in
@@ -118,11 +105,11 @@ def _pick_windows(table: Table, links: Links, count: int, length: int) -> Indice
     starts, tries = np.empty(0, np.int64), 2 * count + 8
     while len(starts) < count and tries <= 16 * count + table.ring.length // 8:
         picks = pick(table, tries)
-        starts = np.concatenate([starts, picks[links.lengths(picks, length) == length]])
+        starts = np.concatenate([starts, picks[links.lengths(picks, length, ends) == length]])
         tries *= 2
     if len(starts) >= max(count, 1):
         return starts[:count]
-    candidates = links.window_starts(length)
+    candidates = links.window_starts(length, ends)
     masses = table.selector.masses(candidates)
     if not masses.any():
         reason = "that begin with a priority above 0" if len(candidates) else "of one episode yet"
@@ -133,29 +120,25 @@ def _pick_windows(table: Table, links: Links, count: int, length: int) -> Indice
 
 
 def _take_n_steps(
-    table: Table, links: Links, indices: Indices, n_step: NStep
+    table: Table, links: Links, indices: Indices, n_step: NStep, ends: Ends
 ) -> tuple[Any, NDArray[np.float32]]:
     layout, storage = table.layout, table.storage
-    rewards = layout.columns(n_step.reward, "NStep(reward=)")
-    lasts = [index for key in n_step.last for index in layout.columns(key, "NStep(last=)")]
-    lengths = links.lengths(indices, n_step.n)
+    plan = windows.plan(layout, n_step)
+    lengths = links.lengths(indices, n_step.n, ends)
     longest = int(lengths.max(initial=1))
-    windows = links.windows(indices, longest)
-    ends = windows[..., -1]
-    leaves = storage.read(
-        storage.columns, [ends if i in lasts else indices for i in range(len(layout.fields))]
+    steps = links.windows(indices, longest, ends)
+    last = steps[..., -1]
+    columns = storage.read(
+        storage.columns, [last if i in plan.lasts else indices for i in range(len(layout.fields))]
     )
     powers = n_step.gamma ** np.arange(longest + 1)
     is_inside = np.arange(longest)[:, np.newaxis] < lengths.reshape(-1, 1, 1)
-    for index in rewards:
+    for index in plan.rewards:
         field = layout.fields[index]
-        if field.dtype.kind not in "biuf":
-            raise ShapeError(
-                f"NStep cannot sum {field.name}, of dtype {field.dtype}: name a reward"
-            )
-        (terms,) = storage.read([storage.columns[index]], [windows])
+        (terms,) = storage.read([storage.columns[index]], [steps])
         terms = terms.reshape(indices.size, longest, prod(field.shape))
         sums = powers[:longest] @ np.where(is_inside, terms, np.zeros((), terms.dtype))
         dtype = np.promote_types(field.dtype, np.float32) if field.dtype.kind == "f" else np.float64
-        leaves[index] = sums.reshape(leaves[index].shape).astype(dtype)
-    return layout.nest.build(iter(leaves)), powers[lengths].astype(np.float32)
+        columns[index] = sums.reshape(columns[index].shape).astype(dtype)
+    discounts = powers[lengths].astype(np.float32).reshape(indices.shape + (1,) * plan.extra_axes)
+    return values.as_batch(layout, columns, indices.shape, plan.summed), discounts

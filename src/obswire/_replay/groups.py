@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from obswire._errors import ShapeError
-from obswire._replay.native import Nest
+from obswire._replay.fields import Field
+from obswire._replay.native import Structure
 from obswire._replay.options import Options
-from obswire._replay.schema import Field, by_column, columns_under
+from obswire._replay.structure import by_column, find, walk
 from obswire._values.dtypes import common_dtype
 from obswire._values.tree import KeyPath, format_path
 
@@ -54,14 +55,14 @@ class Group:
 
 
 def find_groups(
-    nest: Nest, fields: Sequence[Field], options: Options, plain: Collection[int]
+    structure: Structure, fields: Sequence[Field], options: Options, plain: Collection[int]
 ) -> list[Group]:
     """The groups that are worth a pool. None has a leaf whose index is in `plain`."""
     axes = {
         index: _checked_axis(axis, fields[index])
-        for index, axis in by_column(nest, options.frames, "frames").items()
+        for index, axis in by_column(structure, options.frames, "frames").items()
     }
-    linked = _linked(nest, fields, options.next_of)
+    linked = _linked(structure, fields, options.next_of)
     alone = [[i] for i in range(len(fields)) if not any(i in members for members in linked)]
     # Stacks whose frames look alike are merged, since they may have frames in common.
     merged: dict[object, dict[int, int | None]] = {}
@@ -96,13 +97,18 @@ def _checked_axis(axis: int, field: Field) -> int:
     return axis % len(field.shape)
 
 
-def _linked(nest: Nest, fields: Sequence[Field], next_of: Mapping[Any, Any]) -> list[list[int]]:
+def _linked(
+    structure: Structure, fields: Sequence[Field], next_of: Mapping[Any, Any]
+) -> list[list[int]]:
     """The indices of the leaves that `next_of` joins, in lists that hold the same observations."""
     groups: dict[int, list[int]] = {}
     for keys in next_of.items():
-        sides = [columns_under(nest, key, "next_of") for key in keys]
-        # Where one side has only been None so far, there is nothing to join yet.
+        found = [find(structure, key, "next_of") for key in keys]
+        sides = [side.leaves() for side in found]
+        # Where one side has only been None or missing so far, there is nothing to join yet.
         gaps = [path for side in sides for path, index in side.items() if index is None]
+        if any(part.settings.is_optional for side in found for _, part in walk(side.part)):
+            gaps += sides[0].keys() ^ sides[1].keys()
         later, earlier = (
             {
                 path: index

@@ -1,9 +1,9 @@
 # The classes of the replay extension. A table is made of four parts:
 #
 #     Table ─┬─ Ring        which steps are held, and in which rows
-#            ├─ Storage     their data: Nest, and a Column for each leaf
+#            ├─ Storage     their data: Structure, and a Column for each leaf
 #            │                 a Column may keep its frames in a Pool, whose memory is a Slab
-#            ├─ Links       which step follows which
+#            ├─ Links       which step follows which, by their Keys
 #            └─ Selector    which steps a draw takes; Prioritized does that with a SumTree
 
 cimport cython
@@ -48,17 +48,24 @@ cdef class Ring:
 
 
 @cython.final
-cdef class Nest:
-    cdef readonly object node  # The container, or None for a leaf or a gap.
+cdef class Entries:
+    cdef tuple leaves
+
+
+@cython.final
+cdef class Structure:
+    cdef readonly object settings
+    cdef readonly object node  # The container, or None for a leaf or a null part.
     cdef readonly tuple keys
     cdef readonly tuple parts
-    cdef readonly bint is_gap
-    cdef readonly Py_ssize_t size  # How many leaves there are.
+    cdef readonly bint is_null, is_nullable, takes_none
+    cdef readonly Py_ssize_t size  # How many columns there are.
+    cdef bint is_optional
     cdef object kind
-    cdef bint has_gaps
 
-    cdef set_parts(self, list parts)
-    cdef bint flatten(self, value, list leaves) except -1
+    cdef bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1
+    cdef bint flatten_dict(self, dict value, list leaves, Py_ssize_t most_rows) except -1
+    cdef bint flatten_entries(self, column, list leaves) except -1
     cpdef build(self, leaves)
 
 
@@ -154,20 +161,27 @@ cdef class Column:
     cdef readonly Pool pool
     cdef cnp.ndarray like
     cdef object dtype
-    cdef object convert
+    cdef object convert, fill
+    cdef bytes kept_fill
     cdef object scalar_type  # The numpy scalars that are stored as they are.
     cdef bint rounds
     cdef bint is_widened  # Whether leaves are stored in a wider dtype than they are drawn in.
-    cdef bint is_required  # Whether None is refused, and not stored as zeros.
-    cdef Py_ssize_t leaf_bytes, frames, frame_bytes
+    cdef bint is_float
+    cdef Py_ssize_t item_bytes, leaf_bytes, frames, frame_bytes
     cdef Py_ssize_t pieces  # In how many runs of bytes a frame lies in its leaf.
     cdef Rows unstacked  # Room for one leaf's frames, if they lie in pieces.
     cdef const char* source  # The bytes that were last staged.
+    cdef Py_ssize_t stride  # This is 0 if one leaf stands for every staged step.
     cdef Scalar scalar
 
     cdef uint32_t* slots(self, Py_ssize_t position) noexcept nogil
+    cdef bint is_true(self, Py_ssize_t position) noexcept
+    cdef stage(self, leaf, bint batched)
+    cdef bytes stage_fill(self)
+    cdef stage_entries(self, Entries entries)
     cdef bint stage_scalar(self, leaf) except -1
     cdef cnp.ndarray stage_array(self, leaf, bint batched)
+    cdef void write(self, Py_ssize_t position, Py_ssize_t first, Py_ssize_t count) noexcept
     cdef const char* staged_frames(self, Py_ssize_t index) noexcept
     cdef cnp.ndarray new_leaves(self, cnp.ndarray positions)
     cdef void prefetch(self, const uint32_t* slots, Py_ssize_t ahead) noexcept nogil
@@ -177,19 +191,20 @@ cdef class Column:
 @cython.final
 cdef class Storage:
     cdef Ring ring
-    cdef Nest nest
+    cdef Structure structure
     cdef readonly tuple columns
     cdef readonly tuple pools
     cdef tuple plain  # The columns that have no pool.
     cdef tuple pooled
+    cdef Py_ssize_t most_rows
+    cdef bint may_evict
     cdef Py_ssize_t staged  # How many steps were last staged.
 
     cdef adopt(self)
     cdef check_limits(self, limits)
     cdef list stage(self, value, bint batched)
     cdef bint stage_leaves(self, list leaves, bint batched) except -1
-    cdef bint stage_zeros(self, list leaves) except -1
-    cdef int reserve(self, Py_ssize_t count) except -1
+    cpdef Py_ssize_t reserve(self, Py_ssize_t count) except -1
     cdef void write(self, Py_ssize_t first, Py_ssize_t count) noexcept
     cdef void write_frames(self, Column column, const char* frame, uint32_t* slots) noexcept
     cdef void evict(self, Py_ssize_t count) noexcept
@@ -199,11 +214,34 @@ cdef class Storage:
     cdef resize(self, Py_ssize_t capacity)
 
 
+cdef enum:
+    MOST_KEYS = 16
+
+
+@cython.final
+cdef class Keys:
+    cdef list arrays
+    cdef const char* bases[MOST_KEYS]
+    cdef Py_ssize_t widths[MOST_KEYS]
+    cdef Py_ssize_t strides[MOST_KEYS]
+    cdef Py_ssize_t last  # The index of the time.
+    cdef Py_ssize_t length
+    cdef bint is_signed
+    cdef cnp.ndarray table  # A hash table of rows, with linear probing.
+
+    cdef uint32_t episode_hash(self, Py_ssize_t row) noexcept
+    cdef uint64_t time(self, Py_ssize_t row) noexcept
+    cdef bint matches(self, Py_ssize_t row, Keys other, Py_ssize_t other_row, uint64_t time) noexcept
+    cdef uint32_t* probe(self, Keys other, Py_ssize_t row) noexcept
+    cpdef Py_ssize_t first_repeat(self) except -2
+
+
 @cython.final
 cdef class Links:
     cdef Ring ring
-    cdef Column episodes, times
-    cdef bint is_signed
+    cdef tuple columns
+    cdef Keys held, staged
+    cdef Py_ssize_t most_checked
     cdef cnp.ndarray memory  # The three arrays below.
     cdef uint32_t* newest  # For each bucket, the low bits of the id of its newest step.
     cdef uint32_t* to_earlier  # For each position, the distance back along its bucket, or 0.
@@ -212,24 +250,20 @@ cdef class Links:
     cdef void rebuild(self, cnp.ndarray memory) noexcept
     cdef void add(self, Py_ssize_t first) noexcept
     cdef Py_ssize_t find(
-        self, const char* episode, uint32_t digest, uint64_t time, Py_ssize_t linked
+        self, Keys keys, Py_ssize_t row, uint32_t digest, uint64_t time, Py_ssize_t linked
     ) noexcept
-    cdef bint repeats(self, const char* episodes, const char* times, Py_ssize_t count) except -1
-    cdef bint is_step(
-        self, const char* episodes, const char* times, Py_ssize_t row, const char* episode,
-        uint64_t time,
-    ) noexcept
-    cdef uint64_t read_time(self, const char* cell) noexcept
-    cdef Py_ssize_t successor(self, Py_ssize_t index) noexcept
+    cdef Keys staged_keys(self, Py_ssize_t count)
+    cdef bint repeats(self, Keys new) except -1
+    cdef Py_ssize_t successor(self, Py_ssize_t index, tuple ends) noexcept
 
 
 @cython.final
 cdef class SumTree:
-    cdef cnp.ndarray leaves  # A view of the lowest level, which keeps all levels alive.
+    cdef readonly cnp.ndarray leaves  # A view of the lowest level, which keeps all levels alive.
     cdef Py_ssize_t levels
     cdef double* sums[24]  # For each level, from the leaves up.
     cdef double* leasts[24]
-    cdef double total, least
+    cdef readonly double total, least  # The sum of the masses, and the least that is above 0.
 
     cdef void recompute(self, Py_ssize_t level, Py_ssize_t node) noexcept
     cdef void refresh_range(self, Py_ssize_t start, Py_ssize_t stop) noexcept
@@ -245,7 +279,7 @@ cdef class Selector:
 
 @cython.final
 cdef class Prioritized(Selector):
-    cdef SumTree tree
+    cdef readonly SumTree tree
     cdef double alpha
     cdef readonly double highest
 
@@ -258,13 +292,13 @@ cdef class Prioritized(Selector):
 
 @cython.final
 cdef class Table:
-    cdef readonly object layout
+    cdef public object layout
     cdef readonly Ring ring
     cdef readonly Storage storage
     cdef readonly Links links
     cdef readonly Selector selector
     cdef readonly Prioritized prioritized  # The selector again, if it has priorities.
-    cdef readonly int64_t next_review
+    cdef public int64_t next_rebalance
 
     cdef int store(self, const double* priorities, Py_ssize_t staged) except -1
-    cdef review(self)
+    cdef rebalance(self)

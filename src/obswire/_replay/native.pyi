@@ -6,8 +6,10 @@ from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
 from obswire._replay.layout import Layout
+from obswire._replay.settings import Settings
 from obswire._values.nodes import Node
 
+def is_object_column(value: object) -> bool: ...
 def first_bad_priority(priorities: ArrayLike, alpha: float) -> int: ...
 
 @final
@@ -25,14 +27,28 @@ class Ring:
     def runs(self, array: NDArray[Any]) -> list[NDArray[Any]]: ...
 
 @final
-class Nest:
+class Entries:
+    def __new__(cls, leaves: tuple[Any, ...]) -> Self: ...
+
+@final
+class Structure:
+    settings: Settings
     node: Node | None
     keys: tuple[Any, ...]
-    parts: tuple[Nest, ...]
-    is_gap: bool
+    parts: tuple[Structure, ...]
+    is_null: bool
+    is_nullable: bool
+    takes_none: bool
     size: int
-    def __new__(cls, like: object) -> Self: ...
-    def filled(self, value: object) -> Nest: ...
+    def __new__(
+        cls,
+        settings: Settings,
+        node: Node | None = None,
+        parts: Iterable[Structure] = (),
+        *,
+        is_null: bool = False,
+        is_nullable: bool = False,
+    ) -> Self: ...
     def build(self, leaves: Iterator[Any]) -> Any: ...
 
 @final
@@ -45,7 +61,7 @@ class Slab:
         self, width: int, limit: int, segment_bytes: int, admit: Callable[[int], None]
     ) -> None: ...
     def runs(self, count: int) -> list[NDArray[np.uint8]]: ...
-    def restore(self, runs: Sequence[NDArray[Any]]) -> None: ...
+    def restore(self, count: int) -> list[NDArray[np.uint8]]: ...
 
 @disjoint_base
 class Pool:
@@ -71,7 +87,8 @@ class Column:
         cells: Rows,
         like: NDArray[Any],
         dtype: np.dtype[Any],
-        convert: Callable[[Any], NDArray[Any] | None],
+        convert: Callable[[Any, bool], NDArray[Any] | None],
+        fill: Callable[[], bytes],
         rounds: bool,
         pool: Pool | None = None,
         axis: int | None = None,
@@ -82,25 +99,46 @@ class Storage:
     columns: tuple[Column, ...]
     pools: tuple[Pool, ...]
     def __init__(
-        self, ring: Ring, nest: Nest, columns: Iterable[Column], pools: Iterable[Pool]
+        self,
+        ring: Ring,
+        structure: Structure,
+        columns: Iterable[Column],
+        pools: Iterable[Pool],
+        most_rows: int,
+        may_evict: bool,
     ) -> None: ...
+    def reserve(self, count: int) -> int: ...
     def take(self, indices: ArrayLike) -> Any: ...
     def read(
         self, columns: Iterable[Column], indices: Iterable[ArrayLike]
     ) -> list[NDArray[Any]]: ...
 
 @final
+class Keys:
+    MOST: ClassVar[int]
+    def __init__(self, arrays: Iterable[NDArray[Any]]) -> None: ...
+    def first_repeat(self) -> int: ...
+    def first_shared(self, other: Keys) -> int: ...
+
+@final
 class Links:
     STEP_BYTES: ClassVar[int]
-    def __init__(self, ring: Ring, episodes: Column, times: Column) -> None: ...
-    def lengths(self, indices: ArrayLike, most: int) -> NDArray[np.int64]: ...
-    def windows(self, indices: ArrayLike, length: int) -> NDArray[np.int64]: ...
-    def window_starts(self, length: int) -> NDArray[np.int64]: ...
+    def __init__(self, ring: Ring, columns: Iterable[Column], most_checked: int) -> None: ...
+    def lengths(
+        self, indices: ArrayLike, most: int, ends: tuple[Column, ...]
+    ) -> NDArray[np.int64]: ...
+    def windows(
+        self, indices: ArrayLike, length: int, ends: tuple[Column, ...]
+    ) -> NDArray[np.int64]: ...
+    def window_starts(self, length: int, ends: tuple[Column, ...]) -> NDArray[np.int64]: ...
 
 @final
 class SumTree:
     LEAF_BYTES: ClassVar[int]
     FIXED_BYTES: ClassVar[int]
+    leaves: NDArray[np.float64]
+    total: float
+    least: float
     def __init__(self, size: int) -> None: ...
 
 @disjoint_base
@@ -114,11 +152,13 @@ class Selector:
 @final
 class Prioritized(Selector):
     highest: float
+    tree: SumTree
     def __init__(
         self, ring: Ring, generator: np.random.BitGenerator, alpha: float, highest: float
     ) -> None: ...
     def save(self) -> NDArray[np.float64]: ...
     def restore(self, masses: NDArray[np.float64]) -> None: ...
+    def refresh(self) -> None: ...
     def update(self, ids: ArrayLike, priorities: ArrayLike) -> bool: ...
 
 @final
@@ -129,19 +169,24 @@ class Table:
     links: Links | None
     selector: Selector
     prioritized: Prioritized | None
-    next_review: int
+    next_rebalance: int
     def __init__(
         self,
         layout: Layout,
         storage: Storage,
         links: Links | None,
         selector: Selector,
-        next_review: int,
+        next_rebalance: int,
     ) -> None: ...
+    def attach(self, links: Links | None, selector: Selector) -> None: ...
     def put(
-        self, value: object, batched: bool, priorities: NDArray[np.float64] | None = None
+        self,
+        value: object,
+        batched: bool,
+        priorities: NDArray[np.float64] | None = None,
+        check_order: bool = True,
     ) -> bool: ...
     def put_each(self, steps: list[Any], priorities: NDArray[np.float64] | None = None) -> bool: ...
-    def restore(self, length: int, masses: NDArray[np.float64] | None) -> None: ...
-    def refill(self, leaves: list[NDArray[Any] | None]) -> None: ...
+    def restore(self, length: int) -> None: ...
+    def put_columns(self, leaves: list[NDArray[Any] | None]) -> None: ...
     def resize(self, capacity: int, limits: Sequence[int]) -> None: ...

@@ -9,6 +9,7 @@ False, before anything has changed, and the Python layer finds out why.
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AsString
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF, PyObject
@@ -20,12 +21,11 @@ from math import prod
 
 import numpy as np
 
-from obswire._values.tree import node_of
+from obswire._errors import CapacityError
+from obswire._values.tree import Form
 
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject*)
-    int Py_EnterRecursiveCall(const char*) except -1
-    void Py_LeaveRecursiveCall()
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, const cnp.npy_intp*, cnp.PyArray_Descr*, int)
@@ -51,12 +51,13 @@ ow_copy_init()
 include "parts/rows.pxi"
 include "parts/digest.pxi"
 include "parts/ring.pxi"
-include "parts/nest.pxi"
+include "parts/structure.pxi"
 include "parts/slab.pxi"
 include "parts/pool.pxi"
 include "parts/compressed.pxi"
 include "parts/column.pxi"
 include "parts/storage.pxi"
+include "parts/keys.pxi"
 include "parts/links.pxi"
 include "parts/sum_tree.pxi"
 include "parts/selectors.pxi"

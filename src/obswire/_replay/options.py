@@ -1,5 +1,6 @@
 """The options of a replay buffer, and the checks of its other arguments."""
 
+import copy
 import math
 import numbers
 import operator
@@ -10,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._replay.native import first_bad_priority
+from obswire._replay.native import Keys, first_bad_priority
 from obswire._units import parse_size
 from obswire._values.arrays import as_array, describe, is_tensor
 
@@ -27,9 +28,17 @@ class Options:
     frames: dict[Any, int]
     compress: bool
     dtypes: dict[Any, np.dtype[Any]]
+    fill: dict[Any, Any]
+    optional: list[Any]
+
+    @property
+    def order_keys(self) -> list[Any]:
+        """Those of the episode, and last that of the time."""
+        return [] if self.order is None else [*_keys(self.order[0]), self.order[1]]
 
     @classmethod
     def checked(cls, **given: Any) -> Self:
+        given = dict.fromkeys(cls.__annotations__) | {"compress": False} | given
         steps, max_bytes, alpha = given["steps"], given["max_bytes"], given["alpha"]
         if steps is None and max_bytes is None:
             raise ValueError(
@@ -39,6 +48,7 @@ class Options:
             raise TypeError(f"compress={given['compress']!r} must be True or False")
         frames = _mapping(given["frames"], "frames", '{"obs": 0}, from each key to its axis')
         dtypes = _mapping(given["dtypes"], "dtypes", '{"reward": np.float32}')
+        fill = _mapping(given["fill"], "fill", '{"next_obs": 0}')
         return cls(
             steps=None if steps is None else checked_int(steps, "steps", least=1),
             max_bytes=None if max_bytes is None else parse_size(max_bytes, "max_bytes"),
@@ -48,10 +58,14 @@ class Options:
             frames={key: checked_int(axis, f"frames[{key!r}]") for key, axis in frames.items()},
             compress=bool(given["compress"]),
             dtypes={key: _dtype(key, dtype) for key, dtype in dtypes.items()},
+            fill={key: copy.deepcopy(value) for key, value in fill.items() if value is not None},
+            optional=_keys(given["optional"]),
         )
 
 
 def checked_int(number: Any, name: str, *, least: int | None = None) -> int:
+    if isinstance(number, float | np.floating) and float(number).is_integer():
+        number = int(number)
     if isinstance(number, bool) or not hasattr(number, "__index__"):
         raise TypeError(f"{name}={number!r} is {describe(number)}: give an int")
     if least is not None and number < least:
@@ -131,9 +145,19 @@ def _order(order: Any) -> tuple[Any, Any] | None:
         raise TypeError(
             f'order={order!r} must be the keys of the episode and the time, as in ("episode", "t")'
         )
-    if order[0] == order[1]:
+    keys = [*_keys(order[0]), order[1]]
+    if not 2 <= len(keys) <= Keys.MOST:
+        raise ValueError(f"order={order!r} must name an episode by 1 to {Keys.MOST - 1} keys")
+    if any(keys.count(key) > 1 for key in keys):
         raise ValueError(f"order={order!r} names one key twice: give the episode's and the time's")
-    return order[0], order[1]
+    return keys[:-1] if isinstance(order[0], list | set) else order[0], order[1]
+
+
+def _keys(given: Any) -> list[Any]:
+    """One key or a list of them, as a list. A tuple is one key, or a path."""
+    if isinstance(given, list | set):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def _dtype(key: Any, given: Any) -> np.dtype[Any]:

@@ -5,6 +5,7 @@ cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 
 cdef enum:
     PREFETCH_AHEAD = 8
+    MOST_KEPT_FILL = 4096
 
 
 @cython.final
@@ -14,14 +15,15 @@ cdef class Column:
     Args:
         like: An array of no leaves, with their shape and stored dtype.
         dtype: That of drawn leaves. The stored one is wider if the columns of a pool differ.
-        convert: Is given each leaf that cannot be copied as it is. It returns a C-contiguous
-            array of the stored dtype, or None if the column cannot hold the leaf.
+        convert: Is given each leaf that cannot be copied as it is, and whether it is a batch. It
+            returns a C-contiguous array of the stored dtype, or None to refuse the leaf.
+        fill: Returns the bytes to store for None.
         rounds: Whether floats may be rounded to `dtype`.
         axis: That of the leaf along which frames are stacked. With None, a leaf is one frame.
     """
 
     def __init__(
-        self, Rows cells not None, cnp.ndarray like not None, dtype, convert, bint rounds,
+        self, Rows cells not None, cnp.ndarray like not None, dtype, convert, fill, bint rounds,
         Pool pool=None, axis=None,
     ):
         shape = (<object>like).shape[1:]
@@ -29,6 +31,7 @@ cdef class Column:
         self.like = like
         self.dtype = dtype
         self.convert = convert
+        self.fill = fill
         self.rounds = rounds
         self.pool = pool
         self.is_widened = dtype != like.dtype
@@ -40,11 +43,60 @@ cdef class Column:
             raise ValueError(f"cells of {cells.width} bytes are not for leaves of shape {shape}")
         if self.pieces > 1:
             self.unstacked = Rows(np.zeros((self.frames, self.frame_bytes), np.uint8))
+        self.item_bytes = like.itemsize
+        self.is_float = dtype.kind == "f"
         is_small_number = dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8
         self.scalar_type = dtype.type if is_small_number and pool is None and not shape else None
 
     cdef inline uint32_t* slots(self, Py_ssize_t position) noexcept nogil:
         return <uint32_t*>self.cells.row(position)
+
+    cdef inline bint is_true(self, Py_ssize_t position) noexcept:
+        """Whether any number in that leaf is not zero. The column must have no pool."""
+        cdef const uint8_t* leaf = <const uint8_t*>self.cells.row(position)
+        cdef Py_ssize_t i
+        for i in range(self.cells.width):
+            # The last byte of a float has its sign, and -0.0 is false.
+            if leaf[i] and not (self.is_float and leaf[i] == 0x80 and (i + 1) % self.item_bytes == 0):
+                return True
+        return False
+
+    # Staging: pointing `source` at the bytes to store, with `stride` bytes from step to step.
+
+    cdef stage(self, leaf, bint batched):
+        """Accept what `flatten` gave, and return what keeps `source` alive; or return None."""
+        self.stride = 0
+        if leaf is None:
+            return self.stage_fill()
+        if leaf is PRESENT:
+            return leaf if self.stage_scalar(True) else None
+        if not batched:
+            return leaf if self.stage_scalar(leaf) else self.stage_array(leaf, False)
+        array = self.stage_entries(leaf) if type(leaf) is Entries else self.stage_array(leaf, True)
+        self.stride = self.leaf_bytes
+        return array
+
+    cdef bytes stage_fill(self):
+        cdef bytes fill = self.fill() if self.kept_fill is None else self.kept_fill
+        if len(fill) != self.leaf_bytes:
+            raise ValueError(f"a fill of {len(fill)} bytes is not for leaves of {self.leaf_bytes}")
+        if self.leaf_bytes <= MOST_KEPT_FILL:
+            self.kept_fill = fill
+        self.source = PyBytes_AsString(fill)
+        return fill
+
+    cdef stage_entries(self, Entries entries):
+        """Accept `entries` as one new array, and return it; or return None."""
+        cdef cnp.ndarray array = self.new_leaves(new_vector(len(entries.leaves), cnp.NPY_UINT8))
+        cdef char* target = cnp.PyArray_BYTES(array)
+        for leaf in entries.leaves:
+            owner = self.stage(leaf, False)
+            if owner is None:
+                return None
+            memcpy(target, self.source, self.leaf_bytes)
+            target += self.leaf_bytes
+        self.source = cnp.PyArray_BYTES(array)
+        return array
 
     cdef bint stage_scalar(self, leaf) except -1:
         """Accept a number that needs no array."""
@@ -81,7 +133,7 @@ cdef class Column:
             and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>leaf)
             and cnp.PyArray_EquivArrTypes(<cnp.ndarray>leaf, self.like)
         ):
-            leaf = self.convert(leaf)
+            leaf = self.convert(leaf, batched)
             if leaf is None:
                 return None
         cdef cnp.ndarray array = leaf
@@ -94,9 +146,18 @@ cdef class Column:
         self.source = cnp.PyArray_BYTES(array)
         return array
 
+    cdef inline void write(self, Py_ssize_t position, Py_ssize_t first, Py_ssize_t count) noexcept:
+        """Copy `count` staged leaves, from number `first` on, to the rows from `position` on."""
+        cdef Py_ssize_t i
+        if self.stride or count == 1:
+            self.cells.write(position, self.source + first * self.stride, count)
+        else:
+            for i in range(count):
+                memcpy(self.cells.row(position + i), self.source, self.leaf_bytes)
+
     cdef inline const char* staged_frames(self, Py_ssize_t index) noexcept:
         """The frames of one staged leaf, one after another."""
-        cdef const char* leaf = self.source + index * self.leaf_bytes
+        cdef const char* leaf = self.source + index * self.stride
         if self.pieces == 1:
             return leaf
         ow_transpose(

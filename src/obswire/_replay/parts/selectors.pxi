@@ -91,6 +91,10 @@ cdef class Prioritized(Selector):
         masses = masses[len(masses) - self.ring.length :]
         older, newer = self.ring.runs(self.tree.leaves)
         older[:], newer[:] = masses[: len(older)], masses[len(older) :]
+        self.refresh()
+
+    def refresh(self):
+        """Check the masses that were written to the tree's leaves, and sum them."""
         cdef Py_ssize_t position
         for position in range(self.ring.capacity):
             if not 0 <= self.tree.sums[0][position] <= 2 * LARGEST_MASS:

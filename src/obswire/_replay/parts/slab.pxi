@@ -30,18 +30,11 @@ cdef class Slab:
         starts = range(0, count, <Py_ssize_t>1 << self.shift)
         return [rows.array[: count - start] for start, rows in zip(starts, self.segments)]
 
-    def restore(self, runs):
-        """Copy in what `runs` gave for another slab. The slots are unused until adopted."""
-        cdef cnp.ndarray rows
-        cdef Py_ssize_t i
-        self.runs(sum([len(run) for run in runs]))
-        for run in runs:
-            rows = np.ascontiguousarray(run)
-            if rows.nbytes != len(rows) * self.width:
-                raise ValueError(f"the steps are damaged: rows are not {self.width} bytes wide")
-            for i in range(len(rows)):
-                memcpy(self.row(self.reached), cnp.PyArray_BYTES(rows) + i * self.width, self.width)
-                self.reached += 1
+    def restore(self, Py_ssize_t count):
+        """`runs`, to copy another slab's slots into. They are unused until they are adopted."""
+        runs = self.runs(count)
+        self.reached = count
+        return runs
 
     cdef int allocate(self, Py_ssize_t count) except -1:
         """Make sure that `count` slots have memory, or as many as the limit allows."""

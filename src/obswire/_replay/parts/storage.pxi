@@ -1,13 +1,27 @@
 # The data of the steps: columns that wrap around together, and the pools that some of them use.
 
+cdef enum:
+    MOST_RESERVED = 64  # Steps, where a pool takes no more memory than it is about to use.
+
+
 @cython.final
 cdef class Storage:
-    """One column for each leaf of `nest`. The oldest step leaves when any part has no room."""
+    """One column for each leaf of `structure`. The oldest step leaves when any part has no room.
 
-    def __init__(self, Ring ring not None, Nest nest not None, columns, pools):
+    Args:
+        most_rows: The longest object array that is converted at once.
+        may_evict: Whether old steps leave when the machine has no more memory for a pool.
+    """
+
+    def __init__(
+        self, Ring ring not None, Structure structure not None, columns, pools,
+        Py_ssize_t most_rows, bint may_evict,
+    ):
         cdef Column column
+        self.most_rows = most_rows
+        self.may_evict = may_evict
         self.ring = ring
-        self.nest = nest
+        self.structure = structure
         self.columns = tuple(columns)
         self.pools = tuple(pools)
         self.plain = tuple([column for column in self.columns if column.pool is None])
@@ -40,52 +54,38 @@ cdef class Storage:
     cdef list stage(self, value, bint batched):
         """Point each column at its leaf, and return what keeps those alive; or return None."""
         cdef list leaves = []
-        if value is None or not self.nest.flatten(value, leaves):
+        if value is None or not self.structure.flatten(value, leaves, batched * self.most_rows):
             return None
         return leaves if self.stage_leaves(leaves, batched) else None
 
     cdef bint stage_leaves(self, list leaves, bint batched) except -1:
-        """Replace each leaf by what its column points at. One that is None is staged as zeros."""
-        cdef Column column
-        cdef cnp.ndarray array
+        """Replace each leaf by what its column points at."""
         cdef Py_ssize_t i, count = -1 if batched else 1
-        cdef bint has_none = False
         if len(leaves) != len(self.columns):
             return False
         for i in range(len(self.columns)):
-            column = <Column>self.columns[i]
-            leaf = leaves[i]
-            has_none |= leaf is None
-            if leaf is None or (not batched and column.stage_scalar(leaf)):
-                continue
-            leaves[i] = array = column.stage_array(leaf, batched)
-            if array is None:
+            leaves[i] = owner = (<Column>self.columns[i]).stage(leaves[i], batched)
+            if owner is None:
                 return False
-            if batched:
-                if count >= 0 and cnp.PyArray_DIM(array, 0) != count:
+            if batched and cnp.PyArray_Check(owner):
+                if count >= 0 and cnp.PyArray_DIM(<cnp.ndarray>owner, 0) != count:
                     return False
-                count = cnp.PyArray_DIM(array, 0)
-        if count < 0:
-            return False
+                count = cnp.PyArray_DIM(<cnp.ndarray>owner, 0)
         self.staged = count
-        return not has_none or self.stage_zeros(leaves)
+        return count >= 0
 
-    cdef bint stage_zeros(self, list leaves) except -1:
-        cdef Column column
-        for i, column in enumerate(self.columns):
-            if leaves[i] is None:
-                if column.is_required:
-                    return False
-                leaves[i] = zeros = np.zeros(self.staged * column.leaf_bytes, np.uint8)
-                column.source = cnp.PyArray_BYTES(zeros)
-        return True
-
-    cdef int reserve(self, Py_ssize_t count) except -1:
-        """Make sure that the pools have the memory for `count` more steps that share nothing."""
+    cpdef Py_ssize_t reserve(self, Py_ssize_t count) except -1:
+        """Get the pools memory for steps that share nothing. Return how many may now be written."""
         cdef Pool pool
         for pool in self.pools:
-            pool.slab.allocate(pool.slab.live + count * pool.step_slots)
-        return 0
+            if self.may_evict and pool.slab.allocated < pool.slab.limit:
+                count = min(count, MOST_RESERVED)
+            try:
+                pool.slab.allocate(pool.slab.live + count * pool.step_slots)
+            except CapacityError:
+                if not self.may_evict or pool.slab.allocated < pool.step_slots:
+                    raise
+        return count
 
     cdef void write(self, Py_ssize_t first, Py_ssize_t count) noexcept:
         """Store `count` of the staged steps, from number `first` on. They must be reserved."""
@@ -97,13 +97,11 @@ cdef class Storage:
         count -= skipped
         cdef Py_ssize_t i, end = ring.position(ring.length)
         cdef Py_ssize_t before_wrap = min(count, ring.capacity - end)
-        cdef const char* source
         cdef Column column
         for column in self.plain:
-            source = column.source + first * column.leaf_bytes
-            column.cells.write(end, source, before_wrap)
+            column.write(end, first, before_wrap)
             if before_wrap < count:
-                column.cells.write(0, source + before_wrap * column.leaf_bytes, count - before_wrap)
+                column.write(0, first + before_wrap, count - before_wrap)
         if not self.pooled:
             ring.length += count
             return
@@ -122,7 +120,7 @@ cdef class Storage:
             slots[i] = pool.share(frame, size, &digest)
             if slots[i] == NO_SLOT:
                 needed = pool.prepare(frame, size)
-                while pool.slab.live + needed > pool.slab.limit:
+                while pool.slab.live + needed > pool.slab.allocated:
                     self.evict(1)
                 slots[i] = pool.add(frame, size)
                 pool.remember(Hint(digest, slots[i]))
@@ -148,7 +146,7 @@ cdef class Storage:
     def take(self, indices):
         """A new value, nested like a step, with a leaf in the place of each of `indices`."""
         positions = [self.ring.positions(indices)] * len(self.columns)
-        return self.nest.build(iter(self.gather(self.columns, positions)))
+        return self.structure.build(iter(self.gather(self.columns, positions)))
 
     def read(self, columns, indices):
         """New arrays: for each of `columns`, its leaves at that column's item of `indices`."""

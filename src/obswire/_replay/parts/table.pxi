@@ -4,32 +4,36 @@
 cdef class Table:
     """Storage, a selector and perhaps links, which all have the same ring.
 
-    `layout` belongs to the Python layer. From the step with id `next_review` on, the table calls
-    `layout.review(table)`, which returns a new `next_review` and perhaps new room.
+    `layout` belongs to the Python layer. From the step with id `next_rebalance` on, the table calls
+    `layout.rebalance(table)`, which returns a new `next_rebalance` and perhaps new room.
     """
 
     def __init__(
         self, layout, Storage storage not None, Links links, Selector selector not None,
-        int64_t next_review,
+        int64_t next_rebalance,
     ):
         self.ring = storage.ring
-        if selector.ring is not self.ring or (links is not None and links.ring is not self.ring):
-            raise ValueError("the parts of a table need the same ring")
         self.layout = layout
         self.storage = storage
+        self.next_rebalance = next_rebalance
+        self.attach(links, selector)
+
+    def attach(self, Links links, Selector selector not None):
+        """Replace the links and the selector."""
+        if selector.ring is not self.ring or (links is not None and links.ring is not self.ring):
+            raise ValueError("the parts of a table need the same ring")
         self.links = links
         self.selector = selector
         self.prioritized = selector if isinstance(selector, Prioritized) else None
-        self.next_review = next_review
 
-    def put(self, value, bint batched, cnp.ndarray priorities=None):
+    def put(self, value, bint batched, cnp.ndarray priorities=None, bint check_order=True):
         """Store one step, or one for each row of the leaves. If any does not fit, store none."""
         sources = self.storage.stage(value, batched)
         cdef Py_ssize_t count = self.storage.staged
         if sources is None or not is_for_each(priorities, count):
             return False
-        if self.links is not None and self.links.repeats(
-            self.links.episodes.source, self.links.times.source, count
+        if check_order and self.links is not None and self.links.repeats(
+            self.links.staged_keys(count)
         ):
             return False
         self.store(NULL if priorities is None else doubles(priorities), count)
@@ -37,22 +41,28 @@ cdef class Table:
 
     def put_each(self, list steps not None, cnp.ndarray priorities=None):
         """Store each of `steps`. If any does not fit, store none."""
-        cdef Py_ssize_t i, count = len(steps)
-        cdef Rows episodes, times
+        cdef Py_ssize_t i, key, count = len(steps), checked = 0
+        cdef Column column
+        cdef Keys keys
         if not is_for_each(priorities, count):
             return False
         if self.links is not None:
-            episodes = Rows(np.empty((count, self.links.episodes.leaf_bytes), np.uint8))
-            times = Rows(np.empty((count, self.links.times.leaf_bytes), np.uint8))
+            checked = min(count, self.links.most_checked)
+            keys = Keys([np.empty(checked, column.dtype) for column in self.links.columns])
         for i in range(count):
             sources = self.storage.stage(steps[i], False)
             if sources is None:
                 return False
-            if self.links is not None:
-                episodes.write(i, self.links.episodes.source, 1)
-                times.write(i, self.links.times.source, 1)
-        if self.links is not None and self.links.repeats(episodes.base, times.base, count):
+            if i >= count - checked:
+                for key, column in enumerate(self.links.columns):
+                    memcpy(
+                        <char*>keys.bases[key] + (i - count + checked) * keys.widths[key],
+                        column.source,
+                        keys.widths[key],
+                    )
+        if checked and self.links.repeats(keys):
             return False
+        keys = None
         self.storage.reserve(count)
         for i in range(count):
             sources = self.storage.stage(steps[i], False)
@@ -61,8 +71,8 @@ cdef class Table:
             self.store(NULL if priorities is None else doubles(priorities) + i, 1)
         return True
 
-    def restore(self, Py_ssize_t length, masses):
-        """Take on `length` steps that were copied into the columns and pools of an empty table."""
+    def restore(self, Py_ssize_t length):
+        """Take on `length` steps that were copied into the arrays of an empty table."""
         if self.ring.length or not 0 <= length <= self.ring.capacity:
             raise ValueError(f"the steps are damaged: there is no room for {length}")
         self.ring.length = length
@@ -70,26 +80,26 @@ cdef class Table:
         if self.links is not None:
             self.links.rebuild(self.links.memory)
         if self.prioritized is not None:
-            self.prioritized.restore(masses)
+            self.prioritized.refresh()
 
-    def refill(self, list leaves not None):
+    def put_columns(self, list leaves not None):
         """Store steps that another table held, given as one array for each column, or None."""
         if not self.storage.stage_leaves(leaves, True):
             raise ValueError("the steps of the other table do not fit")
         self.store(NULL, self.storage.staged)
 
     cdef int store(self, const double* priorities, Py_ssize_t staged) except -1:
-        """Add the staged steps to every part, and stop on the way for any review that is due."""
+        """Add the staged steps to every part, and rebalance on the way when that is due."""
         cdef Ring ring = self.ring
         cdef Py_ssize_t count, start, length, evicted, done = 0
         cdef int64_t first_id
         cdef const double* given
         while done < staged:
-            if ring.first_id + ring.length >= self.next_review:
-                self.review()
-            self.storage.reserve(staged - done)
+            if ring.first_id + ring.length >= self.next_rebalance:
+                self.rebalance()
             start, length, first_id = ring.start, ring.length, ring.first_id
-            count = min(staged - done, self.next_review - (first_id + length))
+            count = min(staged - done, self.next_rebalance - (first_id + length))
+            count = self.storage.reserve(count)
             self.storage.write(done, count)
             if self.links is not None:
                 self.links.add(max(0, ring.length - count))
@@ -100,8 +110,8 @@ cdef class Table:
             done += count
         return 0
 
-    cdef review(self):
-        self.next_review, room = self.layout.review(self)
+    cdef rebalance(self):
+        self.next_rebalance, room = self.layout.rebalance(self)
         if room is not None:
             self.resize(room.capacity, room.limits)
 

@@ -8,6 +8,7 @@ from obswire._api.service import Service
 from obswire._api.slot import Slot
 from obswire._api.wait import wait
 from obswire._codec.batch import Batch
+from obswire._codec.joining import concat, stack
 from obswire._errors import (
     Broken,
     CapacityError,
@@ -25,7 +26,6 @@ from obswire._memory.admission import safe_capacity, safe_store_size
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.draws import Draw, NStep
 from obswire._transport.stats import ProcessStats, Stats
-from obswire._values.combine import concat, stack
 from obswire._values.sequences import Sequences
 from obswire._values.tensors import to_torch
 

@@ -5,7 +5,7 @@ They must stay at this path, and keep their names and arguments.
 
 import sys
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,17 @@ from numpy.typing import NDArray
 
 from obswire._values.arrays import array_as_tensor
 
-current_handles: ContextVar[list[Any] | None] = ContextVar("handles")
-"""The object refs and actor handles that came beside the message which is being unpickled."""
+
+class Source(NamedTuple):
+    """The message that is being unpickled."""
+
+    handles: list[Any] | None
+    """The object refs and actor handles that came beside it."""
+    is_shared: bool
+    """Whether others read its memory too."""
+
+
+current: ContextVar[Source | None] = ContextVar("source", default=None)
 
 
 def restore_array(
@@ -39,12 +48,14 @@ def restore_table(stream: Any, is_table: bool) -> pa.Table | pa.RecordBatch:
 
 
 def restore_tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
-    tensor = array_as_tensor(array)
+    source = current.get()
+    tensor = array_as_tensor(array.copy() if source and source.is_shared else array)
     return tensor.view(getattr(sys.modules["torch"], dtype)).detach().requires_grad_(requires_grad)
 
 
 def restore_handle(index: int) -> Any:
-    handles = current_handles.get()
+    source = current.get()
+    handles = source.handles if source else None
     if handles is None:
         raise ValueError(
             "This message refers to a Ray object or actor, and those do not outlast the channel. "

@@ -52,6 +52,42 @@ def test_messages_that_differ_are_stacked_as_by_stack(channel, values):
     np.testing.assert_equal(channel.receive_stacked(len(values)), ow.stack(values))
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_episode_statistics_are_optional(channel, is_async):
+    gym = pytest.importorskip("gymnasium")
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"))
+    env.reset(seed=0)
+    sent = []
+    for _ in range(64):
+        obs, reward, done, _, info = env.step(0)
+        sent.append({"obs": obs, "reward": reward, "done": done, "info": info})
+        if done:
+            env.reset()
+    send_all(channel, sent)
+    if is_async:
+        columns = asyncio.run(channel.receive_stacked_async(64, optional="info"))
+    else:
+        columns = next(channel.stacked(64, optional="info"))
+    assert list(columns["info"]["episode"]) == [step["info"].get("episode") for step in sent]
+    assert_same(columns["obs"], np.stack([step["obs"] for step in sent]))
+    assert columns["done"].sum() > 1
+    send_all(channel, sent)
+    with pytest.raises(ow.ShapeError, match="optional='info'"):
+        channel.receive_stacked(64)
+
+
+def test_messages_with_optional_keys_go_back_as_they_were(channel):
+    sent = [{"info": info} for info in [{"a": 1}, {}, {"ref": ray.put(1)}, {"a": 2, "b": "x"}]]
+    send_all(channel, sent)
+
+    async def cancel():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(channel.receive_stacked_async(9, optional="info"), 0.1)
+
+    asyncio.run(cancel())
+    assert [channel.receive(timeout=5).copy() for _ in sent] == sent
+
+
 def test_ray_handles_survive(channel):
     send_all(channel, [{"ref": ray.put(number)} for number in range(3)])
     assert ray.get(list(channel.receive_stacked(3)["ref"])) == [0, 1, 2]

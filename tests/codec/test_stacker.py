@@ -2,6 +2,7 @@
 
 import collections
 import importlib.util
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -13,6 +14,9 @@ from samples import RECORDS, Colour, Point, Record, assert_same, frame, step
 
 import obswire as ow
 from obswire._codec import native as codec
+from obswire._values.combine import join_rest
+from obswire._values.joiner import Joiner
+from obswire._values.optional import key_tree
 from obswire._values.tree import leaves, map_leaves
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -67,6 +71,10 @@ makers = st.recursive(
 )
 
 
+def in_general(values, axis, optional=None):
+    return join_rest(Joiner(axis=axis, optional=key_tree(optional)), values)
+
+
 def stacker_of(values, limit=1000, **options):
     stacker = codec.Stacker(limit, **options)
     for value in values:
@@ -81,10 +89,14 @@ def test_it_equals_stack(make, count, spare, axis):
     values = [make(chance) for _ in range(count + spare)]
     messages = [codec.encode(value) for value in values[:count]]
     try:
-        expected = ow.stack(values[:count], axis=axis)
+        expected = in_general(values[:count], axis)
     except ow.ShapeError:
         assert not codec.Stacker(count, axis).add_buffer(messages[0])
         return
+    by_value = codec.Stacker(count, axis)
+    assert by_value.add_all(iter(values[:count])) is None
+    assert_same(by_value.values(), values[:count])
+    assert_same(by_value.result(), expected)
     outs = [None]
     if all(leaf is not None for _, leaf in leaves(values[0])):
         outs.append(ow.stack(values[::-1], axis=axis))
@@ -119,7 +131,7 @@ def test_receive_stacked_equals_stack(channel):
         values = [make(chance) for _ in range(count)]
         for value in values:
             channel.send(value)
-        assert_same(channel.receive_stacked(count, axis=axis), ow.stack(values, axis=axis))
+        assert_same(channel.receive_stacked(count, axis=axis), in_general(values, axis))
 
     check()
 
@@ -130,6 +142,71 @@ def test_columns_grow_and_keep_their_rows(axis):
     result = stacker_of(values, 2**60, axis=axis).result()
     assert_same(result, ow.stack(values, axis=axis))
     assert result["obs"].flags.c_contiguous and result["obs"].flags.writeable
+
+
+@settings(max_examples=150)
+@given(makers, st.lists(st.integers(1, 4), min_size=1, max_size=4), st.sampled_from([list, iter]))
+def test_concat_equals_the_general_path(make, lengths, container):
+    chance = np.random.default_rng(0)
+    batches = [in_general([make(chance) for _ in range(rows)], 0) for rows in lengths]
+    try:
+        expected = in_general(batches, None)
+    except ow.ShapeError:
+        assert codec.Stacker(9, None).add_all(container(batches)) is not None
+        return
+    assert_same(ow.concat(container(batches)), expected)
+    stacker = codec.Stacker(9, None)
+    stacker.add_all(container(batches))
+    assert_same(stacker.values(), batches[: stacker.count])
+
+
+@pytest.mark.parametrize("container", [list, iter, lambda items: (item for item in items)])
+@pytest.mark.parametrize("count", [40, 3, 25])
+def test_plain_items_and_batches_stay_on_the_compiled_path(container, count):
+    values = [{"obs": frame(n)[: 100 + n], "state": (np.ones((1, 2)),) * 2} for n in range(count)]
+    for axis, items in [(None, values), (0, [step(n) | {"task": "lift"} for n in range(count)])]:
+        for wrap in (lambda item: item, lambda item: ow.Batch.from_buffer(codec.encode(item))):
+            stacker = codec.Stacker(99, axis)
+            assert stacker.add_all(container(list(map(wrap, items)))) is None
+            assert_same(stacker.result(), in_general(items, axis))
+
+
+def test_a_large_result_is_not_overwritten_by_the_next():
+    results = [ow.stack([frame(number)] * 4) for number in range(4)]
+    assert_same([result[3] for result in results], [frame(number) for number in range(4)])
+
+
+def uneven_step(chance):
+    info = {
+        "lives": int(chance.integers(3)),
+        "episode": {"r": chance.random(), "l": np.arange(2)},
+        "agents": {agent: np.full(2, chance.random()) for agent in "ab" if chance.random() < 0.8},
+        "note": "x" * int(chance.integers(3)),
+    }
+    info = {key: part for key, part in info.items() if chance.random() < 0.8}
+    return {"obs": chance.random(3), "next": None if chance.random() < 0.2 else 1.0, "info": info}
+
+
+def by_sorted_keys(value):
+    if isinstance(value, dict):
+        return {key: by_sorted_keys(value[key]) for key in sorted(value)}
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object
+    return [by_sorted_keys(entry) for entry in value] if is_objects else value
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_optional_keys_stay_on_the_compiled_path(seed):
+    chance = np.random.default_rng(seed)
+    values = [uneven_step(chance) for _ in range(5)]
+    expected = by_sorted_keys(in_general(values, 0, "info"))
+    stacker = codec.Stacker(5, optional=key_tree("info"))
+    messages = [codec.encode(value) for value in values]
+    taken = list(itertools.takewhile(stacker.add_buffer, messages))
+    assert list(map(bytes, stacker.messages())) == list(map(bytes, taken))
+    assert_same(by_sorted_keys(ow.stack(iter(values), optional="info")), expected)
+    assert len(taken) == 5
+    assert_same(list(map(by_sorted_keys, stacker.values())), list(map(by_sorted_keys, values)))
+    assert_same(by_sorted_keys(stacker.result()), expected)
 
 
 def test_a_huge_limit_costs_no_memory():
@@ -167,7 +244,7 @@ def test_keys_that_are_data_must_agree():
 def test_what_it_cannot_stack_is_left_to_the_general_path():
     loop = [1]
     loop.append(loop)
-    for odd in ("text", [0.5] * 9, {1}, Colour.RED, 2**70, np.ones(2, ">f4"), range(2), loop):
+    for odd in ({1}, 2**70, np.ones(2, ">f4"), range(2), loop):
         stacker = codec.Stacker(4)
         assert not stacker.add_buffer(codec.encode({"obs": np.ones(2), "odd": odd}))
         assert (stacker.count, stacker.messages()) == (0, [])
@@ -221,11 +298,15 @@ def rows_of(columns, count):
 
 @settings(max_examples=200)
 @given(makers, st.integers(1, 4))
-@pytest.mark.filterwarnings("ignore:.*is a list of arrays")
 def test_each_row_is_what_indexing_gives(make, count):
     chance = np.random.default_rng(0)
     columns = ow.stack([make(chance) for _ in range(count)])
-    for index, row in enumerate(rows_of(columns, count)):
+    try:
+        rows = list(rows_of(columns, count))
+    except ow.ShapeError as error:
+        assert "two readings" in str(error) and count in (2, 4)
+        return
+    for index, row in enumerate(rows):
         assert_same(row, map_leaves(lambda column, index=index: column[index], columns))
 
 

@@ -42,6 +42,15 @@ def test_classes_in_format_2():
     assert_same(stored("classes-v2"), [COMPILED[name] for name in SINCE_FORMAT_2])
 
 
+def test_sequences_in_format_2():
+    expected = ow.Sequences({"obs": np.arange(3.0), "infos": [{}, {}, {}]}, (np.ones(2),), [2, 1])
+    assert_same(stored("sequences-v2"), expected)
+
+
+def test_pickled_sequences_open_even_if_a_list_in_them_has_two_readings():
+    assert_same(stored("two-readings-v2").steps, [np.ones(2), np.zeros(2)])
+
+
 def test_a_pickle_in_format_1():
     value, table, sequences = stored("pickled-v1")
     assert_same(value, [np.arange(6.0).reshape(2, 3).T, {1, 2}])

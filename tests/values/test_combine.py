@@ -16,7 +16,6 @@ from numpy.testing import assert_array_equal, assert_equal
 from support import MiB
 
 import obswire as ow
-from obswire._values.joiner import Joiner
 
 Pair = namedtuple("Pair", "left right")
 Swapped = namedtuple("Swapped", "right left")
@@ -83,7 +82,8 @@ def test_values_and_dtypes_are_those_of_numpy(data, shape, container):
     items = [item >> np.uint64(11) if item.dtype == "u8" else item for item in items]
     for join, model in [(ow.stack, np.stack), (ow.concat, np.concatenate)]:
         with np.errstate(invalid="ignore"):
-            expected, found = model(items), join(container(items))
+            has_no_rows = join is ow.concat and shape[0] == 0  # Then the first dtype stays.
+            expected, found = items[0] if has_no_rows else model(items), join(container(items))
             filled = join(container(items), out=np.empty_like(expected))
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         assert_array_equal(found, expected)
@@ -133,10 +133,10 @@ def test_the_result_is_private_even_for_one_item_and_inside_objects(join):
 
 def test_concat_chains_lists_of_steps_and_keeps_none():
     mask = np.ones(2)
-    first = {"rewards": [], "infos": [{"lives": 3, "mask": mask}], "state": [mask], "edges": None}
+    first = {"rewards": [], "infos": [{"lives": 3, "mask": mask}], "state": (mask,), "edges": None}
     joined = ow.concat([first, first | {"rewards": [1.0], "infos": [{}, {}]}])
     infos = [{"lives": 3, "mask": mask}, {}, {}]
-    assert_equal(joined, {"rewards": [1.0], "infos": infos, "state": [np.ones(4)], "edges": None})
+    assert_equal(joined, {"rewards": [1.0], "infos": infos, "state": (np.ones(4),), "edges": None})
     assert not np.shares_memory(joined["infos"][0]["mask"], mask)
 
 
@@ -412,16 +412,6 @@ def test_masks_are_kept(join):
     assert join([np.array([3, 4]), masked]).ravel().tolist() == [3, 4, 1, None]
     with pytest.raises(ow.ShapeError, match="has masked values, but out has no mask"):
         join([masked], out=np.zeros_like(join([masked.data])))
-
-
-@pytest.mark.parametrize("use_out", [False, True])
-def test_a_refused_item_leaves_no_trace_in_a_joiner(use_out):
-    joiner = Joiner(axis=0, out=room(3) if use_out else None)
-    for index in range(3):
-        joiner.add(step(index))
-        with pytest.raises(ow.ShapeError, match=f"^item {index + 1}: "):
-            joiner.add({"obs": np.full((2, 3), 9.0), "reward": 9.0, "done": np.ones(2)})
-    assert_same(joiner.finish(), steps(3))
 
 
 def test_an_interrupt_carries_what_was_consumed():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import obswire as ow
+from obswire._codec import native as codec
 
 FEATURES, HIDDEN = 6, 512
 
@@ -233,3 +234,22 @@ def test_split_cuts_at_chosen_sequences(make):
 def test_a_chosen_cut_makes_no_empty_part(cuts):
     with pytest.raises(ow.ShapeError, match="rising indices from 1 to 2"):
         sequences([1, 2, 3]).split(cuts)
+
+
+def test_sequences_need_no_pickle_and_are_checked_on_both_sides():
+    sent = sequences([8, 3])
+    assert not codec.pack({"rollout": sent}).pickled
+    message = bytes(codec.encode(sent))
+    damaged = message.replace(np.array([8, 3]).tobytes(), np.array([8, 4]).tobytes())
+    with pytest.raises(ValueError, match="sums to 12"):
+        _ = ow.Batch.from_buffer(damaged).value
+    sent.state["h"] = np.zeros((11, HIDDEN))
+    with pytest.raises(ow.ShapeError, match=r"state\['h'\] has 11 rows"):
+        codec.pack(sent)
+
+
+def test_a_slot_starts_with_the_lengths_of_its_model(channel):
+    with channel.reserve(ow.Sequences(np.zeros(5), None, [2, 3])) as slot:
+        slot["steps"] = np.arange(5.0)
+    received = channel.receive().value
+    assert (received.steps.tolist(), received.seq_lens.tolist()) == ([0, 1, 2, 3, 4], [2, 3])

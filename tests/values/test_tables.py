@@ -83,7 +83,7 @@ ONE = np.ones(1, int)
         ({"x": [1.0, 2.0], "id": np.array(["a", "b"])}, [{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]),
         ({"info": [{"lives": 3}, {}]}, [{"info": {"lives": 3}}, {"info": {"lives": None}}]),
         ({"x": np.array([None, {"obs": ONE}])}, [{"x": None}, {"x": {"obs": [1]}}]),
-        ({"agents": [{"x": ONE}, {"x": ONE}]}, [{"agents": {"0": {"x": 1}, "1": {"x": 1}}}]),
+        ({"agents": ({"x": ONE}, {"x": ONE})}, [{"agents": {"0": {"x": 1}, "1": {"x": 1}}}]),
         ({"time": np.array(["NaT"], "M8[s]")}, [{"time": None}]),
         (ow.Sequences({"x": np.arange(2)}, np.ones((1, 8)), [2]), [{"x": 0}, {"x": 1}]),
         ({"\ud800": ONE}, [{r"\ud800": 1}]),

@@ -117,3 +117,12 @@ def test_a_lazy_stack_never_loses_a_key():
     uneven = tensordict.lazy_stack([rollout(), rollout().set("extra", np.ones(4))])
     with pytest.raises(ow.ShapeError, match="lazy stack"):
         ow.concat([uneven, uneven])
+
+
+@pytest.mark.parametrize(("join", "names"), [(ow.stack, [None] * 3), (ow.concat, [None] * 2)])
+def test_axes_that_the_items_name_differently_get_no_names(join, names):
+    items = [
+        tensordict.TensorDict({"obs": torch.ones(2, 2)}, [2, 2], names=order)
+        for order in (["env", "time"], ["time", "env"])
+    ]
+    assert join(items).names == names

@@ -174,6 +174,7 @@ class Channel(Stream):
         timeout: float | None = None,
         axis: int = 0,
         out: Any = None,
+        optional: Any = None,
     ) -> Any:
         """`ow.stack` of the next 1 to `n` messages, copied straight into its columns.
 
@@ -189,12 +190,13 @@ class Channel(Stream):
             timeout: Seconds to wait for the first.
             axis: As in `ow.stack`.
             out: As in `ow.stack`.
+            optional: As in `ow.stack`: keys under which a missing key counts as None.
 
         Raises:
             ShapeError: The messages do not stack. Those that were taken are in its `consumed`.
             Empty, Closed, Broken: As `receive` does, for the first message.
         """
-        return run(self._receive_stacked(Grouping.checked(n, wait, axis, out), timeout))
+        return run(self._receive_stacked(Grouping.checked(n, wait, axis, out, optional), timeout))
 
     async def receive_stacked_async(
         self,
@@ -204,14 +206,21 @@ class Channel(Stream):
         timeout: float | None = None,
         axis: int = 0,
         out: Any = None,
+        optional: Any = None,
     ) -> Any:
         """`receive_stacked`, without blocking the event loop."""
-        steps = self._receive_stacked(Grouping.checked(n, wait, axis, out), timeout)
+        steps = self._receive_stacked(Grouping.checked(n, wait, axis, out, optional), timeout)
         await asyncio.sleep(0)
         return await run_async(steps)
 
     def stacked(
-        self, n: int, *, wait: float | None = None, axis: int = 0, out: Any = None
+        self,
+        n: int,
+        *,
+        wait: float | None = None,
+        axis: int = 0,
+        out: Any = None,
+        optional: Any = None,
     ) -> Stacks:
         """Iterate over `receive_stacked` until the channel is closed and empty, `async` or not.
 
@@ -219,7 +228,7 @@ class Channel(Stream):
             >>> for steps in channel.stacked(64):
             ...     replay.extend(steps)
         """
-        grouping = Grouping.checked(n, wait, axis, out)
+        grouping = Grouping.checked(n, wait, axis, out, optional)
         return Stacks(lambda: self._receive_stacked(grouping, None))
 
     def _receive_stacked(self, grouping: Grouping, timeout: float | None) -> Steps[Any]:

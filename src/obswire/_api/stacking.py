@@ -13,6 +13,7 @@ from obswire._transport.messages import Received
 from obswire._transport.port import Port
 from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
 from obswire._values.joiner import Joiner, checked_axis
+from obswire._values.optional import KeyTree, key_tree
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,10 @@ class Grouping:
     wait: float
     axis: int
     out: Any
+    optional: KeyTree
 
     @classmethod
-    def checked(cls, n: int, wait: float | None, axis: int, out: Any) -> Self:
+    def checked(cls, n: int, wait: float | None, axis: int, out: Any, optional: Any = None) -> Self:
         if isinstance(n, bool) or not hasattr(n, "__index__"):
             raise TypeError(f"n={n!r} must be a whole number of messages.")
         if n < 1:
@@ -33,7 +35,8 @@ class Grouping:
         axis = checked_axis(axis)
         if out is not None:
             Joiner(axis=axis, out=out)  # it refuses a bad `out`, before any message is taken
-        return cls(min(operator.index(n), 2**62), native.seconds_of(wait, "wait"), axis, out)
+        limit, seconds = min(operator.index(n), 2**62), native.seconds_of(wait, "wait")
+        return cls(limit, seconds, axis, out, key_tree(optional))
 
 
 class Group:
@@ -45,7 +48,9 @@ class Group:
 
     def __init__(self, grouping: Grouping) -> None:
         self._grouping = grouping
-        self._stacker: Stacker | None = Stacker(grouping.limit, grouping.axis, grouping.out)
+        self._stacker: Stacker | None = Stacker(
+            grouping.limit, grouping.axis, grouping.out, grouping.optional
+        )
         self._joiner: Joiner | None = None
         # What the stacker does not hold, in order. It is kept so that it can be given back.
         self._messages: list[Received] = []
@@ -72,18 +77,34 @@ class Group:
         return len(self._messages) + (0 if self._stacker is None else self._stacker.count)
 
     def _stacked(self) -> list[Received]:
-        return [] if self._stacker is None else list(map(Received, self._stacker.messages()))
+        messages = [] if self._stacker is None else self._stacker.messages()
+        return [each if isinstance(each, Received) else Received(each) for each in messages]
 
     def _receive_some(self, port: Port, deadline: Deadline) -> Steps[None]:
         room = self._grouping.limit - self._count
         self._messages += yield from port.receive_some(room, deadline, self._stacker)
+        while self._messages and self._add_compiled(self._messages[0]):
+            del self._messages[0]
         if self._messages:
             self._join()
+
+    def _add_compiled(self, message: Received) -> bool:
+        """Offer the stacker a message that it has refused as bytes, as for a pickle in it."""
+        if self._stacker is None:
+            return False
+        if self._stacker.add_buffer(message.buffer):
+            return True
+        try:
+            value = decode(message.buffer, message.handles)
+        except Exception:
+            return False  # `_join` deals with it.
+        return self._stacker.add_value(value, message)
 
     def _join(self) -> None:
         if self._joiner is None:
             self._messages, self._stacker = [*self._stacked(), *self._messages], None
-            self._joiner = Joiner(axis=self._grouping.axis, out=self._grouping.out)
+            grouping = self._grouping
+            self._joiner = Joiner(axis=grouping.axis, out=grouping.out, optional=grouping.optional)
         for index in range(self._joiner.count, len(self._messages)):
             message = self._messages[index]
             try:

@@ -33,6 +33,7 @@ cdef class BatchBase:
         cdef Reader reader
         memory.check_readable()
         reader.base, reader.writable, reader.as_slot = <PyObject*>memory, memory.writable, False
+        reader.is_shared = self._is_shared and not as_copy
         # In a private copy, a small array that is kept should not keep the large ones too.
         reader.detach_below = DETACH_ALL if as_copy else 0 if self.lent else memory.size // 8
         return unpack(&reader, memory.data, memory.size, self.handles)
@@ -90,6 +91,11 @@ cdef class BatchBase:
         self.checked()
         return self.lent
 
+    @property
+    def version(self):
+        """Its version, if it came from a `Latest`; otherwise None."""
+        return self.published_as
+
     def _origin(self):
         cdef Buffer memory = self.checked()
         cdef Origin sender = checked_preamble(memory.data, memory.size).sender
@@ -104,9 +110,16 @@ cdef BatchBase new_batch(Buffer memory):
     return batch
 
 
-def batch_of(Buffer memory not None, handles, bint writable):
-    """The Batch for a message that no other Batch has."""
+def batch_of(Buffer memory not None, handles, bint writable, version=None, bint shared=False):
+    """The Batch for a Buffer that no other Batch has.
+
+    `shared` says that other readers have the same bytes. Nothing that the batch gives can then
+    write to them: arrays are read-only for good, and tensors are copies.
+    """
+    if shared and writable:
+        raise ValueError("A batch that is shared among readers cannot be writable.")
     checked_preamble(memory.data, memory.size)
     cdef BatchBase batch = new_batch(memory)
     batch.handles, batch.lent, memory.writable = handles, memory.is_shared, writable
+    batch.published_as, batch._is_shared = version, shared
     return batch

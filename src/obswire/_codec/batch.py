@@ -68,8 +68,11 @@ class Batch(native.BatchBase, Lent):
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def to_torch(self, device: Any = None) -> Any:
-        """The value with its arrays as tensors, which on the CPU share its memory."""
-        return to_tensors(self.value, device)
+        """The value with its arrays as tensors, which on the CPU share its memory.
+
+        The readers of a `Latest` share that memory with each other, so they get copies.
+        """
+        return to_tensors(self.value, device, self._is_shared)
 
     def __iter__(self) -> Any:
         return iter(self.value)

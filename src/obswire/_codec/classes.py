@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from obswire._codec import pickling
 from obswire._codec.header import damaged
 from obswire._ray.serializers import is_pickled_by_name, tracking_id
+from obswire._values.sequences import Sequences
 
 _DEFINITION_LIMIT = 64 * 1024
 _ENTRY = struct.Struct("<QI")  # A class's identity, and the size of its pickle.
@@ -81,7 +82,9 @@ def profile(cls: Any) -> Profile:
         found = Profile(Form.NAMEDTUPLE, _is_plain_namedtuple(cls), has_dict, tuple(cls._fields))
     elif hasattr(cls, "__dataclass_fields__"):
         slots = _slots(cls)
-        found = Profile(Form.DATACLASS, _is_plain_dataclass(cls, slots), has_dict, slots)
+        # All that `Sequences.__reduce__` adds is a check, which the extension makes too.
+        is_plain = cls is Sequences or _is_plain_dataclass(cls, slots)
+        found = Profile(Form.DATACLASS, is_plain, has_dict, slots)
     else:
         return Profile(Form.OTHER, False)
     if not is_pickled_by_name(cls):

@@ -1,87 +1,136 @@
 """The parts of `Stacker` and `Unstacker` that are done once for a layout, or for unusual values."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
+from obswire._values import lists
 from obswire._values.arrays import (
     as_array,
-    count_rows,
-    describe,
+    as_tensor,
     is_dense,
     is_tensor,
+    object_array,
+    private_copy,
     shares_with_numpy,
-    unwrap,
 )
+from obswire._values.combine import join_rest
 from obswire._values.dtypes import NUMBERS, fits
-from obswire._values.old_lists import is_plainly_column
-from obswire._values.tree import Form, KeyPath, Node, format_path, map_leaves, node_of
-from obswire._warnings import warn_caller
+from obswire._values.joiner import Joiner
+from obswire._values.sequences import Sequences, replace_sequences
+from obswire._values.tree import Form, KeyPath, format_path, leaves, map_leaves, node_of
 
-Recipe: TypeAlias = "int | tuple[Node, tuple[Any, ...] | None, list[Recipe]] | None"
-"""How to make a value from columns: the number of a column, None for None, or a container.
+if TYPE_CHECKING:
+    from obswire._codec.native import Part
 
-A container is its node, its keys if it is a plain dict, and the recipes of its children.
-"""
+ABSENT = object()
+"""Stands for an optional key that an item lacks."""
 
-_PART_LIMIT = 50_000  # Repeats can make a small message stand for a value with no end.
 _END_OF_STREAM = 8
 
 
-class _UnstackableError(Exception):
-    """The compiled path does not take this value."""
+def private(value: Any) -> Any:
+    return map_leaves(private_copy, value)
+
+
+def once(items: list[Any]) -> Iterator[Any]:
+    """Give the one entry of `items`, and keep no reference to it."""
+    yield items.pop()
+
+
+def join(values: list[Any], axis: int, out: Any) -> Any:
+    """`ow.stack` on the general path."""
+    return join_rest(Joiner(axis=axis, out=out, borrow=True), values)
+
+
+@dataclass
+class Columns:
+    """What a `Stacker` holds, from which each of its items can be made again."""
+
+    arrays: list[NDArray[Any]]
+    count: int
+    axis: int | None
+    gaps: dict["Part", dict[Any, dict[int, Any]]]
+    """What is in no column, by its container, its key there, and its item."""
+    ends: list[int]
+    """For concat: how many rows each column had after each item."""
+
+    def value(self, part: "Part", item: int) -> Any:
+        """What an item had at `part`, in private memory."""
+        if part.column >= 0:
+            return self._leaf(part, item)
+        if part.children is None:
+            return None
+        kept = {key: rows[item] for key, rows in self.gaps.get(part, {}).items() if item in rows}
+        contents = {
+            key: None if key in kept else self.value(child, item)
+            for key, child in zip(part.keys, part.children, strict=True)
+        } | kept
+        if part.cls is dict:
+            return {key: child for key, child in contents.items() if child is not ABSENT}
+        parts = list(contents.values())
+        return part.cls(parts) if part.node is None else part.node.build(parts)
+
+    def _leaf(self, part: "Part", item: int) -> Any:
+        array: Any = self.arrays[part.column]
+        if self.axis is None:
+            at = item * len(self.arrays) + part.column
+            leaf = array[self.ends[at - len(self.arrays)] if item else 0 : self.ends[at]]
+        else:
+            leaf = array[(*[slice(None)] * _axis_in(array, self.axis), item, ...)]
+        if part.cls is np.ndarray:
+            return leaf.copy()
+        return as_tensor(leaf.copy()) if part.cls.__name__ == "Tensor" else part.cls(leaf[()])
+
+    def with_gaps(self, part: "Part", key: Any) -> Any:
+        """The stacked child at `key`, which some items have in no column."""
+        rows = self.gaps[part][key]
+        if key not in part.keys:
+            column = np.empty(self.count, object)
+            for item, entry in rows.items():
+                column[item] = entry
+            return column
+        child = part.children[part.keys.index(key)]
+        found = [rows[i] if i in rows else self.value(child, i) for i in range(self.count)]
+        entries = [None if entry is ABSENT else entry for entry in found]
+        has_none = any(entry is None for entry in entries)
+        return object_array(entries) if has_none else join(entries, 0, None)
 
 
 class Survey:
-    """Where everything lies in the body of one message."""
+    """Where the fields of a schema lie in the body of one message."""
 
-    def __init__(self, body: NDArray[np.uint8], max_ndim: int) -> None:
-        self.recipe: Recipe = None
-        self.fields: list[tuple[int, NDArray[Any], bool]] = []
-        """For each column: the offset of its row, that row, and whether it is a tensor."""
+    def __init__(self, body: NDArray[np.uint8]) -> None:
+        self.spans: list[tuple[int, int]] = []
+        """The offset and the size of each."""
         self.classes: set[type] = set()
-        self._body, self._max_ndim, self._parts_left = body, max_ndim, _PART_LIMIT
+        self._body = body
 
-    def run(self, value: Any, slot: Any) -> bool:
-        """False if the message cannot be stacked. As a slot, its numbers have addresses."""
-        try:
-            self.recipe = self._visit(value, slot)
-        except (_UnstackableError, RecursionError):
+    def run(self, part: "Part", view: Any) -> bool:
+        """False if one has no place of its own. `view` is from a slot, where numbers have one."""
+        if part.children is not None:
+            if type(view) is not part.cls:
+                return False
+            self.classes.add(part.cls)
+            return all(map(self.run, part.children, _children_of(view, part) or ()))
+        if part.column < 0:
+            return True
+        if type(view) is not np.ndarray:
             return False
-        return True
-
-    def _visit(self, part: Any, view: Any) -> Recipe:
-        self._parts_left -= 1
-        if self._parts_left < 0:
-            raise _UnstackableError
-        if part is None:
-            return None
-        if (node := node_of(part)) is None:
-            return self._add_field(part, view)
-        if node.is_batch or type(view) is not node.kind:
-            raise _UnstackableError
-        self.classes.add(node.kind)
-        pairs = zip(node.pairs(part), node.pairs(view), strict=True)
-        children = [self._visit(child, its_view) for (_, child), (_, its_view) in pairs]
-        return node, node.keys if node.kind is dict else None, children
-
-    def _add_field(self, part: Any, view: Any) -> int:
-        if type(view) is not np.ndarray or view.dtype.kind not in NUMBERS:
-            raise _UnstackableError
         offset = view.ctypes.data - self._body.ctypes.data
-        if view.ndim > self._max_ndim or not 0 <= offset <= len(self._body) - view.nbytes:
-            raise _UnstackableError
-        self.fields.append((offset, view, is_tensor(part)))
-        return len(self.fields) - 1
+        self.spans.append((offset, view.nbytes))
+        return bool(0 <= offset <= len(self._body) - view.nbytes)
 
     def fixed_stretches(self, table_size: int) -> list[tuple[int, int]]:
         """The start and stop of each stretch that is neither a field nor padding."""
         end = len(self._body) - _END_OF_STREAM
         taken = [(table_size, _padded(table_size, 64)), (end, end)]
-        for offset, view, _ in self.fields:
-            taken.append((offset, offset + _padded(view.nbytes, 8 if offset < table_size else 64)))
+        for offset, size in self.spans:
+            taken.append((offset, offset + _padded(size, 8 if offset < table_size else 64)))
         stretches, at = [], 0
         for start, stop in sorted(taken):
             if start > at:
@@ -94,27 +143,45 @@ def _padded(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def targets_in(out: Any, recipe: Recipe) -> list[NDArray[Any]] | None:
-    """The memory of the leaf of `out` for each column, or None if that takes the general path."""
-    if recipe is None:
-        return [] if out is None else None
-    if isinstance(recipe, int):
-        if is_tensor(out) and is_dense(out) and shares_with_numpy(out):
-            out = as_array(out)
-        is_usable = type(out) is np.ndarray and out.flags.writeable and out.dtype.kind in NUMBERS
-        return [out.view()] if is_usable else None
-    node, _, children = recipe
-    if type(out) is not node.kind:
-        other = node_of(out)
-        if other is None or other.is_batch or not node.form is other.form is Form.MAPPING:
+def _children_of(value: Any, part: "Part") -> Sequence[Any] | None:
+    """The children of `value` in the order of `part`, or None if it is nested otherwise."""
+    if type(value) is not part.cls:
+        node = node_of(value)
+        if node is None or node.is_batch or not (node.form is Form.MAPPING and part.cls is dict):
             return None
-    if (parts := node.parts(out)) is None:
+    if part.node is not None:
+        parts: Sequence[Any] | None = part.node.parts(value)
+        return parts
+    if len(value) != len(part.keys) or (part.cls is dict and set(value) != set(part.keys)):
+        return None
+    return [value[key] for key in part.keys]
+
+
+def _leaves_of(out: Any, part: "Part") -> list[Any] | None:
+    """The leaf of `out` for each column, or None if it is nested otherwise."""
+    if part.children is None:
+        return [out] if part.column >= 0 else [] if out is None else None
+    if (parts := _children_of(out, part)) is None:
+        return None
+    found = []
+    for each, child in zip(parts, part.children, strict=True):
+        if (more := _leaves_of(each, child)) is None:
+            return None
+        found += more
+    return found
+
+
+def targets_in(out: Any, root: "Part") -> list[NDArray[Any]] | None:
+    """The memory of the leaf of `out` for each column, or None if that takes the general path."""
+    if (found := _leaves_of(out, root)) is None:
         return None
     targets = []
-    for part, child in zip(parts, children, strict=True):
-        if (more := targets_in(part, child)) is None:
+    for leaf in found:
+        if is_tensor(leaf) and is_dense(leaf) and shares_with_numpy(leaf):
+            leaf = as_array(leaf)
+        if not (type(leaf) is np.ndarray and leaf.flags.writeable and leaf.dtype.kind in NUMBERS):
             return None
-        targets += more
+        targets.append(leaf.view())
     return targets
 
 
@@ -129,19 +196,14 @@ def fill(targets: list[NDArray[Any]], columns: list[NDArray[Any]], axis: int) ->
     return True
 
 
-def first_rows(out: Any, count: int, axis: int) -> Any:
-    """`out` if it has `count` rows, and otherwise views of that many."""
-    is_full = True
-
-    def cut(leaf: Any) -> Any:
-        nonlocal is_full
-        if leaf is None or leaf.shape[_axis_in(leaf, axis)] == count:
-            return leaf
-        is_full = False
-        return _first(leaf, count, axis)
-
-    views = map_leaves(cut, out)
-    return out if is_full else views
+def first_rows(out: Any, root: "Part", rows: list[int], axis: int) -> Any:
+    """`out` if its leaves have these numbers of `rows`, and otherwise views of that many."""
+    views = {
+        id(leaf): _first(leaf, count, axis)
+        for leaf, count in zip(_leaves_of(out, root) or (), rows, strict=True)
+        if leaf.shape[_axis_in(leaf, axis)] != count
+    }
+    return map_leaves(lambda leaf: views.get(id(leaf), leaf), out) if views else out
 
 
 def _axis_in(column: Any, axis: int) -> int:
@@ -152,27 +214,20 @@ def _first(column: Any, count: int, axis: int) -> Any:
     return column[(*[slice(None)] * _axis_in(column, axis), slice(count))]
 
 
-def split_rows(columns: Any, rows: int, path: KeyPath = ()) -> list[Any]:
-    """The value for each row of `columns`."""
-    if columns is None:
-        return [None] * rows
-    node = node_of(columns)
-    is_list = isinstance(columns, list) and bool(columns) and is_plainly_column(columns, path)
-    if node is not None and not is_list:
-        parts = [split_rows(child, rows, (*path, key)) for key, child in node.pairs(columns)]
-        if isinstance(columns, list) and len(columns) == rows:
-            warn_caller(
-                f"{format_path(path)} is a list of arrays that could have an entry for each "
-                "request, but was read as a container of columns, like a state [h, c]. Make it a "
-                "tuple if that is right, or else join its entries with `ow.stack`."
+def split_reply(columns: Any, rows: int) -> list[Any]:
+    """The value for each row of `columns`. A `Sequences` has a row for each of its sequences."""
+
+    def one_by_one(path: KeyPath, sequences: Sequences) -> Any:
+        if len(sequences.seq_lens) != rows:
+            raise ShapeError(
+                f"{format_path(path)} has {len(sequences.seq_lens)} sequences, but {rows} rows "
+                "are needed: give it one sequence for each request"
             )
-        return [node.build([part[row] for part in parts]) for row in range(rows)]
-    if (len(columns) if is_list else count_rows(columns)) != rows:
-        raise ShapeError(
-            f"{format_path(path)} is {describe(columns)}, but {rows} rows are needed: give every "
-            "leaf a first axis with one row for each request. `ow.stack` does that for a list of "
-            "replies"
-        )
-    columns = unwrap(columns)
+        return object_array(sequences._one_by_one())
+
+    columns = replace_sequences(one_by_one, columns)
+    values = lists.split_rows(columns, lists.read_batch(columns, rows), "value")
+    if not any(is_tensor(leaf) for value in values[:1] for _, leaf in leaves(value)):
+        return values
     # Pickle would store all of a tensor's memory for each row, unless the row has its own.
-    return [columns[row].clone() if is_tensor(columns) else columns[row] for row in range(rows)]
+    return [map_leaves(lambda x: x.clone() if is_tensor(x) else x, value) for value in values]

@@ -28,6 +28,7 @@ cdef class Kind:
         profile = classes.profile(cls)
         self.cls, self.tag, self.is_plain = cls, FORM_TAGS[profile.form], profile.is_plain
         self.has_dict, self.names, self.members = profile.has_dict, profile.names, profile.members
+        self.is_sequences = cls is sequences_class
         self.lookups = list(profile.lookups)
 
     cdef bint is_current(self) except -1:

@@ -10,10 +10,9 @@ cdef set unstackable = set()  # The hashes of the signatures that have no layout
 
 @cython.final
 cdef class Layout:
-    """The fields of a message's body, and the fixed bytes between them, such as its lengths."""
+    """Where the fields of a schema lie in a message's body, and the fixed bytes between them."""
 
     def __dealloc__(self):
-        PyMem_Free(self.fields.data)
         PyMem_Free(self.fixed_spans.data)
 
     cdef bint matches(self, const Preamble* head, uint64_t size) noexcept:
@@ -85,28 +84,20 @@ cdef Layout new_layout(const Preamble* head, uint64_t size):
     except Exception:  # The general path meets the same error, and reports it.
         return None
     body = np.frombuffer(copy, np.uint8)[head.table_offset:]
-    survey = python_columns.Survey(body, FIELD_DIMENSION_LIMIT - 1)
-    if not survey.run(value, slot):
+    cdef Schema schema = schema_of(value, False)
+    survey = python_columns.Survey(body)
+    if schema is None or schema.has_texts or not survey.run(schema.root, slot):
         if len(unstackable) >= PLAN_COUNT_LIMIT:
             unstackable.clear()
         unstackable.add(hash(signature))
         return None
 
     cdef Layout layout = Layout.__new__(Layout)
-    cdef Field* field
-    cdef int axis
     layout.signature, layout.body_size, layout.heads = signature, len(body), {}
-    layout.recipe, layout.kinds = survey.recipe, [Kind(cls) for cls in survey.classes]
-    for offset, array, is_tensor in survey.fields:
-        code = dtype_code(array.dtype)
-        if code == SPELLED_DTYPE:
-            return None
-        field = <Field*>extend(&layout.fields, sizeof(Field))
-        field.span, field.dtype = Span(offset, array.nbytes), common_dtypes[code]
-        field.is_tensor, field.ndim = is_tensor, array.ndim
-        for axis in range(field.ndim):
-            field.shape[axis] = array.shape[axis]
-        layout.row_size += field.span.size
+    layout.schema, layout.kinds = schema, [Kind(cls) for cls in survey.classes]
+    cdef Py_ssize_t index
+    for index in range(schema.count):
+        (<Field*>schema.fields.data)[index].offset = survey.spans[index][0]
     fixed = survey.fixed_stretches(head.table_size)
     for start, stop in fixed:
         (<Span*>extend(&layout.fixed_spans, sizeof(Span)))[0] = Span(start, stop - start)

@@ -102,7 +102,7 @@ cdef struct Memo:
 cdef class Kind:
     cdef object cls
     cdef Tag tag
-    cdef bint is_plain, has_dict
+    cdef bint is_plain, has_dict, is_sequences
     cdef uint64_t identity
     cdef bytes definition
     cdef tuple names
@@ -145,6 +145,7 @@ cdef class Draft:
     cdef bint is_stuck  # The value cannot be packed part by part.
     # In an Unstacker's draft the arrays are columns of `rows` rows, and one row is written.
     cdef Py_ssize_t rows, row
+    cdef bint has_tuple_of_rows  # A tuple has that many entries.
     cdef Scratch cells
     # These are set only while a plan is being made.
     cdef list columns
@@ -167,7 +168,8 @@ cdef class BatchBase:
     cdef Buffer memory  # It is None once the batch is released.
     cdef PyObject* watched  # The same buffer, not owned. It is valid while `memory_alive` is set.
     cdef bint memory_alive, lent
-    cdef object unpacked, handles
+    cdef readonly bint _is_shared  # Other readers have the same memory.
+    cdef object unpacked, handles, published_as
 
     cdef Buffer checked(self)
     cdef void end(self) noexcept
@@ -176,62 +178,89 @@ cdef class BatchBase:
 
 cdef BatchBase new_batch(Buffer memory)
 
-# ---- layout.pxi ----
+# ---- schema.pxi ----
 
 cdef enum:
     FIELD_DIMENSION_LIMIT = 8
+
+# A number, an array or a tensor of a value, which goes into a column.
+cdef struct Field:
+    PyObject* dtype  # It is one of the common dtypes, which are never freed.
+    uint64_t size  # Its bytes; or for concat, those of one of its rows.
+    uint64_t offset  # Where it lies in the body of a message, if there is a layout.
+    int ndim
+    Py_ssize_t shape[FIELD_DIMENSION_LIMIT]
+
+@cython.final
+cdef class Part:
+    cdef int form
+    cdef readonly object cls, node
+    cdef readonly Py_ssize_t column
+    cdef readonly tuple keys, children
+
+@cython.final
+cdef class Schema:
+    cdef Part root
+    cdef Scratch fields
+    cdef Py_ssize_t count, parts_left, last_count
+    cdef uint64_t row_size
+    cdef bint is_concat, has_texts, has_lists
+
+    cdef Part survey(self, value, int depth)
+    cdef bint add_field(self, Part part, dtype, int ndim, Py_ssize_t* shape) except -1
+
+# ---- layout.pxi ----
 
 # Some bytes of a message's body.
 cdef struct Span:
     uint64_t offset, size
 
-# A number or an array in a message's body, which becomes one row of a column.
-cdef struct Field:
-    Span span
-    PyObject* dtype  # It is one of the common dtypes, which are never freed.
-    bint is_tensor
-    int ndim
-    Py_ssize_t shape[FIELD_DIMENSION_LIMIT]
-
 @cython.final
 cdef class Layout:
     cdef bytes signature, fixed_bytes
-    cdef uint64_t body_size, row_size
-    cdef Scratch fields, fixed_spans
-    cdef object recipe
+    cdef uint64_t body_size
+    cdef Scratch fixed_spans
+    cdef Schema schema
     cdef list kinds
     cdef dict heads
     cdef bytes last_head
     cdef uint64_t last_fingerprint
-    cdef Py_ssize_t last_count
 
     cdef bint matches(self, const Preamble* head, uint64_t size) noexcept
     cdef bytes head_like(self, const Preamble* head)
 
-# ---- stacker.pxi ----
+# ---- columns.pxi ----
 
 # A column in memory: `runs` times over, there are `capacity` rows of `run_size` bytes each.
 cdef struct Column:
     char* data
-    Py_ssize_t runs, run_size, capacity
+    Py_ssize_t runs, run_size, capacity, filled
     int axis
     bint is_out
+    # The leaf of the value that is being added: an array, which is owned, or else a number.
+    PyObject* array
+    Py_ssize_t rows
+    uint64_t number[2]
+
+# ---- stacker.pxi ----
 
 @cython.final
 cdef class Stacker:
     cdef readonly Py_ssize_t count
-    cdef Py_ssize_t limit, capacity, axis
-    cdef object out
+    cdef Py_ssize_t limit, axis, expected
+    cdef bint is_concat, decodes, is_direct
+    cdef object out, optional
+    cdef Schema schema
     cdef Layout layout
-    cdef list arrays, targets, heads
-    cdef Scratch columns, senders, staging
+    cdef list arrays, targets, heads, new_gaps
+    cdef dict gaps
+    cdef Scratch columns, senders, staging, ends
 
     cdef bint add(self, const char* message, uint64_t size) except -1
-    cdef bint begin(self, const Preamble* head, uint64_t size) except -1
-    cdef bint bind(self, Layout layout, list arrays) except -1
-    cdef int stage(self, Py_ssize_t capacity) except -1
-    cdef int resize(self, Py_ssize_t capacity) except -1
+    cdef bint add_decoded(self, const char* message, uint64_t size) except -1
+    cpdef bint add_value(self, value, message=*) except -1
     cpdef object result(self)
+    cpdef list values(self)
     cpdef list messages(self)
 
 cdef Stacker new_stacker(Py_ssize_t limit, Py_ssize_t axis, out)

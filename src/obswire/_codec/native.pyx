@@ -11,11 +11,15 @@ borrowed reference, and no address of an object that is not owned, is used acros
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy, memmove, memset
 
 from obswire._codec.python_api cimport *
 
+import sys
 from collections import OrderedDict
+from enum import Enum
+from itertools import chain
+from operator import length_hint
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +27,11 @@ import pyarrow as pa
 from obswire._codec import classes, columns as python_columns, header, pickling
 from obswire._errors import Released, TooLarge
 from obswire._ray.serializers import registered_reducers
-from obswire._values.combine import stack
+from obswire._values import chained, lists
+from obswire._values.lent import Lent
+from obswire._values.optional import below
+from obswire._values.sequences import Sequences
+from obswire._values.tree import node_of
 
 cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
@@ -44,6 +52,9 @@ include "reader.pxi"
 include "unpack_leaves.pxi"
 include "unpack.pxi"
 include "batch.pxi"
+include "sequences.pxi"
+include "schema.pxi"
 include "layout.pxi"
+include "columns.pxi"
 include "stacker.pxi"
 include "unstacker.pxi"

@@ -97,6 +97,7 @@ cdef int add_tuple(Draft draft, items, Kind kind, int depth) except -1:
         return 0
     if kind is None:
         put_u8(&draft.signature, TUPLE)
+        draft.has_tuple_of_rows |= length == draft.rows
     else:
         add_class(draft, kind)
     put_u32(&draft.signature, <uint32_t>length)
@@ -185,8 +186,11 @@ cdef int add_dataclass(Draft draft, value, Kind kind, int depth) except -1:
     if not enter(draft, value, 1, depth):
         return 0
     add_class(draft, kind)
+    cdef size_t first_leaf = draft.leaves.size
     if kind.has_dict:
         add_items(draft, PyObject_GenericGetDict(value, NULL), depth + 1)
+        if kind.is_sequences:
+            finish_sequences(draft, value, first_leaf)
     else:
         put_u32(&draft.signature, 0)
     cdef size_t count_at = draft.signature.size

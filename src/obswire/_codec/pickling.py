@@ -16,6 +16,7 @@ from ray.cloudpickle import CloudPickler
 from obswire import _pickling, _ray
 from obswire._codec.header import damaged
 from obswire._errors import ShapeError, TooLarge
+from obswire._values.sequences import is_received
 from obswire._values.tree import Attribute, KeyPath, children, format_path
 
 _CHECKSUM_SIZE = 4
@@ -51,25 +52,35 @@ def dumps(parts: list[Any], value: Any) -> Pickled:
 
 
 def loads(
-    payload: Any, sizes: NDArray[np.int64], buffers: list[Any], handles: list[Any] | None
+    payload: Any,
+    sizes: NDArray[np.int64],
+    buffers: list[Any],
+    handles: list[Any] | None,
+    is_shared: bool = False,
 ) -> list[Any]:
     """The parts that `dumps` was given. A damaged pickle could do anything, so none is run."""
     data = memoryview(payload)
     pickled, checksum = data[:-_CHECKSUM_SIZE], data[-_CHECKSUM_SIZE:]
     if not pickled or checksum != _checksum(pickled, sizes):
         raise damaged("its pickle does not match its checksum")
-    return list(loads_unchecked(pickled, buffers, handles))
+    return list(loads_unchecked(pickled, buffers, handles, is_shared))
 
 
-def loads_unchecked(payload: Any, buffers: list[Any], handles: list[Any] | None) -> Any:
+def loads_unchecked(
+    payload: Any, buffers: list[Any], handles: list[Any] | None, is_shared: bool
+) -> Any:
     """Unpickle. In format 1, pickles had no checksum."""
-    before = _pickling.current_handles.set(handles)
+    before, was_received = (
+        _pickling.current.set(_pickling.Source(handles, is_shared)),
+        is_received.set(True),
+    )
     try:
         return pickle.loads(payload, buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
         raise damaged(f"its pickle cannot be read ({error})") from error
     finally:
-        _pickling.current_handles.reset(before)
+        _pickling.current.reset(before)
+        is_received.reset(was_received)
 
 
 def _checksum(pickled: Any, sizes: NDArray[np.int64]) -> bytes:

@@ -14,6 +14,7 @@ cdef struct Reader:
     PyObject* odd  # The list of the unpickled parts still to be placed, last first, or NULL.
     uint64_t detach_below  # Smaller arrays are copied, so that keeping them keeps nothing else.
     bint writable
+    bint is_shared  # Others read this memory too, so tensors, which are writable, are copies.
     bint as_slot  # Numbers too become arrays, to be written through.
 
 cdef uint64_t DETACH_ALL = 0xFFFFFFFFFFFFFFFFULL

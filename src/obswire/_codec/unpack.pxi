@@ -208,6 +208,8 @@ cdef object read_dataclass(Reader* reader, Kind kind, int depth):
     else:
         read_slots(reader, value, depth)
     read_slots(reader, value, depth)
+    if kind.is_sequences and not reader.as_slot:
+        check_sequences(value)
     return value
 
 
@@ -235,7 +237,7 @@ def decode(Buffer message not None, handles=None, uint64_t detach_below=0):
     """The value in a message, as views of it, except for arrays under `detach_below` bytes."""
     cdef Reader reader
     reader.base, reader.writable = <PyObject*>message, message.writable
-    reader.detach_below, reader.as_slot = detach_below, False
+    reader.detach_below, reader.as_slot, reader.is_shared = detach_below, False, False
     return unpack(&reader, message.data, message.size, handles)
 
 
@@ -244,5 +246,5 @@ def decode_slot(Buffer message not None):
     base = memoryview(message)
     cdef Reader reader
     reader.base, reader.writable = <PyObject*>base, True
-    reader.detach_below, reader.as_slot = 0, True
+    reader.detach_below, reader.as_slot, reader.is_shared = 0, True, False
     return unpack(&reader, message.data, message.size, None)

@@ -132,8 +132,11 @@ cdef object read_tensor(Reader* reader):
     if read_u8(reader) != ARRAY:
         raise damaged("its signature makes no sense")
     reader.writable = True  # Torch has no read-only tensors, and warns of a read-only array.
+    cdef uint64_t detach_below = reader.detach_below
+    if reader.is_shared:
+        reader.detach_below = DETACH_ALL
     array = read_array(reader)
-    reader.writable = writable
+    reader.writable, reader.detach_below = writable, detach_below
     if reader.as_slot:
         return array
     try:
@@ -170,10 +173,10 @@ cdef list read_pickle(Reader* reader, handles):
     size = payload.end - payload.at
     pickled = view_of(reader, payload.at, common_dtype(UINT8), 1, &size)
     if reader.head.version > 1:
-        return pickling.loads(pickled, sizes, buffers, handles)
+        return pickling.loads(pickled, sizes, buffers, handles, reader.is_shared)
     check_all_read(&reader.table)
     check_all_read(&reader.leaves)
-    return [pickling.loads_unchecked(pickled, buffers, handles)]
+    return [pickling.loads_unchecked(pickled, buffers, handles, reader.is_shared)]
 
 
 cdef inline object view_of(Reader* reader, const char* data, dtype, int ndim, npy_intp* shape):

@@ -1,14 +1,16 @@
 """The containers of `stack` and `concat`, and the choice of a collector for each of their parts."""
 
 import operator
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from obswire._errors import ShapeError
-from obswire._values import old_lists as lists
+from obswire._values import chained, lists
 from obswire._values.arrays import describe, is_jagged, private_copy
+from obswire._values.chained import Context
 from obswire._values.collectors import (
     Collector,
     Gathered,
@@ -18,33 +20,36 @@ from obswire._values.collectors import (
     Optional,
     Options,
 )
-from obswire._values.old_lists import Reading, Rows
+from obswire._values.nodes import MappingNode
+from obswire._values.optional import below
 from obswire._values.sequences import Sequences
 from obswire._values.tensordicts import TensorDictNode
 from obswire._values.tree import KeyPath, Node, map_leaves, node_class, node_of
-from obswire._values.uniform import stacking_collector
 from obswire._values.written import Written
 
 
 def plan_new(path: KeyPath, options: Options, first: Any) -> Collector:
     """The collector for items that are nested like `first`."""
+    return _NonEmpty(path, options) if options.axis is None else _plan_like(path, options, first)
+
+
+def _plan_like(path: KeyPath, options: Options, first: Any) -> Collector:
     is_stacking = options.axis is not None
     if first is None:
         return Optional(path, options) if is_stacking else Nothing(path, options)
-    if not is_stacking and isinstance(first, list):
+    if not (is_stacking or options.in_state) and lists.is_list(first):
         return _Lists(path, options, first)
     if (node := node_of(first)) is not None:
         return _plan_branch(path, options, node, first)
-    if is_stacking:
-        return stacking_collector(path, options, first)
-    return Jagged(path, options) if is_jagged(first) else Gathered(path, options, first)
+    if is_jagged(first) and not is_stacking:
+        return Jagged(path, options)
+    return Gathered(path, options, first)
 
 
 def _plan_branch(path: KeyPath, options: Options, node: Node, first: Any) -> Collector:
-    kind = _Recurrent if isinstance(first, Sequences) else _Batches if node.is_batch else _Branch
+    kind = _Recurrent if isinstance(first, Sequences) else _Branch
     branch = kind(path, options, node, "item 0")
-    options = replace(options, in_sequences=True) if kind is _Recurrent else options
-    branch.collectors = [plan_new((*path, key), options, part) for key, part in node.pairs(first)]
+    branch.collectors = [plan_new(*branch.below(key), part) for key, part in node.pairs(first)]
     return branch
 
 
@@ -66,60 +71,74 @@ class _Branch(Collector):
         if options.axis is not None and issubclass(node.kind, Sequences):
             raise ShapeError("Sequences are batches already, and cannot be stacked: use concat")
         self.collectors: list[Collector] = []
-        self._node = node
+        self._node = self._checked(node)
         self._model = model
-        self._count = 0
+        self._nodes: list[Node] = []
+        """Each item's own container, which may have its own keys or its own count of rows."""
 
-    def add(self, part: Any, rows: Rows) -> Collector | None:
-        parts = self._node.parts(part)
-        if parts is None:
-            return self._take_other(part)
-        index = 0
-        for collector in self.collectors:
-            if (wider := collector.add(parts[index], rows)) is not None:
+    def below(self, key: Any) -> tuple[KeyPath, Options]:
+        """The path and the options of the part at `key`."""
+        if not isinstance(self.options.optional, dict):
+            return (*self.path, key), self.options
+        optional = below(self.options.optional, key, self._node)
+        return (*self.path, key), replace(self.options, optional=optional)
+
+    def add(self, part: Any, context: Context) -> Collector | None:
+        node = self._node
+        if (parts := node.parts(part)) is None:
+            if part is None and self.options.axis is not None:
+                return self._take_none()
+            parts, node = self._with_gaps(part)
+        elif node.is_batch and (make := node_class(part.__class__)) is type(node):
+            node = self._checked(make(part))
+        for index, collector in enumerate(self.collectors):
+            if (wider := collector.add(parts[index], context)) is not None:
                 self.collectors[index] = wider
-            index += 1  # noqa: SIM113  This loop is hot, and `enumerate` is slower.
-        self._count += 1
+        self._nodes.append(node)
         return None
 
-    def _take_other(self, part: Any) -> Collector:
-        if part is None and self.options.axis is not None:
-            return self.hand_over(Optional(self.path, self.options), self._count, part)
-        raise self._mismatch(part)
-
-    def _mismatch(self, part: Any) -> ShapeError:
-        difference = self._node.difference(part, self._model)
-        return self.error(f"{difference}: nest every item in the same way")
-
-    def taken(self, index: int) -> Any:
-        return self._node.build([collector.taken(index) for collector in self.collectors])
-
-    def result(self) -> Any:
-        return self._node.build([collector.result() for collector in self.collectors])
-
-
-class _Batches(_Branch):
-    """TensorDicts or RLlib's batches, each of which has its own count of rows."""
-
-    def __init__(self, path: KeyPath, options: Options, node: Node, model: str) -> None:
-        super().__init__(path, options, node, model)
-        self._nodes: list[Node] = []
-        if isinstance(node, TensorDictNode) and not 0 <= (options.axis or 0) <= len(
-            node.batch_size
-        ):
+    def _checked(self, node: Node) -> Node:
+        axis = self.options.axis or 0
+        if isinstance(node, TensorDictNode) and not 0 <= axis <= len(node.batch_size):
             raise self.error(
                 f"has batch size {list(node.batch_size)}, so it cannot be stacked along axis "
-                f"{options.axis}: choose an axis from 0 to {len(node.batch_size)}"
+                f"{axis}: choose an axis from 0 to {len(node.batch_size)}"
             )
+        return node
 
-    def add(self, part: Any, rows: Rows) -> Collector | None:
-        wider = super().add(part, rows)
-        if (make := node_class(part.__class__)) is type(self._node):
-            self._nodes.append(make(part))
-        return wider
+    def _take_none(self) -> Collector:
+        return self.hand_over(Optional(self.path, self.options), len(self._nodes), None)
+
+    def _with_gaps(self, part: Any) -> tuple[Sequence[Any], Node]:
+        """The children of a mapping whose optional keys differ from ours, and its own node."""
+        node = self._node
+        if not isinstance(node, MappingNode) or (contents := node.contents(part)) is None:
+            raise self._mismatch(part)
+        extra = [key for key in contents if key not in node.keys]
+        differing = [key for key in node.keys if key not in contents] + extra
+        if not differing or self.options.axis is None:
+            raise self._mismatch(part)
+        if required := [key for key in differing if below(self.options.optional, key) is not True]:
+            keys = self.path[0] if self.path else required
+            raise self._mismatch(
+                part, f", or pass optional={keys!r} to count a missing key as None"
+            )
+        self._gain(node, extra, part)
+        return [contents.get(key) for key in self._node.keys], node.with_keys(contents)
+
+    def _gain(self, node: MappingNode, keys: list[Any], part: Any) -> None:
+        for key in keys:
+            self.collectors.append(collector := Optional(*self.below(key)))
+            for _ in self._nodes:
+                collector.add(None, Context())
+        self._node = node.with_keys([*node.keys, *keys])
+
+    def _mismatch(self, part: Any, advice: str = "") -> ShapeError:
+        difference = self._node.difference(part, self._model)
+        return self.error(f"{difference}: nest every item in the same way{advice}")
 
     def taken(self, index: int) -> Any:
-        node = self._nodes[index] if len(self._nodes) == self._count else self._node
+        node = self._nodes[index]
         parts = dict(zip(self._node.keys, self.collectors, strict=True))
         return node.build([parts[key].taken(index) for key in node.keys])
 
@@ -131,12 +150,13 @@ class _Batches(_Branch):
 class _Recurrent(_Branch):
     """`Sequences`, whose steps and states have different numbers of rows."""
 
-    def add(self, part: Any, rows: Rows) -> None:
-        if (parts := self._node.parts(part)) is None:
-            raise self._mismatch(part)
-        steps, sequences = part._counts()
-        for key, collector, each in zip(self._node.keys, self.collectors, parts, strict=True):
-            collector.add(each, {steps if key == "steps" else sequences})
+    def below(self, key: Any) -> tuple[KeyPath, Options]:
+        return (*self.path, key), replace(self.options, in_state=key == "state")
+
+    def add(self, part: Any, context: Context) -> Collector | None:
+        if isinstance(part, Sequences):
+            context = Context({part._count_steps()}, lists.is_zipped(part.steps))
+        return super().add(part, context)
 
 
 class _OutBranch(_Branch):
@@ -150,12 +170,22 @@ class _OutBranch(_Branch):
         self._copies = node.non_tensors if isinstance(node, TensorDictNode) else []
         for key in self._copies:
             self._targets[key] = self._targets[key].astype(object)
-        self.collectors = [
-            plan_out((*path, key), options, target) for key, target in self._targets.items()
-        ]
+        self.collectors = [plan_out(*self.below(key), part) for key, part in self._targets.items()]
 
-    def _take_other(self, part: Any) -> Collector:
-        raise self._mismatch(part)
+    def add(self, part: Any, context: Context) -> Collector | None:
+        if self.options.axis is not None or not lists.is_empty(part):
+            return super().add(part, context)
+        for collector in self.collectors:
+            collector.add(None if isinstance(collector, Nothing) else part, context)
+        self._nodes.append(self._node)
+        return None
+
+    def _take_none(self) -> Collector:
+        raise self._mismatch(None)
+
+    def _gain(self, node: MappingNode, keys: list[Any], part: Any) -> None:
+        if keys:
+            raise self._mismatch(part, ", and give `out` an object array for each optional key")
 
     def result(self) -> Any:
         parts = [collector.result() for collector in self.collectors]
@@ -167,45 +197,73 @@ class _OutBranch(_Branch):
         return self._out
 
 
-class _Lists(Listed):
-    """The lists of `concat`. Until the last item has come, they may be columns or containers."""
+class _NonEmpty(Listed):
+    """Any part of `concat`. Those without rows are set aside, and change no shape or dtype."""
 
-    def __init__(self, path: KeyPath, options: Options, first: list[Any]) -> None:
+    def __init__(self, path: KeyPath, options: Options) -> None:
         super().__init__(path, options)
-        self._rows: list[Rows] = []
-        self._container: Collector | None = None
-        """What the lists give as containers, for as long as they can be read so."""
-        self._first_node = None if lists.is_plainly_column(first, path) else node_of(first)
+        self._inner: Collector | None = None
+        self._count = 0
+        self._skipped: list[int] = []
 
-    def add(self, part: Any, rows: Rows) -> None:
-        is_container = self._first_node is not None and isinstance(part, tuple)
-        if not (isinstance(part, list) or is_container):
-            raise self.error(f"is {describe(part)}, but a list in item 0: make the items agree")
-        part = map_leaves(private_copy, part)
-        self._parts.append(part)
-        self._rows.append(rows)
-        if self._first_node is None:
-            return
-        try:
-            if self._container is None:
-                options = replace(self.options, borrow=True)
-                self._container = _plan_branch(self.path, options, self._first_node, part)
-            self._container.add(part, rows)
-        except ShapeError:
-            if is_container or not lists.may_be_column(self._lists(), self.path):
-                raise
-            self._first_node = self._container = None
+    def add(self, part: Any, context: Context) -> None:
+        # Beside rows, `[]` is no empty rollout, but a container without columns.
+        has_rows = bool(context.counts) and 0 not in context.counts
+        if lists.is_empty(part) and not (has_rows and lists.is_list(part)):
+            self._parts.append(private_copy(part))
+            self._skipped.append(self._count)
+        else:
+            self._inner = self._inner or _plan_like(self.path, self.options, part)
+            self._inner.add(part, context)
+        self._count += 1
 
-    def _lists(self) -> Sequence[tuple[list[Any], Rows]]:
-        return list(zip(self._parts, self._rows, strict=True))
+    def taken(self, index: int) -> Any:
+        skipped = bisect(self._skipped, index)
+        if self._inner is None or (skipped and self._skipped[skipped - 1] == index):
+            return self._parts[skipped - 1]
+        return self._inner.taken(index - skipped)
 
     def result(self) -> Any:
-        if self._container is not None:
-            reading = Reading.CONTAINER
-            if all(isinstance(part, list) for part in self._parts):
-                reading = lists.read(self._lists(), self.path, strict=self.options.in_sequences)
-            if reading is Reading.UNSURE:
-                lists.warn_unsure(self.path)
-            if reading is not Reading.COLUMN:
-                return self._container.result()
-        return list(chain.from_iterable(self._parts))
+        if self._inner is None:
+            return max(self._parts, key=lambda part: getattr(part, "ndim", 0))
+        if isinstance(self._inner, _Lists):
+            self._inner.was_empty = any(map(lists.is_list, self._parts))
+        return self._inner.result()
+
+
+class _Lists(Listed):
+    """The lists and tuples of `concat`. Until the last item, they may hold rows or columns."""
+
+    def __init__(self, path: KeyPath, options: Options, first: Sequence[Any]) -> None:
+        super().__init__(path, options)
+        self.was_empty = False
+        self._contexts: list[Context] = []
+        self._columns: Collector | None = None
+        """What the lists give as columns, for as long as they can be read so."""
+        is_rows = isinstance(first, list) and lists.is_plainly_rows(first, path)
+        if not is_rows and (node := node_of(first)) is not None:
+            self._columns = _plan_branch(path, replace(options, borrow=True), node, first)
+
+    def add(self, part: Any, context: Context) -> None:
+        if not isinstance(part, list | tuple):
+            kind = type(self._parts[0]).__name__
+            raise self.error(f"is {describe(part)}, but a {kind} in item 0: make the items agree")
+        self._parts.append(part := map_leaves(private_copy, part))
+        self._contexts.append(context)
+        if self._columns is not None:
+            try:
+                self._columns.add(part, context)
+            except ShapeError:
+                if not chained.may_be_rows(self._seen(), self.path):
+                    raise
+                self._columns = None
+
+    def _seen(self) -> chained.Seen:
+        return list(zip(self._parts, self._contexts, strict=True))
+
+    def result(self) -> Any:
+        columns = self._columns
+        if columns is None or chained.are_rows(self._seen(), self.path, was_empty=self.was_empty):
+            rows = chain.from_iterable(self._parts)
+            return tuple(rows) if isinstance(self._parts[0], tuple) else list(rows)
+        return columns.result()

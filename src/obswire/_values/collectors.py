@@ -19,9 +19,12 @@ from obswire._values.arrays import (
     private_copy,
     unwrap,
 )
+from obswire._values.chained import Context
 from obswire._values.dtypes import NUMBERS, common_dtype, is_exact, may_lose
-from obswire._values.old_lists import Rows
+from obswire._values.optional import KeyTree
 from obswire._values.tree import KeyPath, children, format_path, map_leaves
+
+_SCALARS = (int, float, str, np.number, np.bool_)
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,10 @@ class Options:
     """Where `stack` puts its new axis. It is None for `concat`."""
     borrow: bool = False
     """Whether the items stay valid and unchanged until the end, so that they need no copy."""
-    in_sequences: bool = False
-    """Whether the part is inside `Sequences`, where a list that can be a container is one."""
+    optional: KeyTree = None
+    """The keys of the part under which a missing key counts as None."""
+    in_state: bool = False
+    """Whether the part is in the state of `Sequences`, where no list holds rows."""
 
 
 class Collector(ABC):
@@ -44,8 +49,8 @@ class Collector(ABC):
         self.options = options
 
     @abstractmethod
-    def add(self, part: Any, rows: Rows) -> "Collector | None":
-        """Take the next item's part, or raise `ShapeError`. `rows` describes its other leaves.
+    def add(self, part: Any, context: Context) -> "Collector | None":
+        """Take the next item's part, or raise `ShapeError`. `context` is for lists.
 
         A collector that is too narrow for the part returns a wider one to take its place, which
         has all the parts.
@@ -65,7 +70,7 @@ class Collector(ABC):
     def hand_over(self, wider: "Collector", count: int, part: Any) -> "Collector":
         """Give `wider` the first `count` parts of this collector, and then `part`."""
         for each in [*map(self.taken, range(count)), part]:
-            wider = wider.add(each, frozenset()) or wider
+            wider = wider.add(each, Context()) or wider
         return wider
 
     def axis_for(self, ndim: int) -> int:
@@ -95,16 +100,13 @@ class Collector(ABC):
             )
         return shape[1:]
 
-    def is_plain_rows(self, leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-        """Whether `leaf` is the usual part of `concat`, which needs no check and no conversion."""
-        return (
-            type(leaf) is np.ndarray
-            and self.options.axis is None
-            and leaf.ndim > 0
-            and leaf.shape[1:] == shape
-            and leaf.dtype == dtype
-            and not dtype.hasobject
-        )
+    def is_plain(self, leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+        """Whether `leaf` is an array that needs no check and no conversion."""
+        if type(leaf) is not np.ndarray or leaf.dtype != dtype or dtype.hasobject:
+            return False
+        if self.options.axis is not None:
+            return bool(leaf.shape == shape)
+        return leaf.ndim > 0 and leaf.shape[1:] == shape
 
     def check_shape(self, leaf: Any, expected: tuple[int, ...], model: str) -> None:
         """`model` says where the `expected` shape of rows came from."""
@@ -117,7 +119,7 @@ class Collector(ABC):
 class Nothing(Collector):
     """A leaf that is None in every item, and in the result."""
 
-    def add(self, part: Any, rows: Rows) -> None:
+    def add(self, part: Any, context: Context) -> None:
         if part is not None:
             raise self.error(f"is {describe(part)}, where None is expected: make the items agree")
 
@@ -142,7 +144,7 @@ class Listed(Collector):
 class Optional(Listed):
     """A part that is None in some items. It stacks into an object array, which loses nothing."""
 
-    def add(self, part: Any, rows: Rows) -> None:
+    def add(self, part: Any, context: Context) -> None:
         self._parts.append(None if part is None else map_leaves(private_copy, part))
 
     def result(self) -> Any:
@@ -152,7 +154,7 @@ class Optional(Listed):
 class Jagged(Listed):
     """Nested tensors, which are concatenated into one with all their rows."""
 
-    def add(self, part: Any, rows: Rows) -> None:
+    def add(self, part: Any, context: Context) -> None:
         if not is_jagged(part):
             raise self.error(
                 f"is {describe(part)}, but item 0 has a jagged tensor: make all jagged"
@@ -176,6 +178,13 @@ def _fixed(jagged: Any) -> str:
     return f"rows of shape ({sizes}) and dtype {jagged.dtype} on {jagged.device}"
 
 
+def _is_harmless(scalar: Any) -> bool:
+    """Whether `scalar` keeps its value in any dtype that an earlier one of its type promoted to."""
+    if isinstance(scalar, int | np.integer):
+        return not isinstance(scalar, np.timedelta64) and abs(int(scalar)) <= 2**53
+    return not (isinstance(scalar, str) and scalar.endswith("\0"))
+
+
 class Gathered(Listed):
     """Any leaves that become one array. They are kept until their common dtype is known."""
 
@@ -186,9 +195,15 @@ class Gathered(Listed):
         self._axis = None if options.axis is None else self.axis_for(len(self._shape))
         self._model = f"item 0 has {describe(first)}"
         self._dtype = dtype_of(first)
+        self._scalar_types: set[type] = set()
+        """The types of the scalars so far, of which more need no check."""
 
-    def add(self, part: Any, rows: Rows) -> Collector | None:
-        if self.is_plain_rows(part, self._shape, self._dtype):
+    def add(self, part: Any, context: Context) -> Collector | None:
+        kind = type(part)
+        if kind in self._scalar_types and _is_harmless(part):
+            self._parts.append(part)
+            return None
+        if self.is_plain(part, self._shape, self._dtype):
             self._parts.append(part if self.options.borrow else part.copy())
             return None
         if part is None and self._axis is not None:
@@ -199,6 +214,8 @@ class Gathered(Listed):
             self._promote(part, dtype)
         if not self.options.borrow or dtype.hasobject:
             part = private_copy(part)
+        if isinstance(part, _SCALARS) and _is_harmless(part):
+            self._scalar_types.add(kind)
         self._parts.append(part.detach() if is_tensor(part) else part)
         return None
 
@@ -218,8 +235,13 @@ class Gathered(Listed):
 
     def result(self) -> Any:
         parts = self._parts
-        if self._axis is None and set(map(type, parts)) == {np.ndarray}:
+        kinds = set(map(type, parts))
+        if kinds == {np.ndarray} and self._axis is None:
             return np.concatenate(parts)
+        if kinds <= {str} and self._dtype.kind == "U":
+            return np.array(parts)
+        if kinds <= self._scalar_types and self._dtype.kind in NUMBERS:
+            return np.array(parts, self._dtype)
         tensors = [part for part in parts if is_tensor(part)]
         if tensors and self._dtype.kind in NUMBERS and not any(map(is_masked, parts)):
             return self._join_tensors(tensors[0].device)

@@ -1,4 +1,4 @@
-"""`stack` and `concat`, one item at a time."""
+"""The general path of `stack` and `concat`, which takes any values, one at a time."""
 
 import operator
 import traceback
@@ -7,11 +7,12 @@ from typing import Any
 from obswire._errors import NoItems, ShapeError
 from obswire._values.arrays import describe, private_copy
 from obswire._values.branches import plan_new, plan_out
+from obswire._values.chained import Context, context_of
 from obswire._values.collectors import Collector, Options
-from obswire._values.old_lists import Rows, needs_rows, rows_beside_lists
+from obswire._values.optional import KeyTree
 from obswire._values.tree import map_leaves
 
-_NO_ROWS: Rows = frozenset()
+_NO_CONTEXT = Context()
 
 
 def checked_axis(axis: Any) -> int:
@@ -22,10 +23,10 @@ def checked_axis(axis: Any) -> int:
 
 
 class Joiner:
-    """Stacks values along `axis`, or concatenates them if `axis` is None.
+    """Stacks any values along `axis`, or concatenates them if `axis` is None.
 
     Each value is copied as it is added, unless `borrow` promises that all stay as they are until
-    `finish`. An `out` that cannot be filled is refused at once.
+    `finish`. An `out` that cannot be filled is refused at once. After an error it is of no use.
 
         joiner = Joiner(axis=0)
         for batch in batches:
@@ -33,46 +34,35 @@ class Joiner:
         columns = joiner.finish()
     """
 
-    def __init__(self, *, axis: int | None, out: Any = None, borrow: bool = False) -> None:
+    def __init__(
+        self, *, axis: int | None, out: Any = None, optional: KeyTree = None, borrow: bool = False
+    ) -> None:
         self.count = 0
-        self._options = Options(axis, borrow)
-        self._needs_rows = False
-        self._out = out
+        self._options = Options(axis, borrow, optional)
         self._root: Collector | None = None if out is None else plan_out((), self._options, out)
-        self._is_torn = False
-        """Whether some collectors may hold a part of a value that was refused."""
 
     def add(self, value: Any) -> None:
-        """Take the next value. After an error, all is as if it had not been offered.
+        """Take the next value.
 
         Raises:
             ShapeError: It does not fit the earlier values or `out`. Like any other error from
                 here, this has copies of those values and of this one in `consumed`.
         """
         try:
-            if self._is_torn:
-                self._mend()
-            root = self._root
-            if root is None:
-                root = self._root = plan_new((), self._options, value)
-                self._needs_rows = self._options.axis is None and needs_rows(value)
-            wider = root.add(value, rows_beside_lists(value) if self._needs_rows else _NO_ROWS)
-            if wider is not None:
-                self._root = wider
+            context = context_of(value) if self._options.axis is None else _NO_CONTEXT
+            self._root = self._root or plan_new((), self._options, value)
+            self._root = self._root.add(value, context) or self._root
             self.count += 1
         except BaseException as error:
-            self._is_torn = True
             if isinstance(error, ShapeError):
                 error.args = (f"item {self.count}: {error}",)
             self.attach_consumed(error, value)
-            value = root = None  # The error may live long, and must not keep a view alive.
+            value = None  # The error may live long, and must not keep a view alive.
             raise
 
     def finish(self) -> Any:
         """The values, joined. Raises `NoItems` if there are none."""
         try:
-            if self._is_torn:
-                self._mend()
             if self._root is None or self.count == 0:
                 raise NoItems(
                     "there are no items to join: at least one is needed. If they come from a "
@@ -83,23 +73,11 @@ class Joiner:
             self.attach_consumed(error)
             raise
 
-    def taken(self) -> list[Any]:
-        """Private copies of the values so far."""
-        return [map_leaves(private_copy, value) for value in self._values()]
-
     def attach_consumed(self, error: BaseException, *pending: Any) -> None:
         """Give `error` copies of the values so far and of `pending`, so that none is lost."""
-        vars(error)["consumed"] = self.taken() + [_copy_if_possible(value) for value in pending]
+        taken = [] if self._root is None else map(self._root.taken, range(self.count))
+        vars(error)["consumed"] = [_copy_if_possible(value) for value in (*taken, *pending)]
         traceback.clear_frames(error.__traceback__)  # Frames that have ended may hold views.
-
-    def _values(self) -> list[Any]:
-        return [] if self._root is None else [self._root.taken(i) for i in range(self.count)]
-
-    def _mend(self) -> None:
-        whole = Joiner(axis=self._options.axis, out=self._out, borrow=self._options.borrow)
-        for value in self._values():
-            whole.add(value)
-        self._root, self._is_torn = whole._root, False
 
 
 def _copy_if_possible(value: Any) -> Any:

@@ -36,8 +36,8 @@ class Reading(NamedTuple):
 
     rows: int
     """Its number of rows. If its leaves disagree, this is the first one's."""
-    row_lists: set[KeyPath]
-    """Where the lists and tuples are that hold rows."""
+    row_lists: dict[KeyPath, Any]
+    """The lists and tuples that hold rows, by their paths."""
 
 
 class Steps(NamedTuple):
@@ -83,7 +83,7 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
         if path in row_lists:
             if not part or not _is_numbers(part, model):
                 return part
-            row_lists.remove(path)
+            del row_lists[path]
             return list_as_array(part, format_path(path, "steps"))
         if children(part) is None:
             return part
@@ -102,6 +102,13 @@ def read_batch(batch: Any, count: int | None = None, root: str = "value") -> Rea
         ShapeError: There are two readings. If there is none, the caller finds the leaf at fault.
     """
     return _Reader(batch, root, is_dense=False).read(count, None)
+
+
+def likely_counts(batch: Any) -> set[int]:
+    """The numbers of rows for which all leaves of `batch` agree, with no unlikely reading."""
+    return (
+        _Reader(batch, "value", is_dense=False).counts(batch, None, (), only_likely=True) or set()
+    )
 
 
 def split_rows(batch: Any, reading: Reading, root: str, path: KeyPath = ()) -> list[Any]:
@@ -124,6 +131,11 @@ def split_rows(batch: Any, reading: Reading, root: str, path: KeyPath = ()) -> l
 def is_list(part: Any) -> bool:
     """Whether the rule applies to `part`. The fields of a namedtuple are always columns."""
     return isinstance(part, list | tuple) and not hasattr(part, "_fields")
+
+
+def is_empty(part: Any) -> bool:
+    """Whether `part` has no rows. Then its shape and dtype say nothing, as in `np.array([])`."""
+    return len(part) == 0 if is_list(part) else count_rows(part) == 0
 
 
 def is_plainly_rows(entries: Sequence[Any], path: KeyPath) -> bool:
@@ -192,9 +204,9 @@ def two_readings(entries: Sequence[Any], name: str, *, is_dense: bool = False) -
     columns = "a namedtuple or a dict" if kind == "tuple" else "a tuple or a dict"
     more = " Appending one step first settles it too." if is_dense else ""
     return ShapeError(
-        f"{name} is a {kind} of length {size} that has two readings: as rows, with an entry for "
-        f"each of {size} steps, or as a container of {size} columns, like a state (h, c). For "
-        f"rows, write {rows}. For columns, write {columns}.{more}"
+        f"{name} is a {kind} of length {size} that has two readings: as rows, where each entry "
+        "is a step, or as a container of columns, like a state (h, c). For rows, write "
+        f"{rows}. For columns, write {columns}.{more}"
     )
 
 
@@ -208,9 +220,9 @@ class _Reader:
 
     def read(self, count: int | None, like: Any) -> Reading:
         if count is None:
-            counts = self._counts(self._batch, like, (), only_likely=True)
+            counts = self.counts(self._batch, like, (), only_likely=True)
             if counts == set():
-                counts = self._counts(self._batch, like, (), only_likely=False)
+                counts = self.counts(self._batch, like, (), only_likely=False)
         else:
             counts = {count}
         if not counts:
@@ -222,12 +234,12 @@ class _Reader:
             for path, entries in reading.items():
                 if not all(path in other for other in readings):
                     raise self._two_readings(entries, path)
-        return Reading(min(counts), set(readings[0]))
+        return Reading(min(counts), readings[0])
 
     def _two_readings(self, entries: Sequence[Any], path: KeyPath) -> ShapeError:
         return two_readings(entries, format_path(path, self._root), is_dense=self._is_dense)
 
-    def _counts(self, part: Any, like: Any, path: KeyPath, *, only_likely: bool) -> Counts:
+    def counts(self, part: Any, like: Any, path: KeyPath, *, only_likely: bool) -> Counts:
         if part is None:
             return None
         if children(part) is None:
@@ -235,7 +247,7 @@ class _Reader:
         counts = self._counts_as_columns(part, like, path, only_likely=only_likely)
         if counts is None or not is_list(part) or not self._can_be_rows(part, like, path):
             return counts
-        if only_likely and counts and not self._is_likely_rows(part):
+        if only_likely and not (is_plainly_rows(part, path) or self._is_likely_rows(part)):
             return counts
         return counts | {len(part)}
 
@@ -248,7 +260,7 @@ class _Reader:
                 return set()
         counts = None
         for key, child in children(part) or ():
-            more = self._counts(child, _child(like, key), (*path, key), only_likely=only_likely)
+            more = self.counts(child, _child(like, key), (*path, key), only_likely=only_likely)
             if more is not None:
                 counts = more if counts is None else counts & more
         return counts
@@ -286,7 +298,8 @@ class _Reader:
     def _is_container(self, entries: Sequence[Any], like: Any, path: KeyPath) -> bool:
         """How to take `entries` that fit no reading, so that the error names the right part."""
         is_unlike = like is not None and not _is_sequence(like, len(entries))
-        return not is_unlike and not is_plainly_rows(entries, path)
+        is_tuple = isinstance(entries, tuple) and not self._is_zipped
+        return not is_unlike and (is_tuple or not is_plainly_rows(entries, path))
 
 
 def _is_plainly_steps(items: Sequence[Any], like: Any) -> bool:

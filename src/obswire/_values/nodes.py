@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 from obswire._values.arrays import describe
+from obswire._values.libraries import mapping_items
 
 
 class Form(Enum):
@@ -122,11 +123,15 @@ class MappingNode(KeyedNode):
             return value
         if type(value) is self.kind:
             return dict(self.pairs(value))
-        # The table of kinds is built from the classes of this module, so it is imported late.
-        from obswire._values.tree import node_class
+        pairs = mapping_items(value)
+        return None if pairs is None else dict(pairs)
 
-        other = node_class(value.__class__)
-        return dict(other.pairs(value)) if other and other.form is Form.MAPPING else None
+    def with_keys(self, keys: Iterable[Any]) -> "MappingNode":
+        """The node for such a mapping with other keys. A batch with gaps gives way to a dict."""
+        node = MappingNode(dict.fromkeys(keys))
+        if not self.is_batch:
+            node.kind, node._factory = self.kind, self._factory
+        return node
 
     def build(self, parts: Sequence[Any]) -> Any:
         contents = dict(zip(self.keys, parts, strict=True))

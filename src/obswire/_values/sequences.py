@@ -2,10 +2,12 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +29,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.dtypes import list_as_array
-from obswire._values.old_lists import Reading, is_plainly_column, read
+from obswire._values.lists import read_batch
 from obswire._values.tree import (
     KeyPath,
     children,
@@ -35,11 +37,13 @@ from obswire._values.tree import (
     leaves,
     map_children,
     map_leaves,
-    node_class,
 )
 
 _STEPS: KeyPath = ("steps",)
 _STATE: KeyPath = ("state",)
+
+is_received: ContextVar[bool] = ContextVar("is_received", default=False)
+"""Whether a message is being unpickled. Its sender has checked it, by the rules of its release."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,13 +56,14 @@ class Sequences:
 
     Attributes:
         steps: Nested arrays or tensors with one row per step, sequence after sequence. A list
-            with an entry per step, such as infos, is a leaf too.
+            of rows, such as infos, is a leaf too.
         state: Nested arrays or tensors with one row per sequence: the state it starts from.
             Here and in `steps`, a leaf may also be None.
         seq_lens: The number of steps in each sequence. A list becomes an int64 array.
 
     Raises:
-        ShapeError: A leaf has the wrong number of rows, or a length is not a positive integer.
+        ShapeError: A leaf has the wrong number of rows, a length is not a positive integer, or a
+            list can be read both as rows and as columns.
     """
 
     # Saved messages name this class and its three arguments, so neither may ever change.
@@ -69,20 +74,29 @@ class Sequences:
     seq_lens: Any
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.seq_lens, np.ndarray) or is_tensor(self.seq_lens)):
-            object.__setattr__(self, "seq_lens", _checked_lengths(self.seq_lens))
-        self._check()
+        lengths = self.seq_lens
+        if type(lengths) is list and set(map(type, lengths)) == {int}:
+            object.__setattr__(self, "seq_lens", np.array(lengths, np.int64))
+        elif not (isinstance(lengths, np.ndarray) or is_tensor(lengths)):
+            object.__setattr__(self, "seq_lens", _checked_lengths(lengths))
+        if not is_received.get():
+            self._check()
 
     def _check(self) -> None:
-        lengths = _checked_lengths(self.seq_lens)
-        total, count = int(lengths.sum()), len(lengths)
-        _check_rows(self.steps, _STEPS, total, f"seq_lens sums to {total}", "step")
-        _check_rows(self.state, _STATE, count, f"seq_lens has {count} entries", "sequence")
+        lengths = self.seq_lens
+        is_plain = type(lengths) is np.ndarray and lengths.ndim == 1 and lengths.dtype.kind in "iu"
+        lengths = lengths.tolist() if is_plain else None
+        if not lengths or min(lengths) < 1:
+            lengths = _checked_lengths(self.seq_lens).tolist()
+        total, count = sum(lengths), len(lengths)
+        if not _is_arrays_of(self.steps, total):
+            row_lists = _row_lists(self.steps, total)
+            _check_rows(self.steps, _STEPS, total, row_lists, f"seq_lens sums to {total}")
+        if not _is_arrays_of(self.state, count):
+            _check_rows(self.state, _STATE, count, set(), f"seq_lens has {count} entries")
 
-    def _counts(self) -> tuple[int, int]:
-        """The number of steps, and the number of sequences."""
-        lengths = as_array(self.seq_lens)
-        return int(lengths.sum()), len(lengths)
+    def _count_steps(self) -> int:
+        return int(as_array(self.seq_lens).sum())
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, Any, Any]]:
         self._check()  # Its parts may have changed, and it is the sender who must hear of that.
@@ -105,7 +119,8 @@ class Sequences:
         """
         lengths = as_array(self.seq_lens)
         mask = np.arange(int(lengths.max(initial=0))) < lengths[:, None]
-        steps = _map_columns(partial(_pad, mask), self.steps, int(lengths.sum()), _STEPS)
+        row_lists = _row_lists(self.steps, int(lengths.sum()))
+        steps = _map_columns(partial(_pad, mask), self.steps, row_lists, _STEPS)
         tensor = next((leaf for _, leaf in leaves(steps) if is_tensor(leaf)), None)
         return steps, mask if tensor is None else as_tensor(mask).to(tensor.device)
 
@@ -132,13 +147,36 @@ class Sequences:
             cuts = _chosen_cuts(parts, count)
         else:
             cuts = _even_cuts(operator.index(parts), starts)  # type: ignore[arg-type]
-        batches = []
+        batches, row_lists = [], _row_lists(self.steps, int(starts[-1]))
         for first, last in pairwise(cuts):
             cut_steps = partial(_cut, starts[first], starts[last])
-            steps = _map_columns(cut_steps, self.steps, starts[-1], _STEPS)
-            state = _map_columns(partial(_cut, first, last), self.state, count, _STATE)
+            steps = _map_columns(cut_steps, self.steps, row_lists, _STEPS)
+            steps = _unmistakable(steps, int(starts[last] - starts[first]), row_lists)
+            state = _map_columns(partial(_cut, first, last), self.state, set(), _STATE)
             batches.append(type(self)(steps, state, self.seq_lens[first:last]))
         return batches
+
+    def _one_by_one(self) -> list[Any]:
+        """Each sequence's rows of `steps`; or if there is a state, its own `Sequences`."""
+        if self.state is not None:
+            return self.split(len(self.seq_lens))
+        starts = [0, *accumulate(as_array(self.seq_lens).tolist())]
+        row_lists = _row_lists(self.steps, starts[-1])
+        cuts = [partial(_cut, start, stop) for start, stop in pairwise(starts)]
+        return [_map_columns(cut, self.steps, row_lists, _STEPS) for cut in cuts]
+
+
+def replace_sequences(
+    change: Callable[[KeyPath, Sequences], Any], value: Any, path: KeyPath = ()
+) -> Any:
+    """`value` with each `Sequences` in it changed. A part that has none stays the same object."""
+    if isinstance(value, Sequences):
+        return change(path, value)
+    pairs = list(children(value) or ())
+    parts = {key: replace_sequences(change, part, (*path, key)) for key, part in pairs}
+    if all(parts[key] is part for key, part in pairs):
+        return value
+    return map_children(lambda key, _: parts[key], value)
 
 
 def _chosen_cuts(indices: Iterable[Any], count: int) -> list[int]:
@@ -167,17 +205,50 @@ def _even_cuts(parts: int, starts: NDArray[np.int64]) -> list[int]:
     return cuts
 
 
-def _is_column(node: Any, rows: int, path: KeyPath) -> bool:
-    """Whether `node` is a leaf, or a list with an entry per step. In `state` it never is such."""
-    if isinstance(node, list) and path[0] == "steps":
-        return len(node) == rows and read([(node, {rows})], path, strict=True) is Reading.COLUMN
-    return node_class(node.__class__) is None
+def _is_arrays_of(part: Any, rows: int) -> bool:
+    """A quick check of the usual part: None, or arrays of that many rows in dicts."""
+    if type(part) is not dict:
+        return part is None or (type(part) is np.ndarray and part.shape[:1] == (rows,))
+    for child in part.values():
+        is_column = type(child) is np.ndarray and child.ndim and len(child) == rows
+        if not (is_column or _is_arrays_of(child, rows)):
+            return False
+    return True
 
 
-def _map_columns(change: Callable[[KeyPath, Any], Any], node: Any, rows: int, path: KeyPath) -> Any:
-    if _is_column(node, rows, path):
-        return None if node is None else change(path, unwrap(node))
-    return map_children(lambda key, child: _map_columns(change, child, rows, (*path, key)), node)
+def _row_lists(steps: Any, count: int) -> set[KeyPath]:
+    """Where `steps` has lists of rows. `[]` or `[None, None]` may also stand for no columns."""
+    found = read_batch(steps, count, "steps").row_lists
+    return {
+        (*_STEPS, *path)
+        for path, rows in found.items()
+        if len(rows) == count or any(row is not None for row in rows)
+    }
+
+
+def _unmistakable(steps: Any, count: int, row_lists: set[KeyPath]) -> Any:
+    """`steps`, which were cut from a batch with `row_lists`, written so as to be read likewise."""
+    with suppress(ShapeError):
+        if _row_lists(steps, count) == row_lists:
+            return steps
+
+    def rewrite(part: Any, path: KeyPath) -> Any:
+        if path in row_lists:
+            return object_array(list(part))
+        if children(part) is None:
+            return part
+        part = tuple(part) if isinstance(part, list) else part
+        return map_children(lambda key, child: rewrite(child, (*path, key)), part)
+
+    return rewrite(steps, _STEPS)
+
+
+def _map_columns(
+    change: Callable[[KeyPath, Any], Any], part: Any, row_lists: set[KeyPath], path: KeyPath
+) -> Any:
+    if path in row_lists or children(part) is None:
+        return None if part is None else change(path, unwrap(part))
+    return map_children(lambda k, child: _map_columns(change, child, row_lists, (*path, k)), part)
 
 
 def _cut(start: int, stop: int, path: KeyPath, column: Any) -> Any:
@@ -191,10 +262,10 @@ def _pad(mask: NDArray[np.bool_], path: KeyPath, column: Any) -> Any:
     name = _name(path)
     if is_jagged(column):
         raise ShapeError(f"{name} is {describe(column)}: pad its rows, as with to_padded_tensor")
-    if isinstance(column, list):
+    if isinstance(column, list | tuple):
         if not all(isinstance(entry, int | float | np.number | np.bool_) for entry in column):
             entries = np.full(mask.shape, None)
-            entries[mask] = object_array(map_leaves(private_copy, column))
+            entries[mask] = object_array(map_leaves(private_copy, list(column)))
             return entries
         column = list_as_array(column, name)
     shape = (*mask.shape, *column.shape[1:])
@@ -225,24 +296,18 @@ def _name(path: KeyPath) -> str:
     return format_path(path[1:], str(path[0]))
 
 
-def _check_rows(node: Any, path: KeyPath, rows: int, because: str, unit: str) -> None:
-    if _is_column(node, rows, path):
-        if node is None or isinstance(node, list) or count_rows(node) == rows:
+def _check_rows(part: Any, path: KeyPath, rows: int, row_lists: set[KeyPath], why: str) -> None:
+    if path in row_lists:
+        if len(part) == rows:
             return
-    elif not (isinstance(node, list) and _lists_entries(node, path)):
-        for key, child in children(node) or ():
-            _check_rows(child, (*path, key), rows, because, unit)
+    elif (pairs := children(part)) is not None:
+        for key, child in pairs:
+            _check_rows(child, (*path, key), rows, row_lists, why)
         return
-    found = f"has {count_rows(node)} rows" if has_rows(node) else f"is {describe(node)}"
+    elif part is None or count_rows(part) == rows:
+        return
+    found = f"has {count_rows(part)} rows" if has_rows(part) else f"is {describe(part)}"
     raise ShapeError(
-        f"{_name(path)} {found}, but {because}: "
-        f"give an array or tensor whose first axis has one row per {unit}"
+        f"{_name(path)} {found}, but {why}: give an array or tensor whose first axis has one row "
+        f"per {'step' if path[0] == 'steps' else 'sequence'}"
     )
-
-
-def _lists_entries(node: list[Any], path: KeyPath) -> bool:
-    """Whether `node` can only be meant as a column, unlike `[]` or `[None, None]` for no state."""
-    has_content = path[0] == "steps" and any(
-        isinstance(e, Mapping | int | float | str | np.generic) for e in node
-    )
-    return has_content and is_plainly_column(node, path)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
-from obswire._values import old_lists as lists
+from obswire._values import lists
 from obswire._values.arrays import (
     as_array,
     count_rows,
     describe,
+    has_rows,
     is_array,
     is_jagged,
     is_masked,
@@ -23,9 +24,8 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.arrow_types import arrow_type, tensor_type
-from obswire._values.old_lists import Reading, Rows
-from obswire._values.sequences import Sequences
-from obswire._values.tree import KeyPath, format_path, map_leaves, node_of
+from obswire._values.sequences import Sequences, replace_sequences
+from obswire._values.tree import KeyPath, children, format_path, map_leaves, node_of
 
 
 class _Leaf(NamedTuple):
@@ -46,11 +46,14 @@ def to_table(value: Any) -> pa.Table:
     that Arrow has are not copied, and the table keeps them alive.
 
     Raises:
-        ShapeError: The leaves differ in their number of rows, or Arrow cannot hold one.
+        ShapeError: The leaves differ in their number of rows, Arrow cannot hold one, or a
+            list has two readings.
     """
     if hasattr(value, "__arrow_c_stream__"):
         return value if isinstance(value, pa.Table) else pa.table(value)
-    layout = _layout(value, (), lists.rows_beside_lists(value), in_sequences=False)
+    count = value._count_steps() if isinstance(value, Sequences) else None
+    value = replace_sequences(lambda _, sequences: sequences.steps, value)
+    layout = _layout(value, (), _row_lists(value, count))
     column = _column(layout, _count_rows(layout))
     if column is None:
         return pa.table({})
@@ -59,16 +62,45 @@ def to_table(value: Any) -> pa.Table:
     return pa.table({"value": column})
 
 
-def _layout(value: Any, path: KeyPath, rows: Rows, *, in_sequences: bool) -> _Layout:
+def _row_lists(value: Any, count: int | None) -> Collection[KeyPath]:
+    """The lists that become one column each. In a single step, those are the lists of numbers."""
+    plain = dict(_plain_parts(value, ()))
+    scalars = [path for path, part in plain.items() if not (lists.is_list(part) or has_rows(part))]
+    as_step = [path for path, part in plain.items() if lists.is_list(part)]
+    if not scalars or count is not None:
+        return lists.read_batch(value, count).row_lists
+    # Scalars that all lie in tuples make a single step, or else are the rows of `zip(*steps)`.
+    rows, row_lists = lists.read_batch(value) if _may_be_batch(value) else (0, {})
+    outer = [part for part in lists.outer_parts(value) if not lists.is_list(part)]
+    if row_lists and {*map(len, row_lists.values()), *map(count_rows, outer)} == {rows}:
+        raise ShapeError(
+            f"{format_path(scalars[0][:-1])} holds scalars, and has two readings: as rows, with "
+            f"an entry for each of {rows} steps, or as a container in a single step. For rows, "
+            "write a list or ow.stack(entries). For a single step, write ow.stack([step])."
+        )
+    return as_step
+
+
+def _may_be_batch(value: Any) -> bool:
+    parts = list(lists.outer_parts(value))
+    has_scalar = not all(lists.is_list(part) or has_rows(part) for part in parts)
+    return not has_scalar and (len(parts) > 1 or lists.is_zipped(value))
+
+
+def _plain_parts(part: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """The leaves of `part` except None, with each list that plainly holds rows as one leaf."""
+    is_rows = isinstance(part, list) and lists.is_plainly_rows(part, path)
+    if not is_rows and (pairs := children(part)) is not None:
+        for key, child in pairs:
+            yield from _plain_parts(child, (*path, key))
+    elif part is not None:
+        yield path, part
+
+
+def _layout(value: Any, path: KeyPath, row_lists: Collection[KeyPath]) -> _Layout:
     """The columns of `value`, nested by their names."""
-    if isinstance(value, Sequences):
-        return _layout(value.steps, path, {value._counts()[0]}, in_sequences=True)
-    if isinstance(value, list) and value:
-        reading = lists.read([(value, rows)], path, strict=in_sequences)
-        if reading is Reading.COLUMN:
-            return _Leaf(path, value)
-        if reading is Reading.UNSURE and rows:
-            lists.warn_unsure(path)
+    if path in row_lists and value:
+        return _Leaf(path, list(value))
     if (node := node_of(value)) is None:
         return _Leaf(path, unwrap(value))
     names = [str(name).encode(errors="backslashreplace").decode() for name in node.names]
@@ -76,7 +108,7 @@ def _layout(value: Any, path: KeyPath, rows: Rows, *, in_sequences: bool) -> _La
         if uses > 1:
             raise ShapeError(f"{format_path(path)} has {uses} keys that read {name!r}: rename one")
     return {
-        name: _layout(child, (*path, key), rows, in_sequences=in_sequences)
+        name: _layout(child, (*path, key), row_lists)
         for name, (key, child) in zip(names, node.pairs(value), strict=True)
     }
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._errors import ShapeError
-from obswire._values.arrays import as_tensor, is_array, is_tensor, object_array
+from obswire._values.arrays import as_tensor, is_array, is_tensor
 from obswire._values.dtypes import NUMBERS
+from obswire._values.libraries import is_non_tensor, mapping_items
 from obswire._values.nodes import MappingNode
 
 
@@ -29,7 +29,7 @@ class TensorDictNode(MappingNode):
         self._axis_names = list(like.names)
         self._has_device = like.device is not None
         entries = dict(like.items())
-        self.non_tensors = [key for key, entry in entries.items() if _is_non_tensor(entry)]
+        self.non_tensors = [key for key, entry in entries.items() if is_non_tensor(entry)]
         self._shared = {key for key, entry in entries.items() if _is_shared(entry)}
         # For each entry that has a shape to go by, how many of its axes follow the batch axes.
         self._inner_axes = {
@@ -38,17 +38,17 @@ class TensorDictNode(MappingNode):
 
     @staticmethod
     def pairs(container: Any) -> Iterable[tuple[Any, Any]]:
-        _check_even(container)
-        return [
-            (key, _non_tensor_as_array(entry) if _is_non_tensor(entry) else entry)
-            for key, entry in container.items()
-        ]
+        return mapping_items(container) or ()
 
     def joined(self, nodes: Sequence[Self], axis: int | None) -> Self:
         node, size = copy.copy(self), self.batch_size
+        # An axis keeps its name only if no item calls it something else.
+        names = [set(each) - {None} for each in zip(*(n._axis_names for n in nodes), strict=False)]
+        agreed = [each.pop() if len(each) == 1 else None for each in names]
+        node._axis_names = [name if agreed.count(name) == 1 else None for name in agreed]
         if axis is not None:
             node.batch_size = (*size[:axis], len(nodes), *size[axis:])
-            node._axis_names = [*self._axis_names[:axis], None, *self._axis_names[axis:]]
+            node._axis_names = [*node._axis_names[:axis], None, *node._axis_names[axis:]]
         elif size:
             node.batch_size = (sum(sum(each.batch_size[:1]) for each in nodes), *size[1:])
         return node
@@ -91,10 +91,6 @@ class TensorDictNode(MappingNode):
         return _non_tensor_stack(part)
 
 
-def _is_non_tensor(entry: Any) -> bool:
-    return bool(sys.modules["tensordict"].utils.is_non_tensor(entry))
-
-
 def _is_shared(entry: Any) -> bool:
     """Whether `entry` is one object that stands for every row."""
     return isinstance(entry, sys.modules["tensordict"].NonTensorData)
@@ -102,7 +98,7 @@ def _is_shared(entry: Any) -> bool:
 
 def _is_hollow(entry: Any) -> bool:
     """Whether `entry` is a TensorDict with no leaf at any depth."""
-    if is_tensor(entry) or _is_non_tensor(entry):
+    if is_tensor(entry) or is_non_tensor(entry):
         return False
     return all(map(_is_hollow, entry.values()))
 
@@ -111,28 +107,6 @@ def _are_equal(entries: list[Any]) -> bool:
     first = entries[0]
     is_plain = isinstance(first, str | bytes | int | float)
     return all(e is first or (is_plain and type(e) is type(first) and e == first) for e in entries)
-
-
-def _check_even(container: Any) -> None:
-    """Refuse a lazy stack that would hide some keys, or fail to show them as one tensor."""
-    layouts = [
-        {key: tuple(entry.shape) for key, entry in member.items()}
-        for member in getattr(container, "tensordicts", ())
-    ]
-    if any(layout != layouts[0] for layout in layouts):
-        raise ShapeError(
-            "the members of a lazy stack of TensorDicts differ in their keys or shapes, so it has "
-            "no columns: pad it, or pass its members one by one"
-        )
-
-
-def _non_tensor_as_array(entry: Any) -> NDArray[Any]:
-    """A text array if every row has a string, which replay can store; or else an object array."""
-    entries = [entry.tolist()]
-    for _ in entry.batch_size:
-        entries = [inner for outer in entries for inner in outer]
-    is_text = all(type(each) is str and not each.endswith("\0") for each in entries)
-    return (np.array(entries, str) if is_text else object_array(entries)).reshape(entry.batch_size)
 
 
 def _non_tensor_stack(array: NDArray[Any]) -> Any:

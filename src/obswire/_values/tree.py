@@ -5,11 +5,11 @@ else is a leaf.
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from obswire._values.libraries import is_rllib, is_tensor_collection, is_tensordict
 from obswire._values.nodes import Attribute as Attribute
 from obswire._values.nodes import Form as Form
 from obswire._values.nodes import MappingNode, RecordNode, SequenceNode
@@ -20,20 +20,16 @@ from obswire._values.tensordicts import TensorDictNode
 
 KeyPath = tuple[object, ...]
 
-_SAMPLE_BATCHES = "ray.rllib.policy.sample_batch"
-
 
 @lru_cache(maxsize=1024)
 def node_class(kind: type) -> type[Node] | None:
     """The class of node for containers of the type `kind`, or None if they are leaves."""
-    if (tensordict := sys.modules.get("tensordict")) and tensordict.is_tensor_collection(kind):
-        is_leaf = issubclass(kind, (tensordict.NonTensorData, tensordict.NonTensorStack))
-        return None if is_leaf else TensorDictNode
-    if rllib := sys.modules.get(_SAMPLE_BATCHES):
-        if issubclass(kind, rllib.SampleBatch):
-            return SampleBatchNode
-        if issubclass(kind, rllib.MultiAgentBatch):
-            return MultiAgentBatchNode
+    if is_tensor_collection(kind):
+        return TensorDictNode if is_tensordict(kind) else None
+    if is_rllib(kind, "SampleBatch"):
+        return SampleBatchNode
+    if is_rllib(kind, "MultiAgentBatch"):
+        return MultiAgentBatchNode
     if issubclass(kind, list | tuple):
         return SequenceNode
     if issubclass(kind, Mapping):

@@ -17,9 +17,10 @@ from obswire._values.arrays import (
     shares_with_numpy,
     unwrap,
 )
+from obswire._values.chained import Context
 from obswire._values.collectors import Collector, Options
 from obswire._values.dtypes import NUMBERS, fits, list_as_array
-from obswire._values.old_lists import Rows
+from obswire._values.lists import is_empty, is_list
 from obswire._values.tree import KeyPath, format_path, map_leaves
 
 
@@ -52,18 +53,13 @@ class Written(Collector):
         takes_scalars = self._is_stacking and not self._shape and not self._is_torch_only
         self._takes_anything = takes_scalars and self._dtype.kind == "O"
         self._scalars = _scalar_ranges(self._dtype) if takes_scalars else {}
-        is_plain = self._is_stacking and not (self._is_torch_only or self._dtype.hasobject)
-        self._plain_shape = self._shape if is_plain else None
         self._room, self._filled = len(self._memory), 0
         self._spans: list[slice] = []
         """The rows of each item of `concat`."""
 
-    def add(self, part: Any, rows: Rows) -> None:
-        kind = type(part)
-        if kind is np.ndarray:
-            is_ready = part.shape == self._plain_shape and part.dtype == self._dtype
-        elif is_ready := kind in self._scalars:
-            limits = self._scalars[kind]
+    def add(self, part: Any, context: Context) -> None:
+        if is_ready := type(part) in self._scalars:
+            limits = self._scalars[type(part)]
             is_ready = limits is None or limits[0] <= part <= limits[1]
         if not is_ready:
             part = self._converted(part)
@@ -82,13 +78,16 @@ class Written(Collector):
         self._filled = stop
 
     def _converted(self, part: Any) -> Any:
-        if not self._is_torch_only and self.is_plain_rows(part, self._shape, self._dtype):
+        if not self._is_torch_only and self.is_plain(part, self._shape, self._dtype):
             return part
         if self._takes_anything:
             is_boxed = isinstance(part, np.ndarray) and not part.ndim and part.dtype.kind in "OU"
             return map_leaves(private_copy, part.item() if is_boxed else part)
-        is_column = isinstance(part, list) and not self._is_stacking
-        part = self._list_as_array(part) if is_column else unwrap(part)
+        if not self._is_stacking and is_empty(part):
+            part = np.empty((0, *self._shape), self._dtype)
+        elif not self._is_stacking and is_list(part):
+            part = self._list_as_array(list(part))  # `out` shows that it holds rows.
+        part = unwrap(part)
         self.check_shape(part, self._shape, self._model)
         if is_tensor(part) and not is_dense(part):
             part = part.to_dense()
@@ -114,8 +113,6 @@ class Written(Collector):
         return True
 
     def _list_as_array(self, entries: list[Any]) -> Any:
-        if not entries:
-            return np.empty((0, *self._shape), self._dtype)
         if self._dtype.kind == "O" and not self._shape:
             return object_array(entries)
         return list_as_array(entries, format_path(self.path))

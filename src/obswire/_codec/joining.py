@@ -1,0 +1,98 @@
+"""`stack` and `concat`: one private value from many messages.
+
+The compiled `Stacker` takes the items for as long as they are alike and plain. At the first that
+is not, the general `Joiner` takes over, and starts again from the first item.
+"""
+
+import traceback
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from obswire._codec.native import Stacker
+from obswire._values.arrays import describe
+from obswire._values.combine import join_rest
+from obswire._values.joiner import Joiner, checked_axis
+from obswire._values.lent import Lent
+from obswire._values.optional import KeyTree, key_tree
+from obswire._values.sequences import Sequences
+from obswire._values.tree import Form, node_class
+
+_NO_LIMIT = 2**62
+
+
+def stack(items: Iterable[Any], *, axis: int = 0, out: Any = None, optional: Any = None) -> Any:
+    """One value whose every leaf has a new axis, with an entry for each item.
+
+    Items are batches or plain values with the same keys and shapes. Each is copied before the
+    next is asked for, so `stack(islice(channel, 32))` is safe and holds nothing afterwards.
+    Dtypes promote as in numpy, unless a value would change. The result shares no memory with the
+    items.
+
+    Example:
+        >>> ow.stack([{"obs": np.zeros(4), "reward": 1.0}] * 32)["obs"].shape
+        (32, 4)
+        >>> ow.stack([np.zeros((100, 4))] * 8, axis=1).shape  # 8 rollouts, time-major
+        (100, 8, 4)
+        >>> ow.stack([{"info": {}}, {"info": {"score": 7}}], optional="info")
+        {'info': {'score': array([None, 7], dtype=object)}}
+
+    Args:
+        axis: Where the new axis goes, as in `np.stack`. Scalars give a 1-d array whatever it is.
+        out: Arrays or tensors to fill, nested like an item; each byte is then copied once. The
+            result is `out`, or views of its first rows if the items end before it is full.
+        optional: A key, a tuple that leads to one, or a list of those. At and under these, a key
+            that an item lacks counts as None.
+
+    Raises:
+        ShapeError: The items do not fit each other or `out`. This error, and any that the
+            iterable raises, has private copies of the items taken in `consumed`.
+        Closed: There are no items, as at the end of a channel. This is a `ShapeError` too.
+    """
+    try:
+        keys = None if optional is None else key_tree(optional)
+        return _join(items, axis if type(axis) is int else checked_axis(axis), out, keys)
+    finally:
+        del items  # A traceback must not keep a channel's iterator, and so its batch, alive.
+
+
+def concat(items: Iterable[Any], *, out: Any = None) -> Any:
+    """One value whose every leaf is the items' leaves, end to end along their first axis.
+
+    `Sequences` give one `Sequences`, and lists of rewards or infos give one list. A part without
+    rows changes no shape or dtype. All that `stack` says about copies, dtypes, `out` and errors
+    holds here too.
+
+    Example:
+        >>> ow.concat([{"reward": np.zeros(100)}, {"reward": np.zeros(28)}])["reward"].shape
+        (128,)
+    """
+    try:
+        return _join(items, None, out, None)
+    finally:
+        del items  # See `stack`.
+
+
+def _join(items: Iterable[Any], axis: int | None, out: Any, optional: KeyTree) -> Any:
+    is_list = type(items) is list or type(items) is tuple
+    if not is_list:
+        container = node_class(items.__class__)
+        if (container and container.form is Form.MAPPING) or isinstance(items, (Lent, Sequences)):
+            raise TypeError(f"items is {describe(items)}: give an iterable of batches or values")
+    # A joiner refuses a bad `out` as it is made, which is before any item is taken.
+    joiner = None if out is None else Joiner(axis=axis, out=out, optional=optional)
+    stacker = Stacker(_NO_LIMIT, axis, out, optional)
+    try:
+        try:
+            rest = stacker.add_all(items)
+        except BaseException as error:
+            vars(error)["consumed"] = stacker.values()
+            traceback.clear_frames(error.__traceback__)
+            raise
+        if rest is None and stacker.count:
+            return stacker.result()
+        joiner = joiner or Joiner(axis=axis, optional=optional, borrow=is_list)
+        is_repeatable = is_list and out is None  # Items may be views of `out`, now overwritten.
+        return join_rest(joiner, items if is_repeatable else chain(stacker.values(), rest or ()))
+    finally:
+        items, rest = (), None  # See `stack`.

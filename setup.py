@@ -18,6 +18,7 @@ C_SOURCES = {
     "_memory": _c_files("region/os_*.c"),
     "_transport": _c_files("region/*.c", "queue/*.c"),
     "_replay": [],  # its .pyx names them
+    "envs": [],
 }
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older

@@ -1,0 +1,95 @@
+"""How commands and replies travel. No other module of this package knows.
+
+Replies share one `Channel`, so the caller has one thing to wait on, and a node's replies cross the
+network together. A worker on the caller's node has a `Channel` for its commands. The workers of
+any other node share a `Latest`, so a step is one transfer to that node. Since a reader may miss
+versions, each holds all the commands that are not yet known to have been read.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import obswire as ow
+from obswire import _ray
+from obswire.envs._messages import Command, Reply, dumps
+
+Send = Callable[[Command], None]
+
+
+@dataclass
+class WorkerEnd:
+    """What a worker is given. Its commands end when the caller closes or dies."""
+
+    id: int
+    commands: ow.Channel | ow.Latest
+    replies: ow.Channel
+
+    def __iter__(self) -> Iterator[Command]:
+        """Commands in private memory, since an environment may change or keep its action."""
+        if isinstance(self.commands, ow.Channel):
+            return map(ow.Batch.copy, self.commands)
+        return self._posted(self.commands)
+
+    def _posted(self, board: ow.Latest) -> Iterator[Command]:
+        version = newest = 0
+        while True:
+            version, unread = board.get(newer_than=version)
+            for serial, command in unread.get(self.id, ()):
+                if serial > newest:
+                    newest = serial
+                    yield pickle.loads(command)
+
+
+class Links:
+    """The caller's end. A worker's commands must have rising serial numbers."""
+
+    def __init__(self) -> None:
+        self._node, self._replies = _ray.node_id(), ow.Channel()
+        self._channels: dict[int, ow.Channel] = {}  # by worker
+        self._boards: dict[str, ow.Latest] = {}  # by node
+        self._nodes: dict[int, str] = {}  # of each far worker
+        self._unread: dict[int, list[tuple[int, bytes]]] = {}  # by far worker
+        self._changed: set[str] = set()
+
+    def connect(self, worker: int, node: str) -> tuple[Send, WorkerEnd]:
+        if node == self._node:
+            channel = self._channels[worker] = ow.Channel()
+            return channel.send, WorkerEnd(worker, channel, self._replies)
+
+        def post(command: Command) -> None:
+            self._unread[worker].append((command[0], dumps(command)))
+            self._changed.add(node)
+
+        if node not in self._boards:
+            self._boards[node] = ow.Latest()
+        self._nodes[worker], self._unread[worker] = node, []
+        return post, WorkerEnd(worker, self._boards[node], self._replies)
+
+    def disconnect(self, worker: int) -> None:
+        self._nodes.pop(worker, None)
+        if (channel := self._channels.pop(worker, None)) is not None:
+            channel.destroy()
+
+    def flush(self) -> None:
+        """Set the commands for other nodes on their way."""
+        while self._changed:
+            node = self._changed.pop()
+            workers = (worker for worker, where in self._nodes.items() if where == node)
+            self._boards[node].publish({worker: self._unread[worker] for worker in workers})
+
+    def receive(self, timeout: float) -> Reply | None:
+        """The next reply, whose arrays are views that should not be kept."""
+        try:
+            reply: Reply = self._replies.receive(timeout=timeout).value
+        except ow.Empty:
+            return None
+        if unread := self._unread.get(reply[0]):
+            unread[:] = [each for each in unread if each[0] > reply[1]]
+        return reply
+
+    def destroy(self) -> None:
+        for handle in (*self._channels.values(), *self._boards.values(), self._replies):
+            with contextlib.suppress(ow.Broken):
+                handle.destroy()

@@ -1,0 +1,46 @@
+"""What the caller and its workers say to each other.
+
+Messages are plain tuples of few leaves and a steady structure, which a channel carries fastest.
+Whatever varies, as infos do, is pickled into one leaf.
+"""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+
+# A command's operation, and the argument that goes with it. `index` counts within the worker.
+STEP = 0  # a checked batch of actions
+RESET = 1  # a list of (index, pickled keywords, whether to reset only a finished game)
+CALL = 2  # a list of (index, a pickled function of the environment)
+STEP_EACH = 3  # an array of indices, and their actions; there is a reply for each
+RESET_EACH = 4  # as RESET; there is a reply for each
+
+Command = tuple[int, int, Any]  # serial number, operation, argument
+# The worker's id, the command's serial number, the first environment that the reply is about,
+# its columns, the pickled infos or results, and a pickled Failure.
+Reply = tuple[int, int, int, Any, Any, bytes | None]
+# A row, its info, and under same-step autoreset the observation and info that ended its episode.
+Info = tuple[int, dict[Any, Any], tuple[Any, Any] | None]
+
+_NUMPY_NUMBERS = frozenset({np.float64, np.float32, np.int64, np.int32, np.uint8, np.bool_})
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _NUMPY_NUMBERS:  # numpy's own way takes several times as long
+            return type(value), (value.item(),)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def shared_dumps(value: Any) -> Any:
+    """A pickle as an array, which a message holds only once, however often it occurs there."""
+    return np.frombuffer(dumps(value), np.uint8)

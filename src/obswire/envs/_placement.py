@@ -1,0 +1,77 @@
+"""How many workers there are, and where they run.
+
+Workers reserve no CPU unless `actor_options` says so. They are idle whenever the caller is busy,
+and if they held the CPUs, the program's own tasks and its next vector env would wait for ever.
+"""
+
+import math
+import operator
+import sys
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from obswire import _ray
+from obswire._ray.resources import free_resources
+
+_AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+_PLACEMENTS = ("scheduling_strategy", "placement_group", "label_selector", "accelerator_type")
+
+
+def checked_count(name: str, count: Any) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+        raise ValueError(f"{name}={count!r} must be a whole number of at least 1.")
+    return operator.index(count)
+
+
+def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """Ray's options for each worker. Without a `count`, there is one for each free CPU."""
+    asked = {name: given.get(key, 0) for key, name in _AMOUNTS.items()}
+    asked |= given.get("resources") or {}
+    needs = {name: amount for name, amount in asked.items() if amount}
+    free = _free_resources()
+    nodes = [node for node, resources in free.items() for _ in range(_room(resources, needs))]
+    count = min(count or len(nodes) or 1, most)
+    # Every call to a worker can be repeated, so Ray may do that when a connection breaks.
+    options = {"num_cpus": 0, **given, "max_restarts": 0, "max_task_retries": -1}
+    if sys.platform != "win32":
+        options["runtime_env"] = _at_normal_priority(given.get("runtime_env") or {})
+    nodes = nodes or [node for node in [_ray.node_id()] if node]
+    if needs or not nodes or any(given.get(key) for key in _PLACEMENTS):
+        return [options] * count
+    shares = Counter(nodes[index % len(nodes)] for index in range(count))
+    return [
+        options | {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
+        for node in shares.elements()
+    ]
+
+
+def _free_resources() -> dict[str, Counter[str]]:
+    """By node, the caller's first. What is reserved for the caller is free for its workers."""
+    here = _ray.node_id()
+    if here is None:
+        return {node: Counter(resources) for node, resources in free_resources().items()}
+    free: dict[str, Counter[str]] = {here: Counter()}
+    if (group := ray.util.get_current_placement_group()) is not None:  # as in a Tune trial
+        table = ray.util.placement_group_table(group)
+        for bundle, node in table["bundles_to_node_id"].items():
+            free.setdefault(node, Counter()).update(table["bundles"][bundle])
+        return free
+    free |= {node: Counter(resources) for node, resources in free_resources().items()}
+    if (context := ray.get_runtime_context()).worker.mode == ray.WORKER_MODE:
+        free[here]["own CPU"] = context.get_assigned_resources().get("CPU", 0)
+    return free
+
+
+def _room(free: Counter[str], needs: dict[str, float]) -> int:
+    """How many workers a node has room for."""
+    fits = [free[name] / amount for name, amount in needs.items()]
+    return math.floor(min([free["CPU"] + free["own CPU"], *fits]) + 1e-6)
+
+
+def _at_normal_priority(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """Ray makes workers nice, and then a caller that spins on their core does not let them run."""
+    variables = {"RAY_worker_niceness": "0"} | runtime_env.get("env_vars", {})
+    return {**runtime_env, "env_vars": variables}

@@ -1,0 +1,152 @@
+"""Stable-Baselines3's vector environment."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.vec_env import VecEnv
+
+from obswire.envs import _actions, _calls
+from obswire.envs._group import WorkerGroup
+from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
+from obswire.envs._lockstep import Lockstep
+from obswire.envs._recipe import EnvFn
+from obswire.envs._spaces import Spaces
+
+Indices = int | Iterable[int] | None
+
+
+class RayVecEnv(VecEnv):  # type: ignore[misc]
+    """Steps environments in Ray actors, with the results of `DummyVecEnv`.
+
+    The keywords are those of `RayVectorEnv`. `SubprocVecEnv`'s `start_method` has no effect.
+
+    Example:
+        >>> envs = make_vec_env("CartPole-v1", 16, vec_env_cls=RayVecEnv)
+        >>> PPO("MlpPolicy", envs).learn(100_000)
+    """
+
+    __module__ = "obswire.envs"
+
+    def __init__(
+        self,
+        env_fns: Iterable[EnvFn],
+        start_method: str | None = None,
+        *,
+        num_workers: int | None = None,
+        actor_options: dict[str, Any] | None = None,
+        restart: bool = False,
+    ) -> None:
+        self._group = group = WorkerGroup(
+            self,
+            list(env_fns),
+            num_workers=num_workers,
+            actor_options=actor_options,
+            restart=restart,
+        )
+        with group.closing_on_error():
+            spaces = Spaces(group)
+            self._layout = Layout(spaces.observation, lenient=True)
+            self._lockstep = Lockstep(group, self._layout)
+            self.num_workers, self.waiting = len(group.workers), False
+            group.serve(self._layout, AutoresetMode.SAME_STEP)
+            super().__init__(group.size * group.width, spaces.observation, spaces.action)
+            self.metadata = group.descriptions[0].metadata
+
+    @property
+    def closed(self) -> bool:
+        return self._group.is_closed
+
+    def reset(self) -> Any:
+        """Reset every environment. A step that was begun is dropped."""
+        keywords = {}
+        for env, row in enumerate(range(0, self.num_envs, self._group.width)):
+            options = {"options": self._options[row]} if self._options[row] else {}
+            keywords[env] = {"seed": self._seeds[row], **options}
+        self.waiting = False
+        self._idle().start_reset(keywords)
+        columns, infos = self._lockstep.rows(None)
+        self.reset_infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for row, info, _ in infos:
+            self.reset_infos[row] = info
+        self._reset_seeds()
+        self._reset_options()
+        return self._observations(columns)
+
+    def step_async(self, actions: Any) -> None:
+        if type(actions) is not np.ndarray:
+            actions = list(actions)
+        self._idle().start_step(_actions.counted(actions, self.num_envs))
+        self.waiting = True
+
+    def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
+        if not self.waiting:
+            raise RuntimeError("No step has been begun. Call `step_async` first.")
+        self.waiting = False
+        columns, given = self._lockstep.rows(None)
+        terminated, truncated = columns[TERMINATED], columns[TRUNCATED]
+        cut_short = (truncated > terminated).tolist()
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": each} for each in cut_short]
+        for row, info, final in given:
+            if final is None:
+                infos[row] = info | infos[row]
+            else:
+                alive = {"alive": True} if self._group.descriptions[0].is_parallel else {}
+                infos[row] = {**final[1], **alive, **infos[row], "terminal_observation": final[0]}
+                self.reset_infos[row] = info
+        rewards = columns[REWARDS].astype(np.float32)
+        return self._observations(columns), rewards, terminated | truncated, infos
+
+    def close(self) -> None:
+        self.waiting = False
+        self._group.close()
+
+    def get_images(self) -> list[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"No images in the render mode {self.render_mode}.", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._call(None, _calls.has, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        return self._call(indices, _calls.get, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        self._idle().set_attr(setattr, attr_name, dict.fromkeys(self._envs(indices), value))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._call(indices, _calls.call, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        return self._call(indices, is_wrapped, wrapper_class)
+
+    def _call(self, indices: Indices, function: Callable[..., Any], *args: Any) -> list[Any]:
+        envs = self._envs(indices)
+        self._idle().start_call(envs, function, *args)
+        results = dict(zip(sorted(set(envs)), self._lockstep.results(None), strict=True))
+        return [results[env] for env in envs]
+
+    def _envs(self, indices: Indices) -> list[int]:
+        """The environment of each of these rows."""
+        rows = range(self.num_envs)
+        chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return [rows[index] // self._group.width for index in chosen]
+
+    def _idle(self) -> Lockstep:
+        if self.closed:
+            raise RuntimeError("This RayVecEnv has been closed.")
+        if self.waiting:
+            raise RuntimeError("A step has been begun. Call `step_wait` first.")
+        return self._lockstep
+
+    def _observations(self, columns: list[Any]) -> Any:
+        observations = self._layout.observations(columns)
+        return OrderedDict(observations) if type(observations) is dict else observations

@@ -1,0 +1,201 @@
+"""The actor that holds some of the environments."""
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import ray
+from gymnasium.vector import AutoresetMode
+
+import obswire as ow
+from obswire.envs import _actions, native
+from obswire.envs._failures import Failure
+from obswire.envs._layout import Layout
+from obswire.envs._links import WorkerEnd
+from obswire.envs._messages import CALL, RESET, STEP, STEP_EACH, dumps
+from obswire.envs._recipe import Surroundings
+from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
+
+
+@dataclass
+class Description:
+    """What a worker tells of its environments. Neighbours whose spaces are equal share them."""
+
+    observation_spaces: list[list[Any]]  # for each row of each environment
+    action_spaces: list[list[Any]]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    is_parallel: bool
+
+
+@dataclass
+class Assignment:
+    """How a worker is to step. One that replaces another also gets what that left behind."""
+
+    layout: Layout
+    mode: AutoresetMode
+    width: int  # rows for each environment
+    last_columns: tuple[Any, ...] | None
+    settings: list[tuple[int, Any]]  # as the argument of a CALL
+
+
+class EnvWorker:
+    """Ray repeats a call whose connection broke, so each method acts only once."""
+
+    def __init__(self, envs: range) -> None:
+        self._range = envs
+        self._envs: list[Any] = []
+        self._failure: bytes | None = None  # the first since the last reply
+        self._made: tuple[int, str, bytes | None, bytes | None] | None = None
+        self._has_served = False
+
+    def make(
+        self, surroundings: Surroundings, env_fns: list[bytes]
+    ) -> tuple[int, str, bytes | None, bytes | None]:
+        """Make the environments. Returns the pid, the node, and a Description or a Failure."""
+        if self._made is None:
+            surroundings.adopt()
+            description = None
+            try:
+                for env_fn in env_fns:
+                    self._envs.append(self._checked(pickle.loads(env_fn)()))
+                description = dumps(_describe(self._envs))
+            except Exception as error:
+                self._fail(min(len(self._envs), len(env_fns) - 1), error)
+            node = ray.get_runtime_context().get_node_id()
+            self._made = os.getpid(), node, description, self._failure
+        return self._made
+
+    def serve(self, end: WorkerEnd, pickled_assignment: bytes) -> None:
+        """Obey commands until they end."""
+        if self._has_served:
+            return
+        self._has_served, self._end = True, end
+        self._take_up(pickle.loads(pickled_assignment))
+        step_all, fail, singles = self._stepper.step_all, self._fail, _actions.singles
+        with contextlib.suppress(ow.Broken, ow.Closed):
+            for serial, operation, argument in end:
+                if operation == STEP:
+                    step_all(singles(argument), fail)
+                    self._reply_with_rows(serial, self._range, self._table.columns)
+                elif operation == STEP_EACH:
+                    self._step_each(serial, *argument)
+                elif operation == CALL:
+                    results = [self._guarded(self._call, *each) for each in argument]
+                    self._reply(serial, self._range, None, results)
+                else:
+                    self._reset(serial, argument, together=operation == RESET)
+        self.close()  # a caller that was killed cannot ask for it
+
+    def close(self) -> bytes | None:
+        """Close each environment. Returns the first Failure."""
+        if self._envs:
+            envs, self._envs, self._failure = self._envs, [], None
+            for index, env in enumerate(envs):
+                self._guarded(lambda _, env: env.close(), index, env)
+            sys.stdout.flush()
+        return self._failure
+
+    def _checked(self, env: Any) -> Any:
+        if hasattr(env, "agent_iter") and not isinstance(env, gymnasium.Env):
+            raise TypeError("This is an AEC environment. Use PettingZoo's `parallel_env()`.")
+        if not (hasattr(env, "step") and hasattr(env, "observation_space")):
+            raise TypeError(f"Its function returned a {type(env).__name__}, not an environment.")
+        inner = getattr(env, "unwrapped", env)
+        if any(getattr(other, "unwrapped", other) is inner for other in self._envs):
+            raise ValueError(
+                "Its function returned the same object as an earlier one. Make a new environment "
+                "each time, or give each a process with `num_workers=len(env_fns)`."
+            )
+        return env
+
+    def _take_up(self, assignment: Assignment) -> None:
+        width = self._width = assignment.width
+        table = native.Table(assignment.layout, self._range[0] * width, len(self._range) * width)
+        kind = ParallelStepper if is_parallel_env(self._envs[0]) else Stepper
+        self._table, self._stepper = (
+            table,
+            kind(self._envs, table, assignment.layout, assignment.mode),
+        )
+        if assignment.last_columns is not None:
+            native.place(table.columns, 0, assignment.last_columns)
+            self._stepper.resume()
+        for setting in assignment.settings:
+            self._guarded(self._call, *setting)
+
+    def _step_each(self, serial: int, indices: Any, batch: Any) -> None:
+        actions = iter(_actions.singles(batch))
+        for index in indices.tolist():
+            self._guarded(self._stepper.step, index, [next(actions) for _ in range(self._width)])
+            self._reply_for_one(serial, index)
+
+    def _reset(self, serial: int, resets: list[tuple[int, Any, bool]], *, together: bool) -> None:
+        def reset(index: int, keywords: Any, only_if_over: bool) -> None:
+            self._stepper.reset(index, pickle.loads(keywords), only_if_over)
+
+        for each in resets:
+            self._guarded(reset, *each)
+            if not together:
+                self._reply_for_one(serial, each[0])
+        if together:
+            self._reply_with_rows(serial, self._range, self._table.columns)
+
+    def _call(self, index: int, pickled_call: Any) -> bytes:
+        function, args = pickle.loads(pickled_call)
+        return dumps(function(self._envs[index], *args))
+
+    def _guarded(self, work: Callable[..., Any], index: int, *args: Any) -> Any:
+        try:
+            return work(index, *args)
+        except Exception as error:
+            return self._fail(index, error)
+
+    def _fail(self, index: int, error: Exception) -> None:
+        self._failure = self._failure or Failure.pickled(self._range[index : index + 1], error)
+
+    def _reply_for_one(self, serial: int, index: int) -> None:
+        rows = slice(index * self._width, (index + 1) * self._width)
+        columns = tuple([column[rows] for column in self._table.columns])
+        self._reply_with_rows(serial, self._range[index : index + 1], columns)
+
+    def _reply_with_rows(self, serial: int, envs: range, columns: tuple[Any, ...]) -> None:
+        pickled_infos = None
+        if infos := self._table.infos:
+            self._table.infos = []
+            try:
+                pickled_infos = dumps(infos)
+            except Exception:  # find out whose it is
+                for info in infos:
+                    index = info[0] // self._width - self._range[0]
+                    self._guarded(lambda _, info: dumps(info), index, info)
+        self._reply(serial, envs, columns, pickled_infos)
+
+    def _reply(self, serial: int, envs: range, columns: Any, results: Any) -> None:
+        end, failure, self._failure = self._end, self._failure, None
+        try:
+            end.replies.send((end.id, serial, envs.start, columns, results, failure))
+        except (TypeError, ow.TooLarge) as error:
+            end.replies.send((end.id, serial, envs.start, None, None, Failure.pickled(envs, error)))
+
+
+def _describe(envs: list[Any]) -> Description:
+    def spaces(kind: str) -> list[list[Any]]:
+        listed: list[list[Any]] = []
+        for env in envs:
+            found = getattr(env, kind)
+            rows = list(map(found, env.possible_agents)) if is_parallel_env(env) else [found]
+            listed.append(listed[-1] if listed and listed[-1] == rows else rows)
+        return listed
+
+    return Description(
+        spaces("observation_space"),
+        spaces("action_space"),
+        dict(getattr(envs[0], "metadata", {})),
+        getattr(envs[0], "render_mode", None),
+        is_parallel_env(envs[0]),
+    )

@@ -1,0 +1,80 @@
+"""RayEnvPool. That each environment's stream is its own is in test_same_results.py."""
+
+import pytest
+from gymnasium.error import ClosedEnvironmentError
+
+from envs.samples import Counter, ones, wait_for
+from obswire.envs import RayEnvPool
+
+pytestmark = pytest.mark.usefixtures("lent")
+
+
+def doing(on_step):
+    def make():
+        env = Counter(10**9)
+        env.on_step = on_step
+        return env
+
+    return make
+
+
+def test_nobody_waits_for_a_slow_environment_and_a_timeout_loses_nothing(tmp_path):
+    env_fns = [doing(None), doing(wait_for(tmp_path / "go")), doing(None)]
+    with RayEnvPool(env_fns, 1, num_workers=2) as pool:  # the first two share a worker
+        pool.async_reset()
+        assert sorted(pool.recv()[4]["env_id"][0] for _ in range(3)) == [0, 1, 2]
+        pool.send(ones(3), [0, 1, 2])
+        assert {pool.recv()[4]["env_id"][0] for _ in range(2)} == {0, 2}
+        assert [pool.step(ones(1), [2])[0].item() for _ in range(3)] == [2, 3, 4]
+        with pytest.raises(TimeoutError):
+            pool.recv(timeout=0.01)
+        (tmp_path / "go").touch()
+        assert pool.recv()[4]["env_id"] == 1
+
+
+def test_a_reset_drops_what_was_under_way():
+    with RayEnvPool([Counter] * 4, 4, num_workers=2) as pool:
+        pool.async_reset()
+        pool.send(ones(4), pool.recv()[4]["env_id"])
+        pool.async_reset()
+        assert pool.recv()[0].tolist() == [[0]] * 4
+
+
+def test_an_exception_leaves_the_other_results():
+    with RayEnvPool([doing(lambda _: 1 / 0), Counter], 1, num_workers=1) as pool:
+        pool.async_reset()
+        pool.recv(), pool.recv()
+        pool.send(ones(2), [0, 1])
+        with pytest.raises(ZeroDivisionError, match="environment 0"):
+            pool.recv()
+        assert pool.recv()[4]["env_id"] == 1
+
+
+def test_misuse_is_refused_at_once_and_changes_nothing():
+    with pytest.raises(ValueError, match="batch_size=3"):
+        RayEnvPool([Counter] * 2, 3)
+    with pytest.raises(ValueError, match="needs autoreset"):
+        RayEnvPool([Counter], 1, autoreset_mode="Disabled")
+    with RayEnvPool([Counter] * 3, 2, num_workers=1) as pool:
+        for early in (pool.recv, lambda: pool.send(ones(1), [0])):
+            with pytest.raises(RuntimeError, match="async_reset"):
+                early()
+        with pytest.raises(ValueError, match="2 seeds for 3"):
+            pool.async_reset(seed=[1, 2])
+        pool.async_reset()
+        assert pool.recv()[4]["env_id"].tolist() == [0, 1]
+        with pytest.raises(RuntimeError, match="only 1 are to come"):
+            pool.recv()
+        for ids, words in [
+            ([0, 2], "Environment 2 cannot"),
+            ([0, 0], "Environment 0 cannot"),
+            ([0, -1], "no environment -1"),
+            ([0.0, 1.0], "must be integers"),
+            ([0], "has 2 rows"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                pool.send(ones(2), ids)
+        obs, *_, info = pool.step(ones(2), [1, 0])
+        assert (info["env_id"].tolist(), obs.tolist()) == ([2, 1], [[0], [1]])
+    with pytest.raises(ClosedEnvironmentError):
+        pool.recv()

@@ -1,143 +1,157 @@
-"""PPO on CartPole, from RLlib's own env runners and learner.
+"""PPO in one file, on CartPole or an Atari game. `--vector` chooses the vector environment.
 
-Episodes reach the learner over a Channel, and weights go back over Latest. With --plain-ray, the
-same loop uses actor calls and `ray.put`.
+With one seed, every choice ends with the same weights. Only the time differs.
 """
 
 import argparse
 import contextlib
+import hashlib
 import time
-from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
 from statistics import fmean
 
 import gymnasium as gym
-import ray
+import numpy as np
 import torch
-from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from torch import nn
 
-import obswire as ow
+from obswire.envs import RayVectorEnv
 
-
-def make_config(args, seed):
-    model = DefaultModelConfig(fcnet_hiddens=[64, 64], use_lstm=args.lstm, lstm_cell_size=64)
-    return (
-        PPOConfig()
-        .environment("CartPole-v1")
-        .env_runners(num_env_runners=args.runners, num_envs_per_env_runner=4)
-        .training(train_batch_size_per_learner=args.batch, num_epochs=6, minibatch_size=128)
-        .training(lr=1e-3, lambda_=0.95, vf_loss_coeff=0.01, vf_clip_param=1e4)
-        .rl_module(model_config=model)
-        .debugging(seed=seed)
-    )
+VECTOR_ENVS = {
+    "sync": gym.vector.SyncVectorEnv,
+    "async": gym.vector.AsyncVectorEnv,
+    "ray": RayVectorEnv,
+}
+GAMMA, LAMBDA, CLIP, ENTROPY_WEIGHT, VALUE_WEIGHT = 0.99, 0.95, 0.2, 0.01, 0.5
 
 
-@ray.remote(num_cpus=0)
-class Runner:
-    def __init__(self, config, index):
-        torch.set_num_threads(1)
-        self.runner = SingleAgentEnvRunner(config=config, worker_index=index)
-
-    def sample(self, state):
-        """Episodes played with these weights, and the seconds that they took."""
-        start = time.perf_counter()
-        self.runner.set_state(state)
-        episodes = self.runner.sample()
-        self.runner.get_metrics()  # until this is called, the runner keeps its episodes
-        return episodes, time.perf_counter() - start
-
-    def serve(self, weights, channel):
-        version = 0
-        with contextlib.suppress(ow.Closed):
-            while True:
-                version, state = weights.get(newer_than=version)
-                channel.send(self.sample(state))
+def make_env(name):
+    if not name.startswith("ALE/"):
+        return gym.make(name)
+    env = gym.wrappers.AtariPreprocessing(gym.make(f"ale_py:{name}", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)
 
 
-@contextlib.contextmanager
-def over_obswire(runners):
-    """Yield a function that gives weights to every runner, and returns what each then sampled."""
-
-    def exchange(state):
-        weights.publish(state)
-        return [channel.receive().value for _ in runners]  # valid for as long as they are kept
-
-    with ow.Latest("16MiB") as weights, ow.Channel("64MiB") as channel:
-        serving = [runner.serve.remote(weights, channel) for runner in runners]
-        channel.close_after(serving)  # if a runner fails, `receive` raises its error
-        yield exchange
-        weights.close()
-        ray.get(serving)
+def linear(inputs, outputs, gain=2**0.5):
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
-@contextlib.contextmanager
-def over_plain_ray(runners):
-    def exchange(state):
-        shared = ray.put(state)
-        return ray.get([runner.sample.remote(shared) for runner in runners])
+class Agent(nn.Module):
+    """A policy and a value function. For frames, they share their convolutions."""
 
-    yield exchange
-
-
-def train(args, seed):
-    config = make_config(args, seed)
-    runners = [Runner.remote(config, index + 1) for index in range(args.runners)]
-    learner = config.build_learner(env=gym.make(config.env))
-    running, returns = Counter(), deque(maxlen=100)
-    steps, seconds, in_transport = 0, [], []
-    with (over_plain_ray if args.plain_ray else over_obswire)(runners) as exchange:
-        for iteration in range(1, args.iterations + 1):
-            start = time.perf_counter()
-            state = learner.get_state(components="rl_module", inference_only=True)
-            sent = time.perf_counter()
-            samples, sampling = zip(*exchange(state), strict=True)
-            in_transport.append(time.perf_counter() - sent - max(sampling))
-
-            episodes = [episode for sample in samples for episode in sample]
-            for episode in episodes:  # one that is still being played goes on in the next sample
-                steps += len(episode)
-                running[episode.id_] += episode.get_return()
-                if episode.is_done:
-                    returns.append(running.pop(episode.id_))
-            learner.update(
-                episodes=episodes,
-                timesteps={"num_env_steps_sampled_lifetime": steps},
-                num_epochs=config.num_epochs,
-                minibatch_size=config.minibatch_size,
-                shuffle_batch_per_epoch=True,
+    def __init__(self, shape, actions):
+        super().__init__()
+        self.sees_frames = len(shape) == 3
+        if self.sees_frames:
+            self.body = nn.Sequential(
+                *(nn.Conv2d(shape[0], 16, 8, stride=4), nn.ReLU()),
+                *(nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()),
+                *(nn.Flatten(), linear(32 * 9 * 9, 256), nn.ReLU()),
             )
-            seconds.append(time.perf_counter() - start)
+            self.policy, self.value = linear(256, actions, 0.01), linear(256, 1, 1)
+        else:
+            self.body = nn.Identity()
+            self.policy, self.value = (
+                nn.Sequential(linear(*shape, 64), nn.Tanh(), linear(64, 64), nn.Tanh(), last)
+                for last in (linear(64, actions, 0.01), linear(64, 1, 1))
+            )
 
-            mean = fmean(returns or [0])
-            print(f"run {seed}: iteration {iteration}, {steps:,} steps, mean return {mean:.0f}")
-            if mean >= args.target:
-                break
-    if len(seconds) > 1:  # the first iteration waits for the runners to start
-        part, whole = fmean(in_transport[1:]), fmean(seconds[1:])
-        print(f"run {seed}: transport took {part / whole:.2%}, {part * 1e3:.1f} ms an iteration")
+    def forward(self, obs):
+        """The log-probability of each action, and the value."""
+        features = self.body(obs / 255 if self.sees_frames else obs.float())
+        return self.policy(features).log_softmax(1), self.value(features)[:, 0]
 
 
-def main(args):
-    torch.set_num_threads(1)
-    seeds = [1, 2] if args.two_runs else [1]
-    with ThreadPoolExecutor(2) as threads:
-        each = threads.map if args.two_runs == "parallel" else map
-        list(each(lambda seed: train(args, seed), seeds))
+@torch.no_grad()
+def collect(envs, agent, obs, length):
+    """A rollout as flat columns, the observation after it, and the returns of its episodes."""
+    steps, returns = [], []
+    for _ in range(length):
+        seen = torch.from_numpy(obs)
+        log_probs, value = agent(seen)
+        action = torch.multinomial(log_probs.exp(), 1)
+        obs, reward, terminated, truncated, info = envs.step(action[:, 0].numpy())
+        done, reward = terminated | truncated, torch.tensor(reward, dtype=torch.float32)
+        if (cut_short := truncated & ~terminated).any():  # those would have gone on earning
+            final = torch.from_numpy(np.stack(info["final_obs"][cut_short]))
+            reward[cut_short] += GAMMA * agent(final)[1]
+        if done.any():
+            returns.extend(info["final_info"]["episode"]["r"][done])
+        steps.append((seen, action, log_probs.gather(1, action), value, reward, torch.tensor(done)))
+
+    seen, actions, log_probs, values, rewards, dones = map(torch.stack, zip(*steps, strict=True))
+    advantages, advantage = torch.zeros_like(values), 0
+    next_value = agent(torch.from_numpy(obs))[1]
+    for t in reversed(range(length)):
+        discount = GAMMA * ~dones[t]
+        error = rewards[t] + discount * next_value - values[t]
+        advantages[t] = advantage = error + discount * LAMBDA * advantage
+        next_value = values[t]
+    columns = seen, actions, log_probs, advantages, advantages + values
+    return [column.flatten(0, 1) for column in columns], obs, returns
+
+
+def learn(agent, optimizer, rollout, epochs):
+    for _ in range(epochs):
+        for rows in torch.randperm(len(rollout[0])).split(256):
+            obs, action, old_log_prob, advantage, target = (column[rows] for column in rollout)
+            log_probs, value = agent(obs)
+            ratio = (log_probs.gather(1, action) - old_log_prob)[:, 0].exp()
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+            gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+            entropy = -(log_probs.exp() * log_probs).sum(1)
+            loss = VALUE_WEIGHT * (value - target) ** 2 - gain - ENTROPY_WEIGHT * entropy
+            optimizer.zero_grad()
+            loss.mean().backward()
+            for part in agent.children():
+                nn.utils.clip_grad_norm_(list(part.parameters()), 0.5)
+            optimizer.step()
+
+
+def train(envs, args):
+    torch.manual_seed(args.seed)
+    agent = Agent(envs.single_observation_space.shape, envs.single_action_space.n)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    obs, _ = envs.reset(seed=args.seed)
+    steps, recent = 0, deque(maxlen=100)
+    while steps < args.steps and not (len(recent) == 100 and fmean(recent) >= args.target):
+        rollout, obs, returns = collect(envs, agent, obs, args.length)
+        learn(agent, optimizer, rollout, args.epochs)
+        steps += args.length * args.envs
+        recent.extend(returns)
+        print(f"{steps:,} steps, mean return {fmean(recent or [float('nan')]):.1f}")
+    return agent
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vector", choices=VECTOR_ENVS, default="ray")
+    parser.add_argument("--env", default="CartPole-v1", help="or such as ALE/Pong-v5")
+    parser.add_argument("--envs", type=int, default=32, help="environments")
+    parser.add_argument("--length", type=int, default=64, help="steps of each in a rollout")
+    parser.add_argument("--epochs", type=int, default=4, help="passes over each rollout")
+    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--steps", type=int, default=1_000_000, help="at most")
+    parser.add_argument("--target", type=float, default=475, help="stop at this mean return")
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args(argv)
+    if min(args.envs, args.length, args.epochs) < 1:
+        parser.error("--envs, --length and --epochs must be at least 1")
+
+    torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
+    start = time.perf_counter()
+    env_fns = [lambda: gym.wrappers.RecordEpisodeStatistics(make_env(args.env))] * args.envs
+    envs = VECTOR_ENVS[args.vector](env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    with contextlib.closing(envs):
+        started = time.perf_counter()
+        agent = train(envs, args)
+    weights = hashlib.sha256(nn.utils.parameters_to_vector(agent.parameters()).detach().numpy())
+    print(f"{started - start:.1f} s to start, {time.perf_counter() - started:.1f} s to train")
+    print(f"weights {weights.hexdigest()[:16]}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lstm", action="store_true", help="use a recurrent policy")
-    parser.add_argument("--two-runs", choices=["parallel", "sequence"], help="in this one process")
-    parser.add_argument("--plain-ray", action="store_true", help="do without obswire")
-    parser.add_argument("--runners", type=int, default=2, help="env runners in each run")
-    parser.add_argument("--batch", type=int, default=4000, help="steps in each iteration")
-    parser.add_argument("--iterations", type=int, default=100, help="at most")
-    parser.add_argument("--target", type=float, default=400, help="stop at this mean return")
-    args = parser.parse_args()
-    if min(args.runners, args.batch, args.iterations) < 1:
-        parser.error("--runners, --batch and --iterations must be at least 1")
-    ray.init("local", object_store_memory=400 * 2**20)
-    main(args)
+    main()

@@ -55,19 +55,3 @@ def test_off_policy(tmp_path):
     assert printed.count("<ReplayBuffer of 3,000 steps") == 3
     assert "memory grew by at most" in printed
     assert ElementTree.parse(plot).getroot().tag.endswith("svg")
-
-
-@pytest.mark.parametrize(
-    ("options", "runs"),
-    [
-        ("--runners 1 --two-runs sequence", "12"),
-        ("--runners 2 --two-runs parallel --lstm", "12"),
-        ("--runners 1 --plain-ray", "1"),
-    ],
-)
-def test_ppo(options, runs):
-    brief = ("--batch", 400, "--iterations", 2)
-    printed = run_example("ppo.py", *brief, *options.split(), needs=["torch", "tree"])
-    for run in runs:
-        assert re.search(rf"run {run}: iteration 2, 8\d\d steps, mean return [1-9]", printed)
-        assert re.search(rf"run {run}: transport took \d+\.\d+%", printed)

@@ -1,0 +1,44 @@
+"""examples/ppo.py."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo.py"
+
+
+@pytest.fixture
+def ppo(lent, capsys):
+    main, threads = runpy.run_path(EXAMPLE)["main"], torch.get_num_threads()
+
+    def run(options):
+        """The last mean return, and the digest of the weights."""
+        main(options.split())
+        printed = capsys.readouterr().out
+        return re.findall(r"return (\S+)", printed)[-1], re.search(r"weights (\w+)", printed)[1]
+
+    yield run
+    torch.set_num_threads(threads)
+
+
+def test_the_weights_depend_on_the_seed_and_not_on_the_vector_env(ppo):
+    brief = "--envs 3 --length 32 --steps 192"
+    assert ppo(f"{brief} --vector ray") == ppo(f"{brief} --vector sync")
+    assert ppo(f"{brief} --vector sync") != ppo(f"{brief} --vector sync --seed 2")
+
+
+@pytest.mark.exhaustive
+def test_it_solves_cartpole_with_the_weights_that_sync_gives(ppo):
+    mean_return, weights = ppo("--vector ray")
+    assert float(mean_return) >= 475 and weights == ppo("--vector sync")[1]
+
+
+@pytest.mark.exhaustive
+def test_pong(ppo):
+    pytest.importorskip("ale_py")
+    pytest.importorskip("cv2")
+    brief = "--env ALE/Pong-v5 --envs 2 --length 32 --steps 128"
+    assert ppo(f"{brief} --vector ray") == ppo(f"{brief} --vector sync")

@@ -1,5 +1,6 @@
 """The `obswire` command, and its demo."""
 
+import contextlib
 import importlib.metadata
 import re
 import sys
@@ -11,8 +12,8 @@ from support import STORE_SIZE, run_program, run_python
 
 import obswire as ow
 from obswire._cli import doctor, main
-from obswire._cli.demo import command
-from obswire._cli.demo.game import Learner, Player
+from obswire._cli.demo import command, vector
+from obswire._cli.demo.game import Learner, Player, make_env
 from obswire._cli.demo.runs import Result
 
 
@@ -148,6 +149,20 @@ def test_every_run_plays_the_same_games(demo_extra):
     np.testing.assert_equal([player.step() for _ in range(200)], first)
 
 
+@pytest.mark.parametrize("steps", [20, 21])
+def test_the_vector_demo_compares_the_results(demo_extra, monkeypatch, capsys, steps):
+    def play(name, steps):
+        return vector.play(name, SyncVectorEnv([lambda: make_env("CartPole-v1")] * 2), 1, steps)
+
+    from gymnasium.vector import SyncVectorEnv
+
+    monkeypatch.setattr(command, "_own_ray", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(vector, "on_gymnasium", lambda *given: [play("sync", given[2])])
+    monkeypatch.setattr(vector, "on_ray", lambda *_: play("ray", steps))
+    assert main.main(["demo", "--vector", "--steps", "40", "--actors", "2"]) == (steps != 20)
+    assert ("gave different results" in capsys.readouterr().err) == (steps != 20)
+
+
 def test_damage_fails_the_demo(demo_extra, refusal, monkeypatch):
     results = [Result(name, 1.0, intact, 0, []) for name, intact in (("", None), ("obswire", 9))]
     monkeypatch.setattr(command, "_compare", lambda _: results)
@@ -172,6 +187,15 @@ def test_the_service_demo_gives_the_same_actions_as_plain_ray(demo_extra):
     printed = run_python("-m", "obswire", "demo", "--service", "--steps", 400, "--actors", 2)
     assert re.search(r"^obswire +[\d,]+ +[\d.]+x +[12]\.\d$", printed, re.M)
     assert "same actions in both runs" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.own_ray
+@pytest.mark.exhaustive
+def test_the_vector_demo_on_a_ray_of_its_own(demo_extra):
+    printed = run_python("-m", "obswire", "demo", "--vector", "--steps", 300, "--actors", 3)
+    assert re.search(r"^RayVectorEnv +[\d,]+ +[\d.]+x +[123]$", printed, re.M)
+    assert "All three gave the same rewards" in printed
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import ray
 
-from obswire._cli.demo import inference
+from obswire._cli.demo import inference, vector
 from obswire._cli.demo.game import Player
 from obswire._cli.demo.runs import Plan, Result, Runs
 from obswire._errors import CapacityError, ObswireError
@@ -21,6 +21,8 @@ from obswire._units import exact_size, format_size, parse_size
 _EXTRA = ("ale_py", "gymnasium", "tqdm")
 _DEFAULTS = {"steps": 5000, "actors": 1, "env": "ALE/MsPacman-v5", "store_size": "100MiB"}
 _SERVICE_DEFAULTS = {"steps": 32_000, "actors": 8, "env": "CartPole-v1"}
+_VECTOR_DEFAULTS = {"steps": 64_000, "actors": 16, "env": "CartPole-v1"}
+_OTHER_DEFAULTS = {"service": _SERVICE_DEFAULTS, "vector": _VECTOR_DEFAULTS}
 _ROW = "{:<12}{:>9}{:>15}{:>8}{:>13}{:>10}  {}"
 
 
@@ -28,13 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     options = (
         ("--steps", _count, "N", "steps in each run, over all actors"),
-        ("--actors", _count, "N", "actors that play"),
+        ("--actors", _count, "N", "actors that play, or with --vector, environments"),
         ("--env", str, "ID", "a Gymnasium environment that observes arrays"),
         ("--store-size", _store_size, "SIZE", "the size of Ray's object store"),
     )
     for flag, kind, metavar, text in options:
         name = flag[2:].replace("-", "_")
-        other = f"; with --service, {_SERVICE_DEFAULTS[name]}" if name in _SERVICE_DEFAULTS else ""
+        other = "".join(
+            f"; with --{demo}, {own[name]}" for demo, own in _OTHER_DEFAULTS.items() if name in own
+        )
         text += f" (default: {_DEFAULTS[name]}{other})"
         parser.add_argument(flag, type=kind, metavar=metavar, help=text)
     parser.set_defaults(store_size=_DEFAULTS["store_size"])
@@ -43,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--service",
         action="store_true",
         help="show central inference instead: one policy picks the actions of all actors",
+    )
+    kinds.add_argument(
+        "--vector",
+        action="store_true",
+        help="compare vector environments instead: Gymnasium's sync and async ones, and obswire's",
     )
     kinds.add_argument(
         "--keep",
@@ -54,13 +63,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Make the runs, and print a table of them."""
     _require_extra()
-    for name, default in (_DEFAULTS | _SERVICE_DEFAULTS if args.service else _DEFAULTS).items():
+    own = next((own for demo, own in _OTHER_DEFAULTS.items() if getattr(args, demo)), {})
+    for name, default in (_DEFAULTS | own).items():
         setattr(args, name, getattr(args, name) or default)
     step_bytes = 2 * Player(args.env, seed=0).step()["obs"].nbytes
     plan = Plan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
     _require_memory(plan)
     if args.service:
         return _run_service(plan)
+    if args.vector:
+        return _run_vector(plan)
     print(_title(plan), flush=True)
     results = _compare(plan)
     print("", *_table(plan, results), sep="\n")
@@ -78,7 +90,7 @@ def _run_service(plan: Plan) -> int:
     print(
         f"{plan.env}: one policy for {plan.actors} actors, each taking {steps:,} steps", flush=True
     )
-    with _own_ray(plan):
+    with _own_ray(plan, cpus=plan.actors):
         runs = inference.compare(plan.env, policy, plan.actors, steps)
     print("", *inference.table(runs), sep="\n")
     if runs[0].checksums != runs[1].checksums:
@@ -87,6 +99,22 @@ def _run_service(plan: Plan) -> int:
             "ignores its seed, please report this, with the output of `obswire doctor`."
         )
     print("Every actor got the same actions in both runs.")
+    return 0
+
+
+def _run_vector(plan: Plan) -> int:
+    steps = -(-plan.steps // plan.actors)
+    print(f"{plan.env}: {plan.actors} environments, each taking {steps:,} steps", flush=True)
+    runs = vector.on_gymnasium(plan.env, plan.actors, steps)  # which forks, so before Ray starts
+    with _own_ray(plan, cpus=None):
+        runs.append(vector.on_ray(plan.env, plan.actors, steps))
+    print("", *vector.table(runs), sep="\n")
+    if len({run.checksum for run in runs}) > 1:
+        raise ObswireError(
+            "the vector environments gave different results. Unless the environment ignores its "
+            "seed, please report this, with the output of `obswire doctor`."
+        )
+    print("All three gave the same rewards, and ended on the same observations.")
     return 0
 
 
@@ -129,26 +157,26 @@ def _require_memory(plan: Plan) -> None:
 
 
 def _compare(plan: Plan) -> list[Result]:
-    with _own_ray(plan):
+    with _own_ray(plan, cpus=plan.actors):
         runs = Runs(plan)
         return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
 
 
 @contextlib.contextmanager
-def _own_ray(plan: Plan) -> Iterator[None]:
+def _own_ray(plan: Plan, cpus: int | None) -> Iterator[None]:
     with offline_environment():
         try:
-            _start_ray(plan)
+            _start_ray(plan, cpus)
             yield
         finally:
             ray.shutdown()
 
 
-def _start_ray(plan: Plan) -> None:
+def _start_ray(plan: Plan, cpus: int | None) -> None:
     try:
         ray.init(
             "local",  # never a cluster that is running, whatever RAY_ADDRESS says
-            num_cpus=plan.actors,
+            num_cpus=cpus,
             object_store_memory=plan.store_size,
             include_dashboard=False,
             logging_level=logging.ERROR,

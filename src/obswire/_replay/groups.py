@@ -15,7 +15,7 @@ from obswire._values.tree import KeyPath, format_path
 MOST_SHARERS = 255
 """A frame's uses are counted in one byte. One that has more uses is stored again."""
 _LEAST_SHARED = 16  # A smaller frame costs about as much to refer to as to store again.
-_COMPRESSED = range(1024, 2**31)  # Blocks would waste what a smaller one saves; LZ4 ends at 2 GiB.
+_COMPRESSED = range(1024, 0x7E000000)  # Blocks waste what a smaller one saves, and LZ4 ends there.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 # cython: autotestdict=False
-# distutils: sources = ext/replay/lz4.c ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
+# distutils: sources = ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
 """The hot loops of `ReplayBuffer`. native.pxd shows its classes, and parts/ has their code.
 
 Nothing here explains a refusal or takes a lock. A value that does not fit is answered with
@@ -9,8 +9,10 @@ False, before anything has changed, and the Python layer finds out why.
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_AsString
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF, PyObject
 from libc.float cimport DBL_MIN, FLT_MAX
@@ -20,6 +22,7 @@ from libc.string cimport memcmp, memcpy, memmove, memset
 from math import prod
 
 import numpy as np
+import pyarrow as pa
 
 from obswire._errors import CapacityError
 from obswire._values.tree import Form
@@ -33,11 +36,6 @@ cdef extern from "numpy/arrayobject.h":
 cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
-
-cdef extern from "replay/lz4.h" nogil:
-    enum: OW_LZ4_SLACK
-    size_t ow_lz4_compress(void* target, size_t room, const void* source, size_t size)
-    bint ow_lz4_decompress(void* target, size_t size, const void* source, size_t source_size)
 
 cdef extern from "replay/prefetch.h" nogil:
     void ow_prefetch(const void* address)

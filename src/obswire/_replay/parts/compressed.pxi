@@ -8,8 +8,11 @@ cdef enum:
     BLOCK = 256
     PAYLOAD = BLOCK - 4
     HEADER = 4
+    MARGIN = HEADER + BLOCK + 32  # Beyond a frame in the scratch, as records move in whole blocks.
     # A chain's first block counts its uses. The others have this count, which is never shared.
     CONTINUATION = 255
+
+cdef object LZ4 = pa.Codec("lz4_raw")
 
 
 @cython.final
@@ -27,7 +30,7 @@ cdef class CompressedPool(Pool):
         Pool.__init__(self, slab, hints, CONTINUATION)
         self.widest = widest
         self.recent = recent
-        self.scratch = Rows(np.zeros((recent + 1, widest + HEADER + BLOCK + OW_LZ4_SLACK), "u1"))
+        self.scratch = Rows(np.zeros((recent + 1, widest + MARGIN), "u1"))
         self.record = self.scratch.row(recent)
         self.labels = np.zeros((recent, 2), np.uint32)
         self.decoded = <Decoded*>cnp.PyArray_DATA(self.labels)
@@ -35,7 +38,7 @@ cdef class CompressedPool(Pool):
     @staticmethod
     def scratch_bytes(widest, recent):
         """The memory that a pool takes beside its slab and its hints."""
-        return (recent + 1) * (widest + HEADER + BLOCK + OW_LZ4_SLACK) + recent * sizeof(Decoded)
+        return (recent + 1) * (widest + MARGIN) + recent * sizeof(Decoded)
 
     @staticmethod
     def blocks(size):
@@ -48,11 +51,7 @@ cdef class CompressedPool(Pool):
         return blocks_for(size)
 
     cdef Py_ssize_t prepare(self, const char* frame, Py_ssize_t size) noexcept:
-        cdef char* body = self.record + HEADER
-        cdef uint32_t stored = <uint32_t>ow_lz4_compress(body, size - 1, frame, size)
-        if stored == 0:
-            stored = <uint32_t>size
-            memcpy(body, frame, size)
+        cdef uint32_t stored = <uint32_t>compress(self.record + HEADER, frame, size)
         memcpy(self.record, &stored, HEADER)
         return blocks_for(stored)
 
@@ -83,7 +82,7 @@ cdef class CompressedPool(Pool):
         i = self.claim(slot, size)
         if stored == size:
             memcpy(self.scratch.row(i), self.record + HEADER, size)
-        elif not ow_lz4_decompress(self.scratch.row(i), size, self.record + HEADER, stored):
+        elif not decompress(self.scratch.row(i), size, self.record + HEADER, stored):
             self.decoded[i].size = 0
             return NULL
         return self.scratch.row(i)
@@ -131,6 +130,31 @@ cdef class CompressedPool(Pool):
         self.decoded[self.turn].slot = slot
         self.decoded[self.turn].size = <uint32_t>size
         return self.turn
+
+
+cdef Py_ssize_t compress(char* target, const char* frame, Py_ssize_t size) noexcept:
+    """Write the frame in LZ4 if that is shorter, or else as it is. Return the size written."""
+    cdef bytes packed = None
+    try:
+        packed = LZ4.compress(PyMemoryView_FromMemory(<char*>frame, size, PyBUF_READ), True)
+    except MemoryError:
+        pass  # The step is half stored by now, so this must not fail.
+    if packed is not None and len(packed) < size:
+        frame, size = PyBytes_AsString(packed), len(packed)
+    memcpy(target, frame, size)
+    return size
+
+
+cdef bint decompress(
+    char* frame, Py_ssize_t size, char* packed, Py_ssize_t stored
+) noexcept with gil:
+    """Return whether `packed` could be decoded."""
+    try:
+        data = LZ4.decompress(PyMemoryView_FromMemory(packed, stored, PyBUF_READ), size, True)
+    except (OSError, MemoryError, pa.ArrowException):
+        return False
+    memcpy(frame, PyBytes_AsString(data), size)
+    return True
 
 
 cdef inline Py_ssize_t blocks_for(Py_ssize_t stored) noexcept nogil:

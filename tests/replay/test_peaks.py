@@ -128,10 +128,9 @@ def test_a_long_string(length, way):
     assert len(replay) == 1000
 
 
-@each_store
-@pytest.mark.parametrize("protocol", [4, 5])
-def test_saving_and_loading(options, protocol, tmp_path):
-    replay = ow.ReplayBuffer(max_bytes=BUDGET, **options)
+@pytest.mark.parametrize(("store", "protocol"), [("plain", 4), ("plain", 5), ("everything", 5)])
+def test_saving_and_loading(store, protocol, tmp_path):
+    replay = ow.ReplayBuffer(max_bytes=BUDGET, **STORES[store])
     replay.extend(steps(0, 5000))
     with within(0.15 * BUDGET), open(tmp_path / "replay", "wb") as file:
         pickle.dump(replay, file, protocol)

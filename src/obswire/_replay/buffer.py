@@ -158,6 +158,9 @@ class ReplayBuffer:
                 self._guard.wait_for_saves()
             if self._table is not None and self._table.put(steps, True, given):
                 return
+            is_listed = type(steps) is list and len(steps) > 0 and type(steps[0]) is dict
+            if is_listed and self._table is not None and self._table.put_each(steps, given):
+                return
             like = None if self._table is None else self._table.layout.like
         if isinstance(steps, ReplayBuffer) and given is None:
             self._extend_by_buffer(steps)

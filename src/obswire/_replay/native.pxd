@@ -60,10 +60,12 @@ cdef class Structure:
     cdef readonly tuple parts
     cdef readonly bint is_null, is_nullable, takes_none
     cdef readonly Py_ssize_t size  # How many columns there are.
-    cdef bint is_optional
+    cdef Py_ssize_t length  # How many parts there are.
+    cdef bint is_optional, is_plain_leaf
     cdef object kind
 
     cdef bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1
+    cdef bint flatten_part(self, value, list leaves, Py_ssize_t most_rows) except -1
     cdef bint flatten_dict(self, dict value, list leaves, Py_ssize_t most_rows) except -1
     cdef bint flatten_entries(self, column, list leaves) except -1
     cpdef build(self, leaves)
@@ -166,8 +168,7 @@ cdef class Column:
     cdef object scalar_type  # The numpy scalars that are stored as they are.
     cdef bint rounds
     cdef bint is_widened  # Whether leaves are stored in a wider dtype than they are drawn in.
-    cdef bint is_float
-    cdef Py_ssize_t item_bytes, leaf_bytes, frames, frame_bytes
+    cdef Py_ssize_t leaf_bytes, frames, frame_bytes
     cdef Py_ssize_t pieces  # In how many runs of bytes a frame lies in its leaf.
     cdef Rows unstacked  # Room for one leaf's frames, if they lie in pieces.
     cdef const char* source  # The bytes that were last staged.
@@ -175,7 +176,6 @@ cdef class Column:
     cdef Scalar scalar
 
     cdef uint32_t* slots(self, Py_ssize_t position) noexcept nogil
-    cdef bint is_true(self, Py_ssize_t position) noexcept
     cdef stage(self, leaf, bint batched)
     cdef bytes stage_fill(self)
     cdef stage_entries(self, Entries entries)
@@ -231,9 +231,27 @@ cdef class Keys:
 
     cdef uint32_t episode_hash(self, Py_ssize_t row) noexcept
     cdef uint64_t time(self, Py_ssize_t row) noexcept
-    cdef bint matches(self, Py_ssize_t row, Keys other, Py_ssize_t other_row, uint64_t time) noexcept
-    cdef uint32_t* probe(self, Keys other, Py_ssize_t row) noexcept
-    cpdef Py_ssize_t first_repeat(self) except -2
+    cdef bint matches(
+        self, Py_ssize_t row, Keys other, Py_ssize_t other_row, uint64_t time
+    ) noexcept
+    cdef clear_table(self)
+    cdef uint32_t* probe(self, Keys other, Py_ssize_t row, uint32_t digest, uint64_t time) noexcept
+    cdef bint insert(self, Py_ssize_t row, uint32_t digest, uint64_t time) noexcept
+
+
+ctypedef struct EndByte:
+    const uint8_t* first  # The byte in the first row of its column.
+    Py_ssize_t stride
+    uint8_t mask
+
+
+@cython.final
+cdef class Ends:
+    cdef cnp.ndarray memory
+    cdef EndByte* bytes
+    cdef Py_ssize_t count
+
+    cdef bint stop_at(self, Py_ssize_t position) noexcept
 
 
 @cython.final
@@ -254,7 +272,7 @@ cdef class Links:
     ) noexcept
     cdef Keys staged_keys(self, Py_ssize_t count)
     cdef bint repeats(self, Keys new) except -1
-    cdef Py_ssize_t successor(self, Py_ssize_t index, tuple ends) noexcept
+    cdef Py_ssize_t successor(self, Py_ssize_t index, Ends ends) noexcept
 
 
 @cython.final

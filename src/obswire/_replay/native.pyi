@@ -121,16 +121,20 @@ class Keys:
     def first_shared(self, other: Keys) -> int: ...
 
 @final
+class Ends:
+    def __new__(cls, columns: tuple[Column, ...]) -> Self: ...
+
+@final
 class Links:
     STEP_BYTES: ClassVar[int]
     def __init__(self, ring: Ring, columns: Iterable[Column], most_checked: int) -> None: ...
     def lengths(
-        self, indices: ArrayLike, most: int, ends: tuple[Column, ...]
+        self, indices: ArrayLike, most: int, columns: tuple[Column, ...]
     ) -> NDArray[np.int64]: ...
     def windows(
-        self, indices: ArrayLike, length: int, ends: tuple[Column, ...]
+        self, indices: ArrayLike, length: int, columns: tuple[Column, ...]
     ) -> NDArray[np.int64]: ...
-    def window_starts(self, length: int, ends: tuple[Column, ...]) -> NDArray[np.int64]: ...
+    def window_starts(self, length: int, columns: tuple[Column, ...]) -> NDArray[np.int64]: ...
 
 @final
 class SumTree:

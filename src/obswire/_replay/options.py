@@ -64,6 +64,8 @@ class Options:
 
 
 def checked_int(number: Any, name: str, *, least: int | None = None) -> int:
+    if type(number) is int and (least is None or number >= least):
+        return number
     if isinstance(number, float | np.floating) and float(number).is_integer():
         number = int(number)
     if isinstance(number, bool) or not hasattr(number, "__index__"):

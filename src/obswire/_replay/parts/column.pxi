@@ -43,35 +43,25 @@ cdef class Column:
             raise ValueError(f"cells of {cells.width} bytes are not for leaves of shape {shape}")
         if self.pieces > 1:
             self.unstacked = Rows(np.zeros((self.frames, self.frame_bytes), np.uint8))
-        self.item_bytes = like.itemsize
-        self.is_float = dtype.kind == "f"
         is_small_number = dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8
         self.scalar_type = dtype.type if is_small_number and pool is None and not shape else None
 
     cdef inline uint32_t* slots(self, Py_ssize_t position) noexcept nogil:
         return <uint32_t*>self.cells.row(position)
 
-    cdef inline bint is_true(self, Py_ssize_t position) noexcept:
-        """Whether any number in that leaf is not zero. The column must have no pool."""
-        cdef const uint8_t* leaf = <const uint8_t*>self.cells.row(position)
-        cdef Py_ssize_t i
-        for i in range(self.cells.width):
-            # The last byte of a float has its sign, and -0.0 is false.
-            if leaf[i] and not (self.is_float and leaf[i] == 0x80 and (i + 1) % self.item_bytes == 0):
-                return True
-        return False
-
     # Staging: pointing `source` at the bytes to store, with `stride` bytes from step to step.
 
-    cdef stage(self, leaf, bint batched):
+    cdef inline stage(self, leaf, bint batched):
         """Accept what `flatten` gave, and return what keeps `source` alive; or return None."""
+        cdef bint is_scalar
         self.stride = 0
         if leaf is None:
             return self.stage_fill()
         if leaf is PRESENT:
             return leaf if self.stage_scalar(True) else None
         if not batched:
-            return leaf if self.stage_scalar(leaf) else self.stage_array(leaf, False)
+            is_scalar = self.scalar_type is not None and self.stage_scalar(leaf)
+            return leaf if is_scalar else self.stage_array(leaf, False)
         array = self.stage_entries(leaf) if type(leaf) is Entries else self.stage_array(leaf, True)
         self.stride = self.leaf_bytes
         return array
@@ -215,14 +205,15 @@ cdef assemble_together(list pooled, Py_ssize_t count):
     cdef cnp.ndarray memory = new_vector(columns * sizeof(Assembly), cnp.NPY_UINT8)
     cdef Assembly* work = <Assembly*>cnp.PyArray_DATA(memory)
     cdef cnp.ndarray leaves, slots
-    cdef bint is_whole
+    cdef bint is_whole, is_compressed = False
     for i in range(columns):
         column, leaves, slots = pooled[i]
         work[i].column = <PyObject*>column
         work[i].leaf = cnp.PyArray_BYTES(leaves)
         work[i].slots = <uint32_t*>cnp.PyArray_DATA(slots)
         nbytes += cnp.PyArray_NBYTES(leaves)
-    if nbytes < RELEASE_GIL_FROM:
+        is_compressed |= type(column.pool) is CompressedPool
+    if nbytes < RELEASE_GIL_FROM or is_compressed:  # pyarrow releases the GIL by itself.
         is_whole = assemble_rows(work, columns, count)
     else:
         with nogil:

@@ -51,37 +51,48 @@ cdef class Keys:
                 return False
         return True
 
-    cdef inline uint32_t* probe(self, Keys other, Py_ssize_t row) noexcept:
+    cdef clear_table(self):
+        self.table = new_vector(2 * self.length + 1, cnp.NPY_UINT32)
+        memset(cnp.PyArray_DATA(self.table), 0xFF, cnp.PyArray_NBYTES(self.table))
+
+    cdef inline uint32_t* probe(
+        self, Keys other, Py_ssize_t row, uint32_t digest, uint64_t time
+    ) noexcept:
         """The entry of the hash table that has a row of `other`, or else the free one for it."""
         cdef uint32_t* entries = <uint32_t*>cnp.PyArray_DATA(self.table)
-        cdef Py_ssize_t size = cnp.PyArray_SIZE(self.table)
-        cdef uint64_t time = other.time(row)
-        cdef Py_ssize_t at = scaled(mix(mix(other.episode_hash(row), time), 0) >> 32, size)
+        cdef Py_ssize_t size = cnp.PyArray_DIM(self.table, 0)
+        cdef Py_ssize_t at = scaled(mix(mix(digest, time), 0) >> 32, size)
         while entries[at] != NO_SLOT and not self.matches(entries[at], other, row, time):
             at = at + 1 if at + 1 < size else 0
         return entries + at
 
-    cpdef Py_ssize_t first_repeat(self) except -2:
+    cdef inline bint insert(self, Py_ssize_t row, uint32_t digest, uint64_t time) noexcept:
+        """Put a row in the hash table, unless an equal one is there."""
+        cdef uint32_t* entry = self.probe(self, row, digest, time)
+        if entry[0] != NO_SLOT:
+            return False
+        entry[0] = <uint32_t>row
+        return True
+
+    def first_repeat(self):
         """The first row that equals an earlier one, or -1."""
         cdef Py_ssize_t row
-        cdef uint32_t* entry
-        self.table = new_vector(self.length + self.length // 2 + 1, cnp.NPY_UINT32)
-        memset(cnp.PyArray_DATA(self.table), 0xFF, cnp.PyArray_NBYTES(self.table))
+        self.clear_table()
         for row in range(self.length):
-            entry = self.probe(self, row)
-            if entry[0] != NO_SLOT:
+            if not self.insert(row, self.episode_hash(row), self.time(row)):
                 return row
-            entry[0] = <uint32_t>row
         return -1
 
     def first_shared(self, Keys other not None):
         """A row that `other` has too, or -1. Call `first_repeat` first, which builds the table."""
         cdef Py_ssize_t row
+        cdef uint32_t found
         if [a.dtype for a in self.arrays] != [a.dtype for a in other.arrays] or self.table is None:
             raise ValueError("these keys cannot be compared")
         for row in range(other.length):
-            if self.probe(other, row)[0] != NO_SLOT:
-                return self.probe(other, row)[0]
+            found = self.probe(other, row, other.episode_hash(row), other.time(row))[0]
+            if found != NO_SLOT:
+                return found
         return -1
 
 

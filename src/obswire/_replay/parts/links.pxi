@@ -5,6 +5,36 @@
 # their distance in the ring, so one that has left is simply out of range: nothing is ever removed.
 
 @cython.final
+cdef class Ends:
+    """The bytes in `columns` that tell whether a step ends its episode. It lasts one call."""
+
+    def __cinit__(self, tuple columns not None):
+        cdef Column column
+        cdef Py_ssize_t offset, size, count = 0
+        for column in columns:
+            count += column.cells.width
+        self.memory = new_vector(count * sizeof(EndByte), cnp.NPY_UINT8)
+        self.bytes = <EndByte*>cnp.PyArray_DATA(self.memory)
+        for column in columns:
+            size = cnp.PyArray_ITEMSIZE(column.like) if cnp.PyArray_ISFLOAT(column.like) else 0
+            for offset in range(column.cells.width):
+                self.bytes[self.count] = EndByte(
+                    <const uint8_t*>column.cells.base + offset,
+                    column.cells.width,
+                    # The last byte of a float has its sign, and -0.0 is false.
+                    0x7F if size and (offset + 1) % size == 0 else 0xFF,
+                )
+                self.count += 1
+
+    cdef inline bint stop_at(self, Py_ssize_t position) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            if self.bytes[i].first[position * self.bytes[i].stride] & self.bytes[i].mask:
+                return True
+        return False
+
+
+@cython.final
 cdef class Links:
     """The links among the steps of `ring`. `columns` are those of the episode, and then the time.
 
@@ -73,36 +103,44 @@ cdef class Links:
     cdef Keys staged_keys(self, Py_ssize_t count):
         """The keys to check, of the `count` steps that the columns have staged."""
         cdef Py_ssize_t i, skipped = max(0, count - self.most_checked)
+        cdef Column column
         self.staged.length = count - skipped
         for i in range(len(self.columns)):
-            self.staged.strides[i] = (<Column>self.columns[i]).stride
-            self.staged.bases[i] = (<Column>self.columns[i]).source + skipped * self.staged.strides[i]
+            column = <Column>self.columns[i]
+            self.staged.strides[i] = column.stride
+            self.staged.bases[i] = column.source + skipped * column.stride
         return self.staged
 
     cdef bint repeats(self, Keys new) except -1:
         """Whether any of the `new` steps is held already, or occurs twice among them."""
         cdef Py_ssize_t row
-        for row in range(new.length):
-            if self.find(new, row, new.episode_hash(row), new.time(row), self.ring.length) >= 0:
-                return True
-        cdef bint has_repeat = new.length > 1 and new.first_repeat() >= 0
-        new.table = None
-        return has_repeat
+        cdef uint32_t digest
+        cdef uint64_t time
+        if new.length > 1:
+            new.clear_table()
+        try:
+            for row in range(new.length):
+                digest, time = new.episode_hash(row), new.time(row)
+                if self.find(new, row, digest, time, self.ring.length) >= 0:
+                    return True
+                if new.length > 1 and not new.insert(row, digest, time):
+                    return True
+            return False
+        finally:
+            new.table = None
 
-    cdef inline Py_ssize_t successor(self, Py_ssize_t index, tuple ends) noexcept:
-        """The index of the step that follows. It is negative if none is held, or if one of the
-        columns `ends` says that the episode ends here."""
-        cdef Py_ssize_t i, position = self.ring.position(index)
+    cdef inline Py_ssize_t successor(self, Py_ssize_t index, Ends ends) noexcept:
+        """The index of the next step; negative if none is held, or if `ends` stops here."""
+        cdef Py_ssize_t position = self.ring.position(index)
         cdef int32_t distance = self.to_successor[position]
-        if distance == 0:
-            return -1
-        for i in range(len(ends)):
-            if (<Column>ends[i]).is_true(position):
-                return -1
-        return index + distance
+        return index + distance if distance and not ends.stop_at(position) else -1
 
-    def lengths(self, indices, Py_ssize_t most, tuple ends not None):
-        """For each of `indices`, how many steps in a row begin there, up to `most`."""
+    def lengths(self, indices, Py_ssize_t most, tuple columns):
+        """For each of `indices`, how many steps in a row begin there, up to `most`.
+
+        Here and below, a row stops after a step in which any of `columns` is true.
+        """
+        cdef Ends ends = Ends.__new__(Ends, columns)
         cdef cnp.ndarray starts = self.ring.checked(indices)
         cdef cnp.ndarray lengths = np.empty_like(starts)
         cdef Py_ssize_t i, index, length
@@ -113,8 +151,9 @@ cdef class Links:
             int64s(lengths)[i] = length
         return lengths
 
-    def windows(self, indices, Py_ssize_t length, tuple ends not None):
+    def windows(self, indices, Py_ssize_t length, tuple columns):
         """`indices` with a last axis of `length` steps in a row. A short row repeats its end."""
+        cdef Ends ends = Ends.__new__(Ends, columns)
         cdef cnp.ndarray starts = self.ring.checked(indices)
         cdef cnp.ndarray windows = np.empty((*(<object>starts).shape, length), np.int64)
         cdef int64_t* out = int64s(windows)
@@ -127,8 +166,9 @@ cdef class Links:
                 index = following if following >= 0 else index
         return windows
 
-    def window_starts(self, Py_ssize_t length, tuple ends not None):
+    def window_starts(self, Py_ssize_t length, tuple columns):
         """The index of each step at which `length` steps in a row begin."""
+        cdef Ends ends = Ends.__new__(Ends, columns)
         cdef cnp.ndarray memory = np.zeros(self.ring.length, np.int32)
         cdef int32_t* lengths = <int32_t*>cnp.PyArray_DATA(memory)
         cdef Py_ssize_t start, index, count

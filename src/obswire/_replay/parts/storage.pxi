@@ -64,9 +64,12 @@ cdef class Storage:
         if len(leaves) != len(self.columns):
             return False
         for i in range(len(self.columns)):
-            leaves[i] = owner = (<Column>self.columns[i]).stage(leaves[i], batched)
+            leaf = leaves[i]
+            owner = (<Column>self.columns[i]).stage(leaf, batched)
             if owner is None:
                 return False
+            if owner is not leaf:
+                leaves[i] = owner
             if batched and cnp.PyArray_Check(owner):
                 if count >= 0 and cnp.PyArray_DIM(<cnp.ndarray>owner, 0) != count:
                     return False

@@ -21,14 +21,18 @@ cdef class Structure:
     `settings` has what the buffer's options say about the part.
     """
 
-    def __cinit__(self, settings, node=None, parts=(), *, bint is_null=False, bint is_nullable=False):
+    def __cinit__(
+        self, settings, node=None, parts=(), *, bint is_null=False, bint is_nullable=False
+    ):
         self.settings = settings
         self.node = node
         self.parts = tuple(parts)
+        self.length = len(self.parts)
         self.keys = () if node is None else node.keys
         self.kind = None if node is None else node.kind
         self.is_null = is_null
         self.is_nullable = is_nullable
+        self.is_plain_leaf = node is None and not (is_null or is_nullable)
         self.is_optional = settings.is_optional
         self.takes_none = is_null or is_nullable or settings.fill is not None
         self.size = is_nullable + (node is None and not is_null)
@@ -36,11 +40,17 @@ cdef class Structure:
         if len(self.parts) != len(self.keys):
             raise ValueError("a container needs a part for each of its keys")
 
-    cdef bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1:
+    cdef inline bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1:
         """Add what `value` has for each column to `leaves`, if it is nested like this.
 
         `most_rows` is 0 for one step. For a batch, it is the longest object array to take apart.
         """
+        if self.is_plain_leaf and value is not None and not (most_rows and is_object_column(value)):
+            leaves.append(value)
+            return True
+        return self.flatten_part(value, leaves, most_rows)
+
+    cdef bint flatten_part(self, value, list leaves, Py_ssize_t most_rows) except -1:
         cdef Py_ssize_t i
         if value is None:
             for i in range(self.size):
@@ -61,16 +71,16 @@ cdef class Structure:
             contents = self.node.contents(value) if self.node.form is Form.MAPPING else None
             has_other_keys = contents is not None and contents.keys() != set(self.keys)
             return has_other_keys and self.flatten_dict(contents, leaves, most_rows)
-        if len(children) != len(self.parts):
+        if len(children) != self.length:
             return False
-        for i in range(len(self.parts)):
+        for i in range(self.length):
             if not (<Structure>self.parts[i]).flatten(children[i], leaves, most_rows):
                 return False
         return True
 
     cdef bint flatten_dict(self, dict value, list leaves, Py_ssize_t most_rows) except -1:
         cdef Py_ssize_t i, missing = 0
-        for i in range(len(self.keys)):
+        for i in range(self.length):
             child = value.get(self.keys[i], MISSING)
             if child is MISSING:
                 if not (<Structure>self.parts[i]).is_optional:
@@ -79,7 +89,7 @@ cdef class Structure:
                 missing += 1
             if not (<Structure>self.parts[i]).flatten(child, leaves, most_rows):
                 return False
-        return len(value) + missing == len(self.keys)
+        return len(value) + missing == self.length
 
     cdef bint flatten_entries(self, column, list leaves) except -1:
         """Flatten an object array that has this part of each step."""

@@ -1,6 +1,7 @@
 """Adding to a full replay buffer and sampling from it, in one process."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -105,3 +106,34 @@ def test_replay(harness, case, kind, peer):
     }[case]
     harness.time(f"replay/{kind}, {case}", peer, repeat(call, arguments))
     check(sample, steps)
+
+
+@pytest.mark.parametrize("infos", ["no optional", "optional, empty", "optional, 1 in 64"])
+@pytest.mark.parametrize("case", ["add one", "sample 256"])
+def test_optional(harness, case, infos):
+    steps = single_steps(rollouts("vector"))
+    replay = ow.ReplayBuffer(steps=200_000, optional=None if infos == "no optional" else "info")
+    ended = {"episode": {"r": 21.0, "l": 21}} if infos == "optional, 1 in 64" else {}
+    given = [step | {"info": {} if i % 64 else ended} for i, step in enumerate(steps)]
+    replay.extend(given)
+    call, arguments = (replay.append, given) if case == "add one" else (replay.sample, [256])
+    harness.time(f"replay_optional/{case}", infos, repeat(call, arguments))
+    check(replay.sample, steps)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_save_and_load(harness, protocol, tmp_path):
+    """A buffer of 29 MB, through a file."""
+    batches, copies = rollouts("image"), [None]
+    replay = ow.ReplayBuffer(steps=len(batches) * BATCH)
+    repeat(replay.extend, batches)(len(batches))
+
+    def save_and_load(path):
+        with path.open("wb") as file:
+            pickle.dump(replay, file, protocol)
+        with path.open("rb") as file:
+            copies[0] = pickle.load(file)
+
+    run = repeat(save_and_load, [tmp_path / "replay"])
+    harness.time("replay_saving/save and load", f"protocol {protocol}", run)
+    check(copies[0].sample, single_steps(batches))

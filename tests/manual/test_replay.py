@@ -13,3 +13,10 @@ def test_prioritized_replay(block, channel):
     fill(channel, map(step, range(100)))
     names = run(block, channel=channel, learn=lambda value, weights, discounts: value["reward"])
     assert len(names["replay"]) == 100 and names["drawn"].value["obs"].shape == (32, 4, 84, 84)
+
+
+@with_block("replay", 'optional="info"')
+def test_uneven_steps(block):
+    steps = run(block, obs=np.ones(4, np.float32))["steps"]
+    for next_obs, episode in zip(steps["next_obs"], steps["info"]["episode"], strict=True):
+        assert (next_obs.tolist(), episode) in [([1] * 4, None), ([0] * 4, {"r": 21})]

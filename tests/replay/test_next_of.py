@@ -53,7 +53,9 @@ def both(steps, next_of=NEXT_OF, /, **limits):
 
 
 @pytest.mark.parametrize("limit", [{"steps": 3000}, {"max_bytes": "3MiB"}], ids=repr)
-@pytest.mark.parametrize(("actors", "run"), [pytest.param(10, 1, marks=pytest.mark.exhaustive), (10, 16), (100, 1)])
+@pytest.mark.parametrize(
+    ("actors", "run"), [pytest.param(10, 1, marks=pytest.mark.exhaustive), (10, 16), (100, 1)]
+)
 def test_interleaved_actors_take_little_more_than_one_observation_a_step(limit, actors, run):
     steps = interleaved(7000, actors=actors, run=run)
     replay = ow.ReplayBuffer(next_of=NEXT_OF, seed=0, **limit)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 
+import numpy as np
 import pytest
 from messages import step
 
@@ -58,3 +59,21 @@ def test_classes(harness, cluster, form):
 
         assert repr(run(1)) == repr(value)
         harness.time(f"classes/{form}", "obswire", run)
+
+
+@pytest.mark.parametrize("peer", ["Sequences", "dict"])
+def test_sequences(harness, cluster, peer):
+    """A recurrent rollout is built, sent and read."""
+    steps, state = ow.stack([step()] * 32), {key: np.zeros((4, 256), np.float32) for key in "hc"}
+    make, lengths = ow.Sequences if peer == "Sequences" else dict, np.full(4, 8)
+    with ow.Channel() as channel:
+        send, batches = channel.send, iter(channel)
+
+        def run(count):
+            for _ in range(count):
+                send(make(steps=steps, state=state, seq_lens=lengths))
+                received = next(batches).value
+            return received
+
+        assert type(run(1)) is make
+        harness.time("sequences/rollout", peer, run)

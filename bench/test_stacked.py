@@ -71,3 +71,25 @@ def test_stacked(harness, cluster, make, peer):
         np.testing.assert_equal(drain(fill()), ow.stack([value] * GROUP))
         harness.time_once_each(f"stacked/{make.__name__}", peer, drain, fill)
         harness.record(operations=groups * GROUP)
+
+
+@pytest.mark.parametrize("peer", ["optional", "even steps"])
+def test_optional(harness, cluster, peer):
+    """With `optional`, every hundredth step ends an episode, and its info has statistics."""
+    usual = step() | {"info": {}}
+    last = usual | {"info": {"episode": {"r": 9.0, "l": 100, "t": 0.5}}}
+    count = GROUPS[step] * GROUP
+    with ow.Channel(CAPACITY) as channel:
+
+        def fill():
+            for number in range(1, count + 1):
+                channel.send(last if peer == "optional" and number % 100 == 0 else usual)
+
+        def drain(_filled):
+            for _ in range(GROUPS[step]):
+                columns = channel.receive_stacked(GROUP, optional="info")
+            return columns
+
+        assert ("episode" in drain(fill())["info"]) == (peer == "optional")
+        harness.time_once_each("optional/step", peer, drain, fill)
+        harness.record(operations=count)

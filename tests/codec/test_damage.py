@@ -45,7 +45,7 @@ damage.run(rounds=200)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     sys.platform != "linux" or not (TRANSLATED.exists() and shutil.which("gcc")),
     reason="it needs Linux, gcc, and the C file that a build in this checkout leaves",

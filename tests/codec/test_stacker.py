@@ -82,9 +82,13 @@ def stacker_of(values, limit=1000, **options):
     return stacker
 
 
-@settings(max_examples=300)
-@given(makers, st.integers(1, 5), st.integers(0, 2), st.sampled_from([0, 0, 1, 2, -1, -2]))
-def test_it_equals_stack(make, count, spare, axis):
+@pytest.mark.parametrize("examples", [100, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def test_it_equals_stack(examples):
+    cases = makers, st.integers(1, 5), st.integers(0, 2), st.sampled_from([0, 0, 1, 2, -1, -2])
+    settings(max_examples=examples)(given(*cases)(check_against_stack))()
+
+
+def check_against_stack(make, count, spare, axis):
     chance = np.random.default_rng(0)
     values = [make(chance) for _ in range(count + spare)]
     messages = [codec.encode(value) for value in values[:count]]
@@ -176,12 +180,37 @@ def test_a_large_result_is_not_overwritten_by_the_next():
     assert_same([result[3] for result in results], [frame(number) for number in range(4)])
 
 
-def uneven_step(chance):
+@pytest.mark.parametrize("axis", [0, None])
+def test_large_items_of_a_list_are_all_there_when_an_unusual_one_comes(axis):
+    items = [frame(number) for number in range(30)]
+    stacker = codec.Stacker(99, axis)
+    batches = [ow.Batch.from_buffer(codec.encode(item)) for item in items]
+    assert len(list(stacker.add_all([*batches, "odd"]))) + stacker.count == 31
+    assert_same(stacker.values(), items[: stacker.count])
+
+
+def test_a_change_to_the_value_of_a_batch_is_stacked():
+    batches = [ow.Batch.from_buffer(codec.encode(step(number))) for number in range(3)]
+    batches[1].value["reward"] = 9.0
+    assert ow.stack(batches)["reward"].tolist() == [0, 9, 2]
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_a_first_message_with_more_keys_than_the_rest(is_allowed):
+    values = [step(0) | {"episode": {"r": 1.0}}, step(1), step(2)]
+    messages = [codec.encode(value) for value in values]
+    stacker = codec.Stacker(3, optional=key_tree("episode" if is_allowed else "other"))
+    assert list(map(stacker.add_buffer, messages)) == [True, is_allowed, is_allowed]
+    assert list(map(bytes, stacker.messages())) == list(map(bytes, messages[: stacker.count]))
+    assert_same(stacker.result(), in_general(values[: stacker.count], 0, "episode"))
+
+
+def uneven_step(chance, has_text):
     info = {
         "lives": int(chance.integers(3)),
         "episode": {"r": chance.random(), "l": np.arange(2)},
         "agents": {agent: np.full(2, chance.random()) for agent in "ab" if chance.random() < 0.8},
-        "note": "x" * int(chance.integers(3)),
+        "note": "x" * int(chance.integers(3)) if has_text else 1.0,
     }
     info = {key: part for key, part in info.items() if chance.random() < 0.8}
     return {"obs": chance.random(3), "next": None if chance.random() < 0.2 else 1.0, "info": info}
@@ -197,7 +226,7 @@ def by_sorted_keys(value):
 @pytest.mark.parametrize("seed", range(40))
 def test_optional_keys_stay_on_the_compiled_path(seed):
     chance = np.random.default_rng(seed)
-    values = [uneven_step(chance) for _ in range(5)]
+    values = [uneven_step(chance, seed % 2) for _ in range(5)]
     expected = by_sorted_keys(in_general(values, 0, "info"))
     stacker = codec.Stacker(5, optional=key_tree("info"))
     messages = [codec.encode(value) for value in values]

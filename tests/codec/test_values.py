@@ -119,7 +119,7 @@ def test_a_serializer_that_is_registered_with_ray_keeps_its_meaning(channel):
         ray.util.deregister_serializer(Point)
 
 
-@pytest.mark.parametrize("slots", [False, True])
+@pytest.mark.parametrize("slots", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_scripts_classes_from_several_senders_are_compiled_and_stack(channel, slots):
     fields = ["obs", "reward"]
     pair = collections.namedtuple("Pair", fields, module="__main__")

@@ -68,9 +68,12 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=150)
-@given(values, st.booleans())
-def test_random_values_come_back_exactly(value, in_object):
+@pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.exhaustive)])
+def test_random_values_come_back_exactly(examples):
+    settings(max_examples=examples)(given(values, st.booleans())(check_round_trip))()
+
+
+def check_round_trip(value, in_object):
     value = Holder(inside=value) if in_object else value
     assert_same(round_trip(value), value)
 

@@ -14,6 +14,13 @@ def test_stack_and_concat(block, channel):
     assert names["batch"].shape == (5, 8) and list(names["buffers"][:, 0]) == list(range(44, 76))
 
 
+@with_block("training-batches", "optional=")
+def test_optional_keys(block):
+    names = run(block)
+    shown = eval(block.splitlines()[-1], names)
+    assert shown.tolist() == [None, {"r": 9.0}]
+
+
 @with_block("training-batches", "suppress")
 def test_stacking_to_the_end(block, channel):
     fill(channel, range(40))

@@ -3,6 +3,7 @@
 cdef enum:
     FIRST_ROOM = 64 * 1024  # The columns start with about this many bytes, if the limit allows.
     GROWTH = 8
+    DOUBLING_FROM = 16 * 1024 * 1024  # A larger column only doubles, to ask for little too much.
     # Touching new pages costs more than a copy, and malloc gives large blocks back to the system.
     # So a column of this many bytes comes from Arrow's pool, which uses them again.
     POOLED_FROM = 128 * 1024
@@ -75,23 +76,24 @@ cdef int stage(Stacker stacker, Py_ssize_t capacity) except -1:
 
 
 cdef int make_first_room(Stacker stacker, Py_ssize_t last_count) except -1:
-    """Make room for rows of unknown number. The last stack like this one had `last_count`."""
+    """Make room for the rows to expect. The last stack like this one had `last_count`."""
     cdef Py_ssize_t index, room = <Py_ssize_t>(FIRST_ROOM // (stacker.schema.row_size + 1))
-    if last_count < min(stacker.limit, room):
+    if not stacker.expected and last_count < min(stacker.limit, room):
         return stage(stacker, min(stacker.limit, room))
     # Room that is never touched costs next to nothing, and growing costs a copy.
+    room = stacker.expected or max(last_count + last_count // 2, 1)
     for index in range(stacker.schema.count):
-        resize(stacker, index, min(stacker.limit, max(last_count + last_count // 2, 1)))
+        resize(stacker, index, min(stacker.limit, room))
     return 0
 
 
 cdef int grow_column(Stacker stacker, Py_ssize_t index, Py_ssize_t rows) except -1:
     """Make room for `rows` more."""
     cdef Column* column = <Column*>stacker.columns.data + index
-    cdef Py_ssize_t needed = column.filled + rows
-    if stacker.is_concat:
-        return resize(stacker, index, max(needed, 4 * column.filled))
-    return resize(stacker, index, min(stacker.limit, max(needed, GROWTH * column.filled)))
+    cdef bint is_large = column.filled * column.runs * column.run_size >= DOUBLING_FROM
+    cdef Py_ssize_t factor = 1 if is_large else GROWTH - 1
+    cdef Py_ssize_t capacity = column.filled + max(rows, column.filled * factor)
+    return resize(stacker, index, capacity if stacker.is_concat else min(stacker.limit, capacity))
 
 
 cdef int resize(Stacker stacker, Py_ssize_t index, Py_ssize_t capacity) except -1:
@@ -102,6 +104,8 @@ cdef int resize(Stacker stacker, Py_ssize_t index, Py_ssize_t capacity) except -
     array = stacker.arrays[index]
     if column.is_out or (array is not None and column.capacity == capacity):
         return 0
+    if stacker.copies.size:
+        make_copies(stacker)
     cdef uint64_t size = capacity * field.size
     cdef bint is_pooled = size >= POOLED_FROM
     column_shape(shape, field, column.axis, capacity)
@@ -132,10 +136,18 @@ cdef int trim(Stacker stacker) except -1:
     return 0
 
 
-cdef inline void append_rows(Column* column, const char* source, Py_ssize_t rows) noexcept:
-    copy_runs(column.data + column.filled * column.run_size, column.capacity * column.run_size,
-              source, column.run_size, column.runs, rows * column.run_size)
+cdef inline int append_rows(Stacker stacker, Column* column, const char* source, Py_ssize_t rows,
+                            PyObject* owner) except -1:
+    """`owner` keeps `source` alive."""
+    cdef char* target = column.data + column.filled * column.run_size
+    cdef Py_ssize_t size = rows * column.run_size
+    if size >= PUT_OFF_FROM and column.runs == 1 and stacker.sources is not None:
+        put_off(stacker, target, source, size, <object>owner)
+    else:
+        copy_runs(target, column.capacity * column.run_size, source, column.run_size,
+                  column.runs, size)
     column.filled += rows
+    return 0
 
 
 cdef void forget_leaves(Stacker stacker) noexcept:

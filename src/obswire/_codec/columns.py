@@ -1,4 +1,4 @@
-"""The parts of `Stacker` and `Unstacker` that are done once for a layout, or for unusual values."""
+"""The parts of `Stacker` and `Unstacker` that are done once for a stack, or for unusual values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

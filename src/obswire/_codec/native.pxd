@@ -255,8 +255,11 @@ cdef class Stacker:
     cdef list arrays, targets, heads, new_gaps
     cdef dict gaps
     cdef Scratch columns, senders, staging, ends
+    cdef Scratch copies  # Those that are put off, to be made by two threads.
+    cdef list sources  # What keeps their sources alive. It is None unless copies may be put off.
 
     cdef bint add(self, const char* message, uint64_t size) except -1
+    cdef bint add_laid_out(self, const char* message, uint64_t size, owner) except -1
     cdef bint add_decoded(self, const char* message, uint64_t size) except -1
     cpdef bint add_value(self, value, message=*) except -1
     cpdef object result(self)

@@ -30,12 +30,20 @@ from obswire._ray.serializers import registered_reducers
 from obswire._values import chained, lists
 from obswire._values.lent import Lent
 from obswire._values.optional import below
-from obswire._values.sequences import Sequences
+from obswire._values.sequences import Sequences, set_quick_check
 from obswire._values.tree import node_of
 
 cdef extern from "region/copy.h" nogil:
     void ow_copy_init()
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
+
+cdef extern from "region/os.h" nogil:
+    int ow_os_cpu_count()
+    void ow_os_run_twice(void (*work)(void*) noexcept nogil, void* argument)
+
+cdef extern from "region/atomics.h" nogil:
+    uint64_t ow_load64(uint64_t* word)
+    bint ow_cas64(uint64_t* word, uint64_t expected, uint64_t desired)
 
 import_array()
 ow_copy_init()
@@ -55,6 +63,9 @@ include "batch.pxi"
 include "sequences.pxi"
 include "schema.pxi"
 include "layout.pxi"
+include "copies.pxi"
 include "columns.pxi"
+include "adding.pxi"
+include "results.pxi"
 include "stacker.pxi"
 include "unstacker.pxi"

@@ -1,4 +1,4 @@
-# `Sequences` travel as a dataclass. Their lengths are checked on both sides, here if they are usual.
+# `Sequences` travel as a dataclass. Both sides check their lengths, here if they are usual.
 
 cdef int finish_sequences(Draft draft, value, size_t first_leaf) except -1:
     """Check a `Sequences` whose leaves were just added."""
@@ -11,46 +11,60 @@ cdef int finish_sequences(Draft draft, value, size_t first_leaf) except -1:
 
 
 cdef int check_sequences(value) except -1:
-    cdef Py_ssize_t index, count, total = 0
-    cdef int64_t length
     fields = PyObject_GenericGetDict(value, NULL)
     steps, state = lookup(fields, "steps"), lookup(fields, "state")
     lengths = lookup(fields, "seq_lens")
     if steps is MISSING or state is MISSING or lengths is MISSING:
         raise damaged("its Sequences lack a field")
-    cdef PyArrayObject* array = <PyArrayObject*>lengths
-    if (is_exactly(lengths, PyArray_Type) and PyArray_NDIM(array) == 1
-            and PyArray_IS_C_CONTIGUOUS(array)
-            and dtype_code(<object>PyArray_DESCR(array)) == INT64):
-        count = PyArray_DIMS(array)[0]
-        for index in range(count):
-            memcpy(&length, PyArray_BYTES(array) + 8 * index, 8)
-            if not 1 <= length <= ROW_LIMIT:
-                break
-            total += length
-        else:
-            if has_rows(steps, total, False, 0) and has_rows(state, count, True, 0):
-                return 0
-    value._check()
+    if not plainly_add_up(steps, state, lengths):
+        value._check()
     return 0
 
 
-cdef bint has_rows(value, Py_ssize_t rows, bint is_state, int depth) except -1:
-    """Whether `value` plainly has that many rows in each leaf. If not, it may still have."""
-    if is_exactly(value, PyArray_Type):
-        return (PyArray_NDIM(<PyArrayObject*>value) > 0
-                and PyArray_DIMS(<PyArrayObject*>value)[0] == rows)
-    if value is None:
-        return True
+cpdef bint plainly_add_up(steps, state, lengths) except -1:
+    """Whether these make a `Sequences`. If not, they still may."""
+    cdef PyArrayObject* array = <PyArrayObject*>lengths
+    if not (is_exactly(lengths, PyArray_Type) and PyArray_NDIM(array) == 1
+            and PyArray_IS_C_CONTIGUOUS(array)
+            and dtype_code(<object>PyArray_DESCR(array)) == INT64):
+        return False
+    cdef Py_ssize_t index, total = 0, count = PyArray_DIMS(array)[0]
+    cdef int64_t length
+    for index in range(count):
+        memcpy(&length, PyArray_BYTES(array) + 8 * index, 8)
+        if not 1 <= length <= ROW_LIMIT:
+            return False
+        total += length
+    return has_rows(steps, total, False, 0) and has_rows(state, count, True, 0)
+
+
+set_quick_check(plainly_add_up)
+
+
+cdef inline bint has_rows(value, Py_ssize_t rows, bint is_state, int depth) except -1:
+    if not is_exactly(value, PyArray_Type):
+        return value is None or parts_have_rows(value, rows, is_state, depth + 1)
+    return PyArray_NDIM(<PyArrayObject*>value) and PyArray_DIMS(<PyArrayObject*>value)[0] == rows
+
+
+cdef bint parts_have_rows(value, Py_ssize_t rows, bint is_state, int depth) except -1:
+    cdef Py_ssize_t position = 0
+    cdef PyObject* item
+    if depth > SCHEMA_DEPTH_LIMIT:
+        return False
     if is_exactly(value, PyDict_Type):
-        items = list((<dict>value).values())
-    elif is_exactly(value, PyTuple_Type) or is_exactly(value, PyList_Type):
-        items = list(value)
-        if len(items) == rows and not is_state:
-            return False  # It may hold rows, and the rule for lists decides.
-    else:
+        while PyDict_Next(value, &position, NULL, &item):
+            if not has_rows(<object>item, rows, is_state, depth):
+                return False
+        return True
+    if not (is_exactly(value, PyTuple_Type) or is_exactly(value, PyList_Type)):
         return is_plain_tensor(value) and not value.is_nested and value.shape[:1] == (rows,)
-    for item in <list>items:
-        if depth > SCHEMA_DEPTH_LIMIT or not has_rows(item, rows, is_state, depth + 1):
+    # Among the steps, the rule for lists decides on any but a few arrays.
+    if not is_state and len(value) == rows:
+        return False
+    for part in value:
+        if not (is_state or is_exactly(part, PyArray_Type)):
+            return False
+        if not has_rows(part, rows, is_state, depth):
             return False
     return True

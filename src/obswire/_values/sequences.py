@@ -45,8 +45,16 @@ _STATE: KeyPath = ("state",)
 is_received: ContextVar[bool] = ContextVar("is_received", default=False)
 """Whether a message is being unpickled. Its sender has checked it, by the rules of its release."""
 
+_quick_check: Callable[[Any, Any, Any], bool] = lambda steps, state, seq_lens: False  # noqa: E731
 
-@dataclass(frozen=True, eq=False, repr=False)
+
+def set_quick_check(check: Callable[[Any, Any, Any], bool]) -> None:
+    """Give `Sequences` the codec's compiled check, which passes usual arguments at once."""
+    global _quick_check
+    _quick_check = check
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Sequences:
     """A recurrent batch whose lengths are known to agree. Its arrays are not copied.
 
@@ -73,27 +81,24 @@ class Sequences:
     state: Any
     seq_lens: Any
 
-    def __post_init__(self) -> None:
-        lengths = self.seq_lens
-        if type(lengths) is list and set(map(type, lengths)) == {int}:
-            object.__setattr__(self, "seq_lens", np.array(lengths, np.int64))
-        elif not (isinstance(lengths, np.ndarray) or is_tensor(lengths)):
-            object.__setattr__(self, "seq_lens", _checked_lengths(lengths))
-        if not is_received.get():
+    def __init__(self, steps: Any, state: Any, seq_lens: Any) -> None:
+        if not isinstance(seq_lens, np.ndarray):
+            seq_lens = _as_lengths(seq_lens)
+        fields = self.__dict__  # This is much quicker than what a frozen dataclass does.
+        fields["steps"], fields["state"], fields["seq_lens"] = steps, state, seq_lens
+        if not (_quick_check(steps, state, seq_lens) or is_received.get()):
             self._check()
 
+    def __post_init__(self) -> None:
+        """A subclass that is a dataclass has an `__init__` of its own, which calls this."""
+        Sequences.__init__(self, self.steps, self.state, self.seq_lens)
+
     def _check(self) -> None:
-        lengths = self.seq_lens
-        is_plain = type(lengths) is np.ndarray and lengths.ndim == 1 and lengths.dtype.kind in "iu"
-        lengths = lengths.tolist() if is_plain else None
-        if not lengths or min(lengths) < 1:
-            lengths = _checked_lengths(self.seq_lens).tolist()
-        total, count = sum(lengths), len(lengths)
-        if not _is_arrays_of(self.steps, total):
-            row_lists = _row_lists(self.steps, total)
-            _check_rows(self.steps, _STEPS, total, row_lists, f"seq_lens sums to {total}")
-        if not _is_arrays_of(self.state, count):
-            _check_rows(self.state, _STATE, count, set(), f"seq_lens has {count} entries")
+        lengths = _checked_lengths(self.seq_lens)
+        total, count = int(lengths.sum()), len(lengths)
+        row_lists = _row_lists(self.steps, total)
+        _check_rows(self.steps, _STEPS, total, row_lists, f"seq_lens sums to {total}")
+        _check_rows(self.state, _STATE, count, set(), f"seq_lens has {count} entries")
 
     def _count_steps(self) -> int:
         return int(as_array(self.seq_lens).sum())
@@ -205,17 +210,6 @@ def _even_cuts(parts: int, starts: NDArray[np.int64]) -> list[int]:
     return cuts
 
 
-def _is_arrays_of(part: Any, rows: int) -> bool:
-    """A quick check of the usual part: None, or arrays of that many rows in dicts."""
-    if type(part) is not dict:
-        return part is None or (type(part) is np.ndarray and part.shape[:1] == (rows,))
-    for child in part.values():
-        is_column = type(child) is np.ndarray and child.ndim and len(child) == rows
-        if not (is_column or _is_arrays_of(child, rows)):
-            return False
-    return True
-
-
 def _row_lists(steps: Any, count: int) -> set[KeyPath]:
     """Where `steps` has lists of rows. `[]` or `[None, None]` may also stand for no columns."""
     found = read_batch(steps, count, "steps").row_lists
@@ -275,6 +269,12 @@ def _pad(mask: NDArray[np.bool_], path: KeyPath, column: Any) -> Any:
         padded = (np.ma if is_masked(column) else np).zeros(shape, column.dtype)
     padded[mask] = column
     return padded
+
+
+def _as_lengths(seq_lens: Any) -> Any:
+    if type(seq_lens) is list and set(map(type, seq_lens)) == {int}:
+        return np.array(seq_lens, np.int64)
+    return seq_lens if is_tensor(seq_lens) else _checked_lengths(seq_lens)
 
 
 def _checked_lengths(seq_lens: Any) -> Any:

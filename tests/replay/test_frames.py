@@ -173,3 +173,16 @@ def test_a_broken_chain_of_blocks_is_refused():
     blocks[3, 0] = 1
     with pytest.raises(ValueError, match="damaged"):
         samples.loaded(header, bytes(4) + blocks.tobytes())
+
+
+def test_a_frame_is_never_taken_for_a_longer_one_that_begins_like_it():
+    """Decoded at the longer size, it would end in whatever the allocator has left there."""
+    shorts = np.arange(40, dtype=np.uint8).repeat(1024).reshape(40, -1)
+    steps = [{"short": short, "long": np.append(short, shorts[7])} for short in shorts]
+    replay = ow.ReplayBuffer(steps=40, compress=True, seed=0)
+    for step in steps:
+        leftovers = [step["long"].tobytes() for _ in range(50)]
+        del leftovers[::2]
+        replay.append(step)
+    assert stored_frames(replay) == 80
+    assert_holds_the_newest(replay, steps)

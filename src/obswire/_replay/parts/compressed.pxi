@@ -48,6 +48,7 @@ cdef class CompressedPool(Pool):
     cdef Py_ssize_t most_slots(self, Py_ssize_t size) except -1:
         if not 0 < size <= self.widest:
             raise ValueError(f"a frame of {size} bytes is not for a pool of {self.widest}")
+        self.has_other_sizes |= size != self.widest
         return blocks_for(size)
 
     cdef Py_ssize_t prepare(self, const char* frame, Py_ssize_t size) noexcept:
@@ -79,6 +80,9 @@ cdef class CompressedPool(Pool):
         for i in range(blocks_for(stored)):
             memcpy(self.record + i * PAYLOAD, self.payload(block), PAYLOAD)
             block = self.slab.link(block)
+        # pyarrow does not say how much it has decoded, and the slot may have a shorter frame.
+        if self.has_other_sizes and stored < size and not decodes_to(size, self.record):
+            return NULL
         i = self.claim(slot, size)
         if stored == size:
             memcpy(self.scratch.row(i), self.record + HEADER, size)
@@ -155,6 +159,35 @@ cdef bint decompress(
         return False
     memcpy(frame, PyBytes_AsString(data), size)
     return True
+
+
+cdef bint decodes_to(Py_ssize_t size, const char* record) noexcept nogil:
+    """Whether the lengths in a record's LZ4 block add up to `size`."""
+    cdef const uint8_t* block = <const uint8_t*>record + HEADER
+    cdef Py_ssize_t literals, at = 0, end = stored_size(record)
+    cdef uint8_t token
+    while at < end:  # A sequence is a token, literal bytes, and then a match unless it is the last.
+        token = block[at]
+        at += 1
+        literals = read_length(token >> 4, block, &at, end)
+        size -= literals
+        at += literals
+        if at < end:
+            at += 2
+            size -= 4 + read_length(token & 15, block, &at, end)
+    return size == 0 and at == end
+
+
+cdef inline Py_ssize_t read_length(
+    Py_ssize_t length, const uint8_t* block, Py_ssize_t* at, Py_ssize_t end
+) noexcept nogil:
+    """A length of 15 in a token goes on in further bytes, up to one that is not 255."""
+    cdef bint goes_on = length == 15
+    while goes_on and at[0] < end:
+        length += block[at[0]]
+        goes_on = block[at[0]] == 255
+        at[0] += 1
+    return length
 
 
 cdef inline Py_ssize_t blocks_for(Py_ssize_t stored) noexcept nogil:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import tree
+from support import RAY_VERSION
 
 from obswire.rllib import accelerate
 
@@ -95,4 +96,8 @@ def _is_count(key):
 def _metrics(result):
     sections = {name: result[name] for name in _SECTIONS if name in result}
     named = {str(path): value for path, value in tree.flatten_with_path(sections)}
+    if RAY_VERSION < (2, 60):  # Its buffers swap these two counts, and ours does not.
+        for steps in [key for key in named if "num_module_steps_added" in key]:
+            episodes = steps.replace("steps", "episodes")
+            named[episodes], named[steps] = sorted((named[episodes], named[steps]))
     return {key: value for key, value in named.items() if not any(w in key for w in _ABSENT)}

@@ -8,9 +8,11 @@ import pytest
 from ray import tune
 from ray.rllib.algorithms import Algorithm
 
+from obswire._memory import machine
 from obswire.rllib import accelerate
+from obswire.rllib._replay import Replay
 
-from .setups import STEPS, assert_same_weights, dqn, sac
+from .setups import STEPS, Screens, assert_same_weights, dqn, play, sac
 
 
 def keeping_replay(config):
@@ -59,6 +61,16 @@ def test_a_replay_of_other_settings_is_refused(build, tmp_path):
         other.restore_from_path(path)
     other.train()
     assert len(other.local_replay_buffer) == STEPS
+
+
+def test_a_replay_of_images_opens_with_less_memory_than_its_budget(monkeypatch):
+    saved, restored = Replay(dqn()), Replay(dqn())
+    saved.add(play(Screens()))
+    state = pickle.dumps(saved.get_state())
+    monkeypatch.setattr(machine, "available_memory", lambda: 2**27)
+    restored.set_state(pickle.loads(state))
+    restored.add(play(Screens()))
+    assert len(restored) == 24
 
 
 def test_a_replay_saved_in_format_1_still_opens(build):

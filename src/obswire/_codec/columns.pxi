@@ -14,7 +14,7 @@ cdef bint begin(Stacker stacker, Schema schema) except -1:
     cdef Field* field = <Field*>schema.fields.data
     cdef Column* column
     cdef Py_ssize_t axis, wanted = stacker.axis
-    stacker.columns.size = 0
+    stacker.columns.size = stacker.room = 0
     for _ in range(schema.count):
         if field.ndim and not -field.ndim - 1 <= wanted <= field.ndim:
             return False
@@ -96,6 +96,17 @@ cdef int grow_column(Stacker stacker, Py_ssize_t index, Py_ssize_t rows) except 
     return resize(stacker, index, capacity if stacker.is_concat else min(stacker.limit, capacity))
 
 
+cdef int make_room_for_message(Stacker stacker) except -1:
+    cdef Column* column = <Column*>stacker.columns.data
+    cdef Py_ssize_t index, room = stacker.limit
+    for index in range(stacker.schema.count):
+        if column[index].filled == column[index].capacity:
+            grow_column(stacker, index, 1)
+        room = min(room, column[index].capacity)
+    stacker.room = room
+    return 0
+
+
 cdef int resize(Stacker stacker, Py_ssize_t index, Py_ssize_t capacity) except -1:
     """Make a column of our own an array of exactly `capacity` rows."""
     cdef npy_intp[<int>FIELD_DIMENSION_LIMIT] shape
@@ -106,6 +117,7 @@ cdef int resize(Stacker stacker, Py_ssize_t index, Py_ssize_t capacity) except -
         return 0
     if stacker.copies.size:
         make_copies(stacker)
+    stacker.room = 0
     cdef uint64_t size = capacity * field.size
     cdef bint is_pooled = size >= POOLED_FROM
     column_shape(shape, field, column.axis, capacity)
@@ -171,12 +183,12 @@ cdef inline void copy_runs(char* target, Py_ssize_t target_stride, const char* s
                            Py_ssize_t source_stride, Py_ssize_t runs, Py_ssize_t size) noexcept:
     """The source may be a view of `out`, so the two may overlap."""
     cdef Py_ssize_t run
-    if runs * size >= UNLOCKED_COPY_FROM:
+    if runs == 1 and 0 < size < UNLOCKED_COPY_FROM:
+        memmove(target, source, size)
+    elif runs * size >= UNLOCKED_COPY_FROM:
         with nogil:
             for run in range(runs):
                 memmove(target + run * target_stride, source + run * source_stride, size)
-    elif runs == 1 and size == 8:
-        memmove(target, source, 8)
     elif size:
         for run in range(runs):
             memmove(target + run * target_stride, source + run * source_stride, size)

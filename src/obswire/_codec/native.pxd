@@ -248,6 +248,7 @@ cdef struct Column:
 cdef class Stacker:
     cdef readonly Py_ssize_t count
     cdef Py_ssize_t limit, axis, expected
+    cdef Py_ssize_t room  # Every column has room for at least this many rows.
     cdef bint is_concat, decodes, is_direct
     cdef object out, optional
     cdef Schema schema

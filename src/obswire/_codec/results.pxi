@@ -21,12 +21,14 @@ cdef object build(Stacker stacker, Part part):
         return None if stacker.is_concat else np.empty(stacker.count, object)
     cdef dict contents = {}
     cdef Py_ssize_t index
-    gaps = () if stacker.gaps is None else stacker.gaps.get(part, ())
-    for index in range(len(part.keys)):
-        key = part.keys[index]
-        contents[key] = None if gaps and key in gaps else build(stacker, part.children[index])
-    for key in gaps:
-        contents[key] = columns_of(stacker).with_gaps(part, key)
+    cdef dict gaps = None if stacker.gaps is None else stacker.gaps.get(part)
+    for index in range(PyTuple_Size(part.keys)):
+        key = <object>PyTuple_GetItem(part.keys, index)
+        child = <Part>PyTuple_GetItem(part.children, index)
+        contents[key] = None if gaps is not None and key in gaps else build(stacker, child)
+    if gaps is not None:
+        for key in gaps:
+            contents[key] = columns_of(stacker).with_gaps(part, key)
     if part.form == A_DICT:
         return contents
     parts = list(contents.values())

@@ -46,18 +46,17 @@ cdef class Stacker:
         if len(head_copy) != head.table_offset:
             return False
 
-        cdef Field* fields = <Field*>self.schema.fields.data
-        cdef Column* columns = <Column*>self.columns.data
-        cdef Py_ssize_t index
-        for index in range(self.schema.count):
-            if columns[index].filled == columns[index].capacity:
-                grow_column(self, index, 1)
-        extend(&self.senders, (self.count + 1) * sizeof(Origin) - self.senders.size)
-        (<Origin*>self.senders.data)[self.count] = head.sender
+        cdef Field* field = <Field*>self.schema.fields.data
+        cdef Column* column = <Column*>self.columns.data
+        cdef const char* body = message + head.table_offset
+        if self.count >= self.room:
+            make_room_for_message(self)
+        self.senders.size = self.count * sizeof(Origin)
+        memcpy(extend(&self.senders, sizeof(Origin)), &head.sender, sizeof(Origin))
         self.heads.append(head_copy)
-        for index in range(self.schema.count):
-            append_rows(self, columns + index, message + head.table_offset + fields[index].offset,
-                        1, <PyObject*>owner)
+        for _ in range(self.schema.count):
+            append_rows(self, column, body + field.offset, 1, <PyObject*>owner)
+            field, column = field + 1, column + 1
         self.count += 1
         return True
 

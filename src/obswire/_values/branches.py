@@ -91,9 +91,11 @@ class _Branch(Collector):
             parts, node = self._with_gaps(part)
         elif node.is_batch and (make := node_class(part.__class__)) is type(node):
             node = self._checked(make(part))
-        for index, collector in enumerate(self.collectors):
+        index = 0
+        for collector in self.collectors:
             if (wider := collector.add(parts[index], context)) is not None:
                 self.collectors[index] = wider
+            index += 1  # noqa: SIM113  This loop is hot, and `enumerate` is slower.
         self._nodes.append(node)
         return None
 

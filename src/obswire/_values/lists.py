@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from obswire._errors import ShapeError
 from obswire._values.arrays import SCALARS, count_rows, describe, dtype_of, has_rows, unwrap
 from obswire._values.dtypes import list_as_array
@@ -142,20 +144,22 @@ def is_plainly_rows(entries: Sequence[Any], path: KeyPath) -> bool:
     """Whether `entries` are rows whatever lies beside them: they have no arrays, or are infos."""
     if isinstance(entries, tuple):
         return any(e is not None and children(e) is None and not has_rows(e) for e in entries)
-    if set(map(type, entries)) <= SCALARS:
+    kinds = set(map(type, entries))
+    if kinds <= SCALARS:
         return True
-    are_arrays = [has_rows(leaf) for _, leaf in leaves(entries) if leaf is not None]
-    if not any(are_arrays):
+    are_arrays = (has_rows(leaf) for _, leaf in leaves(entries) if leaf is not None)
+    if not all(issubclass(kind, Mapping) for kind in kinds):
+        return not any(are_arrays)
+    if (path and path[-1] in ("info", "infos")) or not all(map(len, entries)):
         return True
-    if not all(isinstance(entry, Mapping) for entry in entries):
-        return False
-    is_named_so = bool(path) and path[-1] in ("info", "infos")
-    return is_named_so or not all(are_arrays) or not all(map(len, entries))
+    return not (next(are_arrays, False) and all(are_arrays))
 
 
 def is_zipped(batch: Any) -> bool:
     """Whether `batch` looks like `zip(*steps)` or `tuple(steps)`, so that tuples may hold rows."""
     parts = [part for _, part in children(batch) or () if part is not None]
+    if np.ndarray in map(type, parts):
+        return False
     if type(batch) is tuple and all(children(part) is not None for part in parts):
         return True
     columns = [column for part in parts for column in outer_parts(part)]

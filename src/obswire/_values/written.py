@@ -53,13 +53,18 @@ class Written(Collector):
         takes_scalars = self._is_stacking and not self._shape and not self._is_torch_only
         self._takes_anything = takes_scalars and self._dtype.kind == "O"
         self._scalars = _scalar_ranges(self._dtype) if takes_scalars else {}
+        is_plain = self._is_stacking and not (self._is_torch_only or self._dtype.hasobject)
+        self._plain_shape = self._shape if is_plain else None
         self._room, self._filled = len(self._memory), 0
         self._spans: list[slice] = []
         """The rows of each item of `concat`."""
 
     def add(self, part: Any, context: Context) -> None:
-        if is_ready := type(part) in self._scalars:
-            limits = self._scalars[type(part)]
+        kind = type(part)
+        if kind is np.ndarray:
+            is_ready = part.shape == self._plain_shape and part.dtype == self._dtype
+        elif is_ready := kind in self._scalars:
+            limits = self._scalars[kind]
             is_ready = limits is None or limits[0] <= part <= limits[1]
         if not is_ready:
             part = self._converted(part)

@@ -330,6 +330,7 @@ class TestRefusals:
             ({"steps": 1, "order": ("t", "t")}, ValueError, "one key twice"),
             ({"steps": 1, "order": (["a", "t"], "t")}, ValueError, "one key twice"),
             ({"steps": 1, "order": ([], "t")}, ValueError, "by 1 to 15 keys"),
+            ({"steps": 1, "optional": {"info": True}}, TypeError, "must be a key"),
             ({"steps": 1, "fill": 0}, TypeError, "give a dict"),
             ({"steps": 1, "frames": ["obs"]}, TypeError, "give a dict"),
             ({"steps": 1, "frames": {"obs": None}}, TypeError, r"frames\['obs'\]=None"),

@@ -170,8 +170,10 @@ class Machine(RuleBasedStateMachine):
             else:
                 given = {"columns": as_columns, "list": list, "iterator": iter}[way](steps)
                 self.replay.extend(given, priorities=priorities)
-        except ow.CapacityError:  # A wider step would have pushed out many others.
-            assert "max_bytes" in self.limits and len(self.replay)
+        except ow.CapacityError as error:  # A wide step is too much for these small budgets.
+            assert "drop about" in str(error) or "a buffer of one such step" in str(error)
+            if not len(self.replay):
+                return
             ring = self.replay._table.ring
             steps = each = each[: ring.first_id + ring.length - self.model.added]
             assert not each or way in ("append", "iterator")

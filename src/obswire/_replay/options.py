@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -59,7 +59,7 @@ class Options:
             compress=bool(given["compress"]),
             dtypes={key: _dtype(key, dtype) for key, dtype in dtypes.items()},
             fill={key: copy.deepcopy(value) for key, value in fill.items() if value is not None},
-            optional=_keys(given["optional"]),
+            optional=_optional(given["optional"]),
         )
 
 
@@ -153,6 +153,13 @@ def _order(order: Any) -> tuple[Any, Any] | None:
     if any(keys.count(key) > 1 for key in keys):
         raise ValueError(f"order={order!r} names one key twice: give the episode's and the time's")
     return keys[:-1] if isinstance(order[0], list | set) else order[0], order[1]
+
+
+def _optional(given: Any) -> list[Any]:
+    keys = _keys(given)
+    if not all(isinstance(key, Hashable) for key in keys):
+        raise TypeError(f"optional={given!r} must be a key, a path, or a list of those")
+    return keys
 
 
 def _keys(given: Any) -> list[Any]:

@@ -87,10 +87,10 @@ class Merger(NamedTuple):
 def _with_keys(node: Node, more: Sequence[Any]) -> Node:
     if not more:
         return node
-    wider = MappingNode(dict.fromkeys([*node.keys, *more]))
-    if type(node) is MappingNode:  # The batches of other libraries give way to a dict.
-        wider.kind = node.kind
-    return wider
+    like = node.build([None] * len(node.keys)) if type(node) is MappingNode else None
+    like = like if isinstance(like, dict) else {}  # Other kinds of mapping give way to a dict.
+    like.update(dict.fromkeys([*node.keys, *more]))
+    return MappingNode(like)
 
 
 def as_nullable(part: Structure) -> Structure:

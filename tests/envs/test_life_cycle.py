@@ -231,8 +231,8 @@ def test_256_environments_take_few_workers_and_flat_memory(lent, steps):
 def test_two_tune_trials_that_hold_every_cpu(tmp_path):
     pytest.importorskip("ray.tune")
     program = """
-        import os, pathlib, sys
-        import ray
+        import pathlib, sys
+        import pytest, ray
         from ray import tune
         from support import STORE_SIZE, eventually
 
@@ -241,6 +241,8 @@ def test_two_tune_trials_that_hold_every_cpu(tmp_path):
         def trial(config):
             from obswire.envs import make_vec
 
+            with pytest.raises(ValueError, match="placement group has room for 0"):
+                make_vec("CartPole-v1", 8, vector_kwargs={"actor_options": {"num_cpus": 1}})
             envs = make_vec("CartPole-v1", 8)
             envs.reset(seed=0)
             (folder / f"began{config['n']}").touch()
@@ -282,6 +284,9 @@ def test_two_nodes_and_the_death_of_one():
             far = cluster.add_node(num_cpus=1, object_store_memory=STORE_SIZE)
             ray.init(cluster.address)
             soak(seconds=1)
+            with RayVectorEnv([Counter] * 6, num_workers=6) as envs:
+                is_far = [worker.node_id == far.node_id for worker in envs.processes]
+                assert is_far == [False] * 3 + [True] * 3
             with RayVectorEnv([Counter] * 2, restart=True) as envs:
                 assert envs.processes[1].node_id == far.node_id
                 envs.reset()

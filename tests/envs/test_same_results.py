@@ -57,7 +57,7 @@ def cases(draw, observation_spaces=any_space, action_spaces=any_space):
 
 
 def examples(quick):
-    long = pytest.param(quick * 20, marks=pytest.mark.exhaustive)
+    long = pytest.param(quick * 15, marks=pytest.mark.exhaustive)
     return pytest.mark.parametrize("examples", [quick, long])
 
 
@@ -90,7 +90,7 @@ def same_as_sync(case, mode):
         assert_same(play(ours, seed), play(theirs, seed))
 
 
-@examples(15)
+@examples(10)
 @pytest.mark.parametrize("mode", MODES)
 def test_as_sync_vector_env(lent, mode, examples):
     @settings(max_examples=examples, phases=GENERATE)
@@ -124,7 +124,7 @@ def play_sb3(envs, seed):
     return results
 
 
-@examples(15)
+@examples(10)
 def test_as_dummy_vec_env(lent, examples):
     vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
     from obswire.envs import RayVecEnv

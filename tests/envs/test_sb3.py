@@ -62,7 +62,11 @@ def test_calls_out_of_turn(envs):
 
 
 def trained(envs, steps, **options):
-    with contextlib.closing(envs):
+    import torch
+
+    with contextlib.closing(envs), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # more would only spin, on a busy machine for minutes
         return sb3.PPO("MlpPolicy", envs, seed=0, device="cpu", **options).learn(steps)
 
 

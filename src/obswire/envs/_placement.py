@@ -4,7 +4,6 @@ Workers reserve no CPU unless `actor_options` says so. They are idle whenever th
 and if they held the CPUs, the program's own tasks and its next vector env would wait for ever.
 """
 
-import math
 import operator
 import sys
 from collections import Counter
@@ -17,6 +16,7 @@ from obswire import _ray
 from obswire._ray.resources import free_resources
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+_OWN_CPU = "the caller's CPU"  # which its workers can use, since it waits while they step
 _PLACEMENTS = ("scheduling_strategy", "placement_group", "label_selector", "accelerator_type")
 
 
@@ -31,16 +31,29 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
     asked = {name: given.get(key, 0) for key, name in _AMOUNTS.items()}
     asked |= given.get("resources") or {}
     needs = {name: amount for name, amount in asked.items() if amount}
+    is_placed = any(given.get(key) for key in _PLACEMENTS)
     free = _free_resources()
-    nodes = [node for node, resources in free.items() for _ in range(_room(resources, needs))]
+    nodes = [
+        node
+        for node, resources in free.items()
+        for _ in range(int(min(resources["CPU"] + resources[_OWN_CPU], _room(resources, needs))))
+    ]
     count = min(count or len(nodes) or 1, most)
+    if needs and not is_placed and _is_confined():
+        room = sum(_room(resources, needs) for resources in free.values())
+        if room < count:
+            raise ValueError(
+                f"Each of {count} workers asks for {needs}, and this placement group has room for "
+                f"{room}. Leave that out of `actor_options`, or add a bundle for each worker."
+            )
     # Every call to a worker can be repeated, so Ray may do that when a connection breaks.
     options = {"num_cpus": 0, **given, "max_restarts": 0, "max_task_retries": -1}
     if sys.platform != "win32":
         options["runtime_env"] = _at_normal_priority(given.get("runtime_env") or {})
     nodes = nodes or [node for node in [_ray.node_id()] if node]
-    if needs or not nodes or any(given.get(key) for key in _PLACEMENTS):
+    if needs or is_placed or not nodes:
         return [options] * count
+    options["memory"] = 1  # Ray puts an actor that needs nothing at all on a random node
     shares = Counter(nodes[index % len(nodes)] for index in range(count))
     return [
         options | {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
@@ -49,26 +62,34 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
 
 
 def _free_resources() -> dict[str, Counter[str]]:
-    """By node, the caller's first. What is reserved for the caller is free for its workers."""
+    """By node, the caller's first. A caller in a placement group looks no further than that."""
     here = _ray.node_id()
     if here is None:
         return {node: Counter(resources) for node, resources in free_resources().items()}
+    context = ray.get_runtime_context()
+    own = context.get_assigned_resources() if context.worker.mode == ray.WORKER_MODE else {}
     free: dict[str, Counter[str]] = {here: Counter()}
-    if (group := ray.util.get_current_placement_group()) is not None:  # as in a Tune trial
+    if (group := ray.util.get_current_placement_group()) is None:
+        free |= {node: Counter(resources) for node, resources in free_resources().items()}
+    else:
         table = ray.util.placement_group_table(group)
         for bundle, node in table["bundles_to_node_id"].items():
             free.setdefault(node, Counter()).update(table["bundles"][bundle])
-        return free
-    free |= {node: Counter(resources) for node, resources in free_resources().items()}
-    if (context := ray.get_runtime_context()).worker.mode == ray.WORKER_MODE:
-        free[here]["own CPU"] = context.get_assigned_resources().get("CPU", 0)
+        free[here].subtract(own)
+    free[here][_OWN_CPU] = own.get("CPU", 0)
     return free
 
 
+def _is_confined() -> bool:
+    """Whether this process's actors must fit in its placement group, as in a Tune trial."""
+    return not _ray.is_client() and bool(
+        ray.get_runtime_context().should_capture_child_tasks_in_placement_group
+    )
+
+
 def _room(free: Counter[str], needs: dict[str, float]) -> int:
-    """How many workers a node has room for."""
-    fits = [free[name] / amount for name, amount in needs.items()]
-    return math.floor(min([free["CPU"] + free["own CPU"], *fits]) + 1e-6)
+    """How many workers with these needs fit on a node."""
+    return min((int(free[name] / need + 1e-6) for name, need in needs.items()), default=sys.maxsize)
 
 
 def _at_normal_priority(runtime_env: dict[str, Any]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def ray_vec_env(env_fns):
 
 
 def pufferlib(env_fns):
-    """Its results are views that the next step overwrites."""
+    """From `pufferlib-core` 3. Its results are views that the next step overwrites."""
     vector = pytest.importorskip("pufferlib.vector")
     from pufferlib.emulation import GymnasiumPufferEnv
 

@@ -127,8 +127,11 @@ def test_close_returns_although_a_step_is_stuck(cluster, tmp_path, monkeypatch):
 
 
 def start_a_child(env):
-    env.child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
-    return os.getpid(), env.child.pid
+    """One that has a child too."""
+    inner = [sys.executable, "-uc", "import os, time; print(os.getpid()); time.sleep(99)"]
+    outer = [sys.executable, "-c", f"import subprocess; subprocess.run({inner!r})"]
+    env.child = subprocess.Popen(outer, stdout=subprocess.PIPE, start_new_session=True)
+    return os.getpid(), env.child.pid, int(env.child.stdout.readline())
 
 
 @pytest.mark.parametrize(

@@ -315,11 +315,11 @@ def test_gymnasiums_vector_wrappers():
     def play(envs):
         wrappers = gym.wrappers.vector
         envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(envs))
-        envs = wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(envs))
+        envs = wrappers.RecordEpisodeStatistics(envs)
         envs.reset(seed=3)
         steps = [envs.step(np.array([0, 1, 1])) for _ in range(30)]
         envs.close()
-        lengths = [info["episode"]["l"] for step in steps for info in step[4] if "episode" in info]
+        lengths = [info["episode"]["l"] for *_, info in steps if "episode" in info]
         assert lengths
         return [step[:4] for step in steps], lengths
 

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import psutil
 import ray
 from gymnasium.vector import AutoresetMode
 
@@ -46,6 +47,7 @@ class Worker:
         self.index, self.envs, self.options = index, envs, options
         self.id = -1  # of the actor, in its replies
         self.actor: Any = None
+        self.process: psutil.Process | None = None  # if it is on this machine
         self.serving: Any = None  # the ref of the actor's loop, which is ready once that has ended
         self.owed = 0  # replies
         self.is_on_trial = False  # a replacement that has not yet replied
@@ -53,6 +55,17 @@ class Worker:
 
     def is_alive(self) -> bool:
         return self.serving is not None and not ray.wait([self.serving], timeout=0)[0]
+
+    def kill(self) -> None:
+        """End the actor, and what it has started. Ray ends only direct children, only on Linux."""
+        descendants = []
+        with contextlib.suppress(psutil.Error):
+            if self.process is not None and self.process.is_running():
+                descendants = self.process.children(recursive=True)
+        ray.kill(self.actor)
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def __repr__(self) -> str:
         return f"<worker for {named(self.envs)}>"
@@ -140,7 +153,7 @@ class WorkerGroup:
             self._by_id.pop(worker.id, None)
             self.links.disconnect(worker.id)
             worker.send = lambda command: None  # if it does not start, the next wait tries again
-            ray.kill(worker.actor)
+            worker.kill()
         self._start(dead)
         for worker in dead:
             self._serve(worker)
@@ -156,7 +169,8 @@ class WorkerGroup:
             making[worker.actor.make.remote(self._surroundings, env_fns)] = worker
         descriptions = []
         for ref, worker in making.items():
-            worker.pid, worker.node_id, description, failure = _result(worker, ref)
+            worker.pid, born, worker.node_id, description, failure = _result(worker, ref)
+            worker.process = _process(worker.pid, born)
             if failure is not None:
                 raise error_in(failure)
             descriptions.append(pickle.loads(description))
@@ -189,14 +203,14 @@ class WorkerGroup:
             try:
                 stuck = self._stuck(min(deadline, deadline_after(STEP_GRACE)))
                 for worker in started if timeout == 0 else stuck:
-                    ray.kill(worker.actor)
+                    worker.kill()
                 self.links.destroy()
                 closings = [worker.actor.close.remote() for worker in started]
                 closed = _ready(closings, deadline - time.monotonic())
                 failures = [_unless_dead(ref) for ref in closings if ref in closed]
             finally:
                 for worker in started:
-                    ray.kill(worker.actor)
+                    worker.kill()
                     worker.actor = worker.serving = None
                 _open_groups.discard(self)
         for failure in filter(None, failures):
@@ -248,6 +262,14 @@ def _result(worker: Worker, ref: Any) -> Any:
         return ray.get(ref)
     except ray.exceptions.RayError as error:
         raise WorkerDied(f"The worker for {named(worker.envs)} has died: {error}") from error
+
+
+def _process(pid: int, born: float) -> psutil.Process | None:
+    """The same pid is another process on another machine, or in another container."""
+    with contextlib.suppress(psutil.Error):
+        if (process := psutil.Process(pid)).create_time() == born:
+            return process
+    return None
 
 
 def _unless_dead(ref: Any) -> Any:

@@ -1,7 +1,6 @@
 """The actor that holds some of the environments."""
 
 import contextlib
-import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import psutil
 import ray
 from gymnasium.vector import AutoresetMode
 
@@ -20,6 +20,9 @@ from obswire.envs._links import WorkerEnd
 from obswire.envs._messages import CALL, RESET, STEP, STEP_EACH, dumps
 from obswire.envs._recipe import Surroundings
 from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
+
+# A worker's pid, start time and node, and its pickled Description or Failure.
+Made = tuple[int, float, str, bytes | None, bytes | None]
 
 
 @dataclass
@@ -51,13 +54,11 @@ class EnvWorker:
         self._range = envs
         self._envs: list[Any] = []
         self._failure: bytes | None = None  # the first since the last reply
-        self._made: tuple[int, str, bytes | None, bytes | None] | None = None
+        self._made: Made | None = None
         self._has_served = False
 
-    def make(
-        self, surroundings: Surroundings, env_fns: list[bytes]
-    ) -> tuple[int, str, bytes | None, bytes | None]:
-        """Make the environments. Returns the pid, the node, and a Description or a Failure."""
+    def make(self, surroundings: Surroundings, env_fns: list[bytes]) -> Made:
+        """Make the environments."""
         if self._made is None:
             surroundings.adopt()
             description = None
@@ -67,8 +68,8 @@ class EnvWorker:
                 description = dumps(_describe(self._envs))
             except Exception as error:
                 self._fail(min(len(self._envs), len(env_fns) - 1), error)
-            node = ray.get_runtime_context().get_node_id()
-            self._made = os.getpid(), node, description, self._failure
+            process, node = psutil.Process(), ray.get_runtime_context().get_node_id()
+            self._made = process.pid, process.create_time(), node, description, self._failure
         return self._made
 
     def serve(self, end: WorkerEnd, pickled_assignment: bytes) -> None:

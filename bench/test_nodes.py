@@ -65,7 +65,7 @@ STREAMS = {"step": steps, "rollout": lambda: [rollout()], "atari": atari_rollout
 class Sender:
     def open(self, values, channel=None):
         self._values = itertools.cycle(copy.deepcopy(values))  # out of Ray's store
-        self._channel = channel
+        self._channel, self._version = channel, 0
 
     def message(self):
         return next(self._values)
@@ -73,6 +73,18 @@ class Sender:
     def send(self, count):
         for value in itertools.islice(self._values, count):
             self._channel.send(value)
+
+    def call(self, count, at_once):
+        for start in range(0, count, at_once):
+            values = itertools.islice(self._values, min(at_once, count - start))
+            for call in [self._channel.submit(value) for value in values]:
+                call.result()
+
+    def follow(self, count, done):
+        """Read each version of a `Latest`, and say when that is done."""
+        for _ in range(count):
+            self._version, _ = self._channel.get(newer_than=self._version)
+            done.send(None)
 
 
 @contextlib.contextmanager
@@ -140,6 +152,43 @@ def test_obswire_stacked(harness, sender, streams):
         ray.get(sender.open.remote(values := streams("step"), channel))
         np.testing.assert_equal(ow.concat(run(len(values))), ow.stack(values))
         harness.time(f"{TABLE}/stacked", "obswire", run, seconds=0.4)
+
+
+@pytest.mark.parametrize(
+    ("case", "shape", "at_once"),
+    [("call", (17,), 1), ("calls", (17,), 32), ("frame calls", (4, 84, 84), 8)],
+)
+def test_obswire_service(harness, sender, case, shape, at_once):
+    """The far process keeps `at_once` calls under way, and this one serves them."""
+
+    def run(count):
+        calling = sender.call.remote(count, at_once)
+        for group in service.requests(64):
+            group.reply(np.arange(len(group)))
+            if not (count := count - len(group)):
+                break
+        ray.get(calling)
+
+    with ow.Service() as service:
+        obs = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        ray.get(sender.open.remote([obs], service))
+        harness.time(f"{TABLE}/{case}", "obswire", run, seconds=0.4)
+
+
+def test_obswire_latest(harness, sender):
+    """From publishing 4 MB of weights until the far process says that it has them."""
+
+    def run(count):
+        following = sender.follow.remote(count, done)
+        for _ in range(count):
+            latest.publish(weights)
+            done.receive()
+        ray.get(following)
+
+    weights = np.random.default_rng(0).standard_normal(1_000_000, np.float32)
+    with ow.Latest() as latest, ow.Channel() as done:
+        ray.get(sender.open.remote([], latest))
+        harness.time(f"{TABLE}/version", "obswire", run, seconds=0.4)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,23 @@
 """Looking behind a channel, for the tests of recovery and fairness."""
 
+import contextlib
 import gc
 import mmap
 import multiprocessing
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import ray
 
-from obswire._keepers.site import OwnHost
-from obswire._transport import native
-from obswire._transport.calls import HomeCalls
-from obswire._transport.local import LocalPort
+from obswire._keepers import owner
+from obswire._keepers.endpoint import OwnHost
+from obswire._transport import native, session
+from obswire._transport.keeper_calls import OwnerCalls
+from obswire._transport.local_calls import LocalServicePort
 from obswire._transport.states import Outcome
 from obswire._transport.waiting import Deadline, run
 
@@ -63,14 +66,34 @@ def joined_to(channel):
 
 def memory_of(channel):
     """The Ray object that is the channel's present arena on its own node."""
-    return ray.get(run(channel._home.ask(HomeCalls.arena_ref).answer()).memory)
+    return ray.get(run(channel._owner.ask(OwnerCalls.arena_ref).result()).memory)
+
+
+def keeper_actor(channel):
+    return channel._owner.actor
 
 
 def in_keeper(channel, work):
-    """The result of `work(site)` in the keeper, where `site` serves this channel."""
-    home = channel._home
-    site = home.site
-    return ray.get(home.actor.__ray_call__.remote(lambda keeper: work(keeper._sites[site])))
+    """The result of `work(endpoint)` in the keeper, where `endpoint` serves this channel."""
+    endpoint = channel._owner.endpoint
+    return ray.get(
+        keeper_actor(channel).__ray_call__.remote(lambda keeper: work(keeper._endpoints[endpoint]))
+    )
+
+
+@contextlib.contextmanager
+def no_server_after(service, seconds):
+    """Shorten how long a closed service waits for a server."""
+
+    def set_time(_, seconds):
+        owner.NO_SERVER_AFTER = seconds
+
+    actor = keeper_actor(service)
+    ray.get(actor.__ray_call__.remote(set_time, seconds))
+    try:
+        yield
+    finally:
+        ray.get(actor.__ray_call__.remote(set_time, owner.NO_SERVER_AFTER))
 
 
 def keeper_of(channel):
@@ -123,7 +146,9 @@ class Forks:
         # A child that freed one of our Ray objects would crash in Ray. Its garbage collector
         # could, and from Python 3.13 so could its dropping of our `atexit` handlers.
         _kept_alive = gc.get_objects()
-        process.start()
+        # The child is to share all of the arena, so it must not copy the pages of our views.
+        with mock.patch.object(session.Session, "joined_arenas", lambda _: []):
+            process.start()
         self._processes.append(process)
         return process
 
@@ -138,13 +163,14 @@ class Forks:
         return code
 
     def _live(self, work, args):
-        port = LocalPort(FixedHost(native.Arena(self._memory)))
+        port = LocalServicePort(FixedHost(native.Arena(self._memory)))
 
         def own_port(deadline, *, writing):
             yield from ()
             return port
 
         self._channel._connection.port = own_port
+        self._channel._local, self._channel._unreleased = port, port.unreleased  # for a service
         work(self._channel, *args)
 
 
@@ -155,3 +181,4 @@ class FixedHost(OwnHost):
 
     def __init__(self, arena):
         self.arena, self.leftovers, self.pins = arena, [], {}
+        self.unreleased, self.unattended = [], set()

@@ -68,9 +68,9 @@ class Far:
         return int(self.records[:, 0].sum())
 
     def signal(self, life, whom, pause):
-        """Pause a sender or its outpost for so many seconds, or kill it if `pause` is None."""
-        _, sender, outpost = np.split(self.records[life], [1, 3])
-        pid, started = map(int, sender if whom == "sender" else outpost)
+        """Pause a sender or its replica for so many seconds, or kill it if `pause` is None."""
+        _, sender, replica = np.split(self.records[life], [1, 3])
+        pid, started = map(int, sender if whom == "sender" else replica)
         with contextlib.suppress(psutil.NoSuchProcess):
             if is_alive(pid, started):
                 process = psutil.Process(pid)
@@ -206,15 +206,15 @@ class Soak:
 
     def reset_in_the_keepers(self):
         def reset(keeper):
-            for branch in keeper._sites[site]._branches._living():
-                branch.outpost.actor.__ray_call__.remote(later)
+            for link in keeper._endpoints[endpoint]._links.living():
+                link.replica.actor.__ray_call__.remote(later)
             later(keeper)
 
         def later(_keeper):  # once this call has been answered, or it would be repeated for ever
             threading.Timer(0.05, break_connections).start()
 
-        site = self.channel._home.site
-        ray.get(self.channel._home.actor.__ray_call__.remote(reset), timeout=HANG)
+        endpoint = self.channel._owner.endpoint
+        ray.get(self.channel._owner.actor.__ray_call__.remote(reset), timeout=HANG)
         time.sleep(0.1)
 
     def signal(self, whom, pause=None):
@@ -223,20 +223,20 @@ class Soak:
         return life
 
     def pause(self):
-        self.signal(self.random.choice(["sender", "outpost"]), self.random.uniform(0.1, 1.5))
+        self.signal(self.random.choice(["sender", "replica"]), self.random.uniform(0.1, 1.5))
 
     def kill_a_sender(self):
         del self.senders[self.signal("sender")]
         self.start_sender()
 
-    def kill_the_outpost(self):
-        self.signal("outpost")
+    def kill_the_replica(self):
+        self.signal("replica")
 
     # ---- The run ----
 
     def run(self):
         weights = {self.reset_in_the_keepers: 4, self.pause: 4}
-        weights |= {self.kill_a_sender: 1, self.kill_the_outpost: 1}
+        weights |= {self.kill_a_sender: 1, self.kill_the_replica: 1}
         weights |= {self.reset_on_the_link: 8, self.cut_the_link: 2} if self.link else {}
         deck = [fault for fault, weight in weights.items() for _ in range(weight)]
         with self.channel, self.echoes, self.latest, self.service:
@@ -261,7 +261,7 @@ class Soak:
 
     def check(self, far_receiver):
         for sender in self.senders.values():
-            assert self.result_of(sender) <= self.done["kill the outpost"], "a call was lost"
+            assert self.result_of(sender) <= self.done["kill the replica"], "a call was lost"
         assert self.result_of(far_receiver) == self.received, "the far receiver missed some"
         stats, returned = self.channel.stats(), ray.get(self.hand.sends_returned.remote())
         print(f"{dict(self.done)}\n{stats}\n{self.service.stats().received:,} calls were served")
@@ -269,7 +269,7 @@ class Soak:
         assert stats.sent == stats.received + stats.lost
         # A sender that is killed may have sent one more than it could record.
         assert 0 <= stats.sent - returned <= self.done["kill a sender"], f"{returned:,} returned"
-        assert len(stats.lost_nodes) <= self.done["kill the outpost"], "one was taken for dead"
+        assert len(stats.lost_nodes) <= self.done["kill the replica"], "one was taken for dead"
         assert stats.lost_nodes or not stats.lost
         return stats
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import ray
 from hypothesis import HealthCheck, settings
-from support import STORE_SIZE
+from support import no_channel_left_alive, start_shared_ray
 
 import obswire as ow
 from obswire._ray.offline import offline_environment
@@ -43,9 +43,10 @@ def offline():
 
 @pytest.fixture
 def cluster():
-    """The shared one-node cluster: four CPUs and a 100 MiB store."""
-    if not ray.is_initialized():
-        ray.init("local", num_cpus=4, object_store_memory=STORE_SIZE, include_dashboard=False)
+    """The shared one-node cluster: four CPUs and a 100 MiB store. A test must leave it clean."""
+    start_shared_ray()
+    with no_channel_left_alive():
+        yield
 
 
 @pytest.fixture

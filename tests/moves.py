@@ -32,14 +32,16 @@ ROLES = ("send", "send", "receive")
 def move(channel, capacity):
     """Have the keeper move a channel to an arena of this capacity, if what is queued fits."""
 
-    def in_a_thread(site):  # Ray crashes on a `ray.put` from the thread of `__ray_call__`
-        waiting.threads.submit(site._arenas._adjust, site._arenas.live.number, capacity).result()
+    def in_a_thread(endpoint):  # Ray crashes on a `ray.put` from the thread of `__ray_call__`
+        waiting.threads.submit(
+            endpoint._arenas._adjust, endpoint._arenas.live.number, capacity
+        ).result()
 
     in_keeper(channel, in_a_thread)
 
 
 def generation(channel):
-    return in_keeper(channel, lambda site: site._arenas.live.number)
+    return in_keeper(channel, lambda endpoint: endpoint._arenas.live.number)
 
 
 @ray.remote(num_cpus=0)

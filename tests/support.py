@@ -1,5 +1,7 @@
 """Helpers that several test modules share."""
 
+import contextlib
+import gc
 import subprocess
 import sys
 import textwrap
@@ -7,6 +9,9 @@ import time
 from importlib.metadata import version
 
 import numpy as np
+import ray
+
+from obswire._keepers.pool import live_channels
 
 MiB = 2**20
 STORE_SIZE = 100 * MiB
@@ -21,6 +26,28 @@ def eventually(condition, within=10.0):
         assert time.monotonic() < deadline, f"still false after {within} s"
         time.sleep(0.01)
     return result
+
+
+def start_shared_ray():
+    if not ray.is_initialized():
+        ray.init("local", num_cpus=4, object_store_memory=STORE_SIZE, include_dashboard=False)
+
+
+@contextlib.contextmanager
+def no_channel_left_alive():
+    """Fail if a channel, a `Latest` or a service that the block has made outlives it."""
+
+    def left():
+        return set(live_channels() if ray.is_initialized() else ()) - before
+
+    before = set()
+    before = left()
+    yield
+    deadline = time.monotonic() + 20
+    while alive := left():
+        assert time.monotonic() < deadline, f"the test has left these alive: {alive}"
+        gc.collect()  # a traceback that the test looked at may refer to a handle
+        time.sleep(0.05)
 
 
 def run_python(*args, timeout=240):

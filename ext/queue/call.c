@@ -46,7 +46,7 @@ ow_status ow_place_call(ow_region *region, ow_claim *claim, bool awaited, ow_cal
         ow_unlock(region);
         return status;
     }
-    *call = (ow_call){claim->order + ow_queue_in(region)->lineage, index};
+    *call = (ow_call){claim->order + ow_queue_in(region)->name_base, index};
     count_caller(region, awaited);
     unlock_and_tell_servers(region);
     OW_STEP("call: placed");
@@ -59,7 +59,7 @@ ow_status ow_enter_call(ow_region *region, ow_call *call, ow_wait *wait) {
     if (status != OW_OK) return status;
     uint32_t first = call->block ? call->block : OW_FIRST_BLOCK;
     uint32_t end = call->block ? first + 1 : region->header->descriptors_touched;
-    uint64_t order = call->name - ow_queue_in(region)->lineage;
+    uint64_t order = call->name - ow_queue_in(region)->name_base;
     for (uint32_t index = first; index < end; index++) {
         if (region->blocks[index].order != order || !ow_is_call(&region->blocks[index])) continue;
         call->block = index;
@@ -96,7 +96,7 @@ ow_status ow_listen(ow_region *region, ow_call *call, ow_stage *stage, ow_conten
     ow_record record = ow_record_of(block);
     if (record.stage == OW_PENDING) {
         *wait = (ow_wait){.bell = bell, .seen = seen, .spin = may_spin(region)};
-        return ow_fate(flags) != OW_OK ? ow_fate(flags) : flags & OW_DESERTED ? OW_CLOSED : OW_WAIT;
+        return ow_end_status(flags) != OW_OK ? ow_end_status(flags) : flags & OW_NO_SERVER ? OW_CLOSED : OW_WAIT;
     }
     const ow_block *answer = &region->blocks[record.reply];
     *stage = (ow_stage)record.stage;
@@ -125,17 +125,18 @@ void ow_hang_up(ow_region *region, uint32_t index) {
     }
 }
 
-ow_status ow_let_go(ow_region *region, ow_call *call, ow_parting parting, ow_wait *wait) {
+ow_status ow_release_call(ow_region *region, ow_call *call, ow_release_as how, ow_wait *wait) {
     ow_status status = ow_enter_call(region, call, wait);
     if (status != OW_OK) return status;
     ow_stage stage = (ow_stage)ow_record_of(&region->blocks[call->block]).stage;
     uint32_t bell = OW_BELLS;
-    if (parting == OW_HANG_UP) {
+    if (how == OW_HANG_UP) {
+        if (stage == OW_PENDING) bell = OW_ABANDONED_BELL;
         ow_hang_up(region, call->block);
     } else if (stage == OW_ABANDONED) {
         ow_free(region, call->block);
-    } else if (stage == OW_PENDING && parting != OW_RETURN_CALL) {
-        stage = parting == OW_DROP_CALL ? OW_DROPPED : OW_ORPHANED;
+    } else if (stage == OW_PENDING && how != OW_RETURN_CALL) {
+        stage = how == OW_DROP_CALL ? OW_DROPPED : OW_ORPHANED;
         bell = ow_end_call(region, call->block, stage, OW_NONE);
     } else if (stage == OW_PENDING) {
         ow_untake(region, call->block);

@@ -27,7 +27,7 @@ typedef enum {
 
 /* How a process names a call. After a move, it sets `block` to OW_NONE. */
 typedef struct {
-    uint64_t name; /* its order plus the queue's lineage; never 0 */
+    uint64_t name; /* its order plus the queue's name_base; never 0 */
     uint32_t block;
 } ow_call;
 
@@ -52,28 +52,27 @@ typedef enum {
     OW_DROP_CALL,   /* the server will not reply */
     OW_ORPHAN_CALL, /* the same, since the server that this one stands for has died */
     OW_RETURN_CALL, /* the server has not looked at it, so it goes back into the queue */
-} ow_parting;
+} ow_release_as;
 
-OW_API ow_status ow_let_go(ow_region *region, ow_call *call, ow_parting parting, ow_wait *wait);
+OW_API ow_status ow_release_call(ow_region *region, ow_call *call, ow_release_as how, ow_wait *wait);
 
 /* ---- serve.c: for servers ---- */
 
 typedef struct {
     ow_call call;
     ow_contents request;
-    uint32_t caller;
 } ow_taken;
 
 typedef enum {
     OW_AT_ONCE,
     OW_WITH_QUORUM, /* only if there are `most`, or no more can be expected */
     OW_OVERDUE,     /* at once, and stop expecting callers that have been away for long */
-} ow_haste;
+} ow_when;
 
 /* Take from 1 to `room` calls, of the `most` that the server would like. While there are some but
  * no quorum, the wait is on OW_QUORUM_BELL. */
 OW_API ow_status ow_take_calls(ow_region *region, ow_taken *calls, uint32_t room, uint32_t most,
-                               ow_haste haste, uint32_t *taken, ow_wait *wait);
+                               ow_when when, uint32_t *taken, ow_wait *wait);
 /* Get `claim->size` bytes for a reply. OW_STALE, and the call is over, if nobody waits for it. */
 OW_API ow_status ow_acquire_reply(ow_region *region, ow_call *call, ow_claim *claim, ow_wait *wait);
 /* Hand over a reply. This adds to `bells` the bit of the bell that its caller sleeps on. */
@@ -82,5 +81,7 @@ OW_API ow_status ow_answer(ow_region *region, ow_call *call, ow_claim *claim, bo
 OW_API void ow_ring_callers(const ow_region *region, uint32_t *bells);
 /* Whether a taken call's caller is known to have gone. */
 OW_API bool ow_is_abandoned(ow_region *region, ow_call *call);
+/* Whether any call is with a server. This needs no lock. */
+OW_API bool ow_is_serving(const ow_region *region);
 
 #endif

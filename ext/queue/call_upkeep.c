@@ -22,7 +22,7 @@ static void recount_callers(ow_region *region) {
     ow_store32(&queue->expected, expected);
 }
 
-static void bury_call(ow_region *region, uint32_t index) {
+static void reap_call(ow_region *region, uint32_t index) {
     const ow_block *call = &region->blocks[index];
     ow_record record = ow_record_of(call);
     if (ow_state_of(call) == OW_QUEUED) {
@@ -36,12 +36,12 @@ static void bury_call(ow_region *region, uint32_t index) {
     }
 }
 
-void ow_bury_calls(ow_region *region) {
+void ow_reap_calls(ow_region *region) {
     if (ow_queue_in(region)->pattern != OW_SERVICE) return;
     for (uint32_t index = OW_FIRST_BLOCK; index < region->header->descriptors_touched; index++) {
         const ow_block *block = &region->blocks[index];
         if (ow_is_call(block)) {
-            bury_call(region, index);
+            reap_call(region, index);
         } else if (ow_state_of(block) == OW_PARKED) { /* a reply */
             const ow_block *call = &region->blocks[block->order];
             if (!ow_is_call(call) || ow_record_of(call).reply != index) ow_free(region, index);
@@ -94,7 +94,7 @@ bool ow_copy_calls(const ow_region *from, ow_region *to) {
         if (ow_is_call(&from->blocks[index]) && !copy_call(from, to, &from->blocks[index]))
             return false;
     ow_queue_in(to)->messages = ow_gather(to, OW_QUEUED, OW_QUEUED, offsetof(ow_block, order));
-    ow_queue_in(to)->lineage = ow_queue_in(from)->lineage;
+    ow_queue_in(to)->name_base = ow_queue_in(from)->name_base;
     ow_queue_in(to)->answered = ow_queue_in(from)->answered;
     recount_callers(to);
     return true;

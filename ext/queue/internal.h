@@ -68,7 +68,7 @@ OW_API uint32_t ow_copy_in(ow_region *region, unsigned zone, const void *message
 /* ---- call_upkeep.c ---- */
 
 /* End the calls of dead servers, and free those of dead callers. */
-OW_API void ow_bury_calls(ow_region *region);
+OW_API void ow_reap_calls(ow_region *region);
 /* Copy every call, with its reply. False if they do not fit. */
 OW_API bool ow_copy_calls(const ow_region *from, ow_region *to);
 OW_API void ow_free_parked(ow_region *region);

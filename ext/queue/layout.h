@@ -17,7 +17,7 @@ enum {
     OW_SHUT = OW_TENANT_FLAG,        /* senders are refused, unless they relay for another node */
     OW_SEALED = OW_TENANT_FLAG << 1, /* nothing more will come */
     OW_FAILED = OW_TENANT_FLAG << 2, /* a failed task ended the stream; only Python reads this */
-    OW_DESERTED = OW_TENANT_FLAG << 3, /* a closed service's servers have stopped answering */
+    OW_NO_SERVER = OW_TENANT_FLAG << 3, /* a closed service's servers have stopped answering */
 };
 
 enum {
@@ -25,8 +25,9 @@ enum {
     OW_DRAIN_BELL,   /* a long queue has become short */
     OW_TURN_BELL,    /* blocked senders are spread over this bell and all those after it */
     /* A service shares these bells, since a needless wake does no harm. Its callers are spread
-     * like blocked senders, and servers that wait for a fuller group sleep on this one. */
-    OW_QUORUM_BELL = OW_DRAIN_BELL,
+     * like blocked senders. */
+    OW_QUORUM_BELL = OW_DRAIN_BELL,    /* there are enough calls for a server that waits for more */
+    OW_ABANDONED_BELL = OW_DRAIN_BELL, /* a caller has given up a call that a server has */
 };
 
 typedef struct {
@@ -51,7 +52,7 @@ typedef struct {
     uint32_t wanted;            /* the calls that a sleeping server waits for, or 0 */
     uint32_t takes;
     uint64_t answered;
-    uint64_t lineage; /* random, and kept in a move, so that a call's name fits no other service */
+    uint64_t name_base; /* random, and kept in a move, so that a call's name fits no other service */
 } ow_queue;
 
 _Static_assert(sizeof(ow_queue) <= OW_TENANT_WORDS * sizeof(uint64_t), "the queue's header fits");

@@ -33,7 +33,7 @@ ow_status ow_move(ow_region *from, ow_region *to, ow_wait *wait) {
     uint32_t first = old->pattern == OW_LATEST ? old->messages.tail : old->messages.head;
     if (!(old->pattern == OW_SERVICE ? ow_copy_calls(from, to) : copy_messages(from, to, first))) {
         ow_unlock(from);
-        return OW_AWKWARD;
+        return OW_UNFIT;
     }
     new->sent = old->sent, new->received = old->received, new->lost = old->lost;
     new->copied = old->copied, new->pickled = old->pickled, new->blocked_time = old->blocked_time;
@@ -70,7 +70,7 @@ ow_status ow_requeue(ow_region *region, const void *message, uint64_t size, ow_w
         if (!head) queue->messages.tail = index;
     }
     ow_unlock(region);
-    if (!index) return OW_AWKWARD;
+    if (!index) return OW_UNFIT;
     ow_ring_arrival(region);
     return OW_OK;
 }

@@ -1,7 +1,7 @@
 /* A queue of byte blocks, placed in a region. region.h says how its calls wait.
  *
  * A queue never changes its size. To grow or shrink, its keeper moves it to another region, and
- * from then on calls here answer OW_ELSEWHERE. Blocks that were lent stay where they are.
+ * from then on calls here answer OW_HAS_MOVED. Blocks that were lent stay where they are.
  */
 #ifndef OW_QUEUE_H
 #define OW_QUEUE_H
@@ -35,7 +35,7 @@ typedef struct {
 OW_API void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern pattern,
                             ow_on_full on_full, uint64_t maxsize);
 OW_API void ow_allow_growth(ow_region *region, bool allowed);
-/* Destroy the queue, unless it has a block in any state, which is OW_AWKWARD. */
+/* Destroy the queue, unless it has a block in any state, which is OW_UNFIT. */
 OW_API ow_status ow_end_if_unused(ow_region *region, ow_wait *wait);
 /* Free what dead and departed processes held. */
 OW_API ow_status ow_reap(ow_region *region, ow_wait *wait);
@@ -59,7 +59,7 @@ typedef enum {
     OW_TAKE_BRIEFLY, /* any message, to copy it out at once */
 } ow_take_mode;
 
-/* Take the oldest message. One over `limit` bytes is OW_AWKWARD, and the claim has its size. */
+/* Take the oldest message. One over `limit` bytes is OW_UNFIT, and the claim has its size. */
 OW_API ow_status ow_take(ow_region *region, ow_claim *claim, ow_take_mode mode, uint64_t limit,
                          ow_wait *wait);
 /* Take from 1 to `most` messages to copy out at once, stopping once they pass `most_bytes`. */
@@ -91,27 +91,27 @@ OW_API void ow_release_several(ow_region *region, ow_claim *claims, uint32_t cou
 
 /* ---- move.c: these copy while they hold the lock, which no common step does ---- */
 
-/* Move the queue to a new region that nobody else has joined. OW_AWKWARD if it does not fit. */
+/* Move the queue to a new region that nobody else has joined. OW_UNFIT if it does not fit. */
 OW_API ow_status ow_move(ow_region *from, ow_region *to, ow_wait *wait);
 /* Undo the receiving of a message whose block is gone: make a copy of it the oldest in the queue.
- * OW_AWKWARD if there is no room. */
+ * OW_UNFIT if there is no room. */
 OW_API ow_status ow_requeue(ow_region *region, const void *message, uint64_t size, ow_wait *wait);
 
-/* ---- census.c ---- */
+/* ---- stats.c ---- */
 
 typedef struct {
     uint32_t pid, held, waiting;
     uint64_t sent, received, held_bytes, held_time, blocked_time;
-} ow_peer_census;
+} ow_peer_stats;
 
 typedef struct {
     uint64_t sent, received, dropped, copied, lost, pickled, blocked_time;
     uint64_t count[OW_STATES], bytes[OW_STATES];
-} ow_census;
+} ow_stats;
 
 /* `peers` is zeroed and has `peer_count` rows. With `force`, a busy lock is done without, and
  * the figures may disagree slightly. */
-OW_API ow_status ow_count(ow_region *region, bool force, ow_census *census, ow_peer_census *peers,
+OW_API ow_status ow_count(ow_region *region, bool force, ow_stats *stats, ow_peer_stats *peers,
                           ow_wait *wait);
 
 typedef struct {
@@ -120,7 +120,7 @@ typedef struct {
 } ow_load;
 
 /* How much of the region is needed. Unlike ow_count, this is quick however long the queue is. */
-OW_API ow_status ow_weigh(ow_region *region, ow_load *load, ow_wait *wait);
+OW_API ow_status ow_measure_load(ow_region *region, ow_load *load, ow_wait *wait);
 /* List the tokens of live messages. `tokens` has room for `descriptor_count`. */
 OW_API ow_status ow_tokens(ow_region *region, uint64_t *tokens, uint32_t *found, ow_wait *wait);
 

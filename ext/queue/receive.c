@@ -18,7 +18,7 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
                         .token = block->token, .backlog = region->header->bytes[OW_QUEUED]};
     claim->lendable = mode != OW_TAKE_BRIEFLY && may_lend(region, claim, block);
     if (block->size > limit || (mode == OW_TAKE_PLAIN && (!claim->lendable || claim->token)))
-        return OW_AWKWARD;
+        return OW_UNFIT;
 
     if (claim->lendable) block->since = ow_os_now();
     ow_set_state(region, block, claim->lendable ? OW_HELD : OW_READING);

@@ -6,7 +6,7 @@
 
 static ow_status refusal(const ow_region *region, const ow_claim *claim) {
     uint32_t flags = ow_flags(region);
-    if (ow_fate(flags) != OW_OK) return ow_fate(flags);
+    if (ow_end_status(flags) != OW_OK) return ow_end_status(flags);
     return flags & (claim->relayed ? OW_SEALED : OW_SHUT) ? OW_CLOSED : OW_OK;
 }
 
@@ -144,7 +144,7 @@ ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     if (before) {
         allocate(region, claim, before);
     } else if (admitted && should_grow(region, claim->block)) {
-        status = OW_CRAMPED;
+        status = OW_MUST_GROW;
     } else {
         claim->block = ow_line_wait(region, claim->block, wait);
         status = OW_WAIT;

@@ -23,23 +23,22 @@ static ow_taken take_head(ow_region *region) {
     ow_remove(region, &queue->messages, index);
     queue->received++;
     region->peers[region->me].received++;
-    return (ow_taken){{block->order + queue->lineage, index},
-                      {block->offset, block->size, block->token},
-                      ow_record_of(block).caller};
+    return (ow_taken){{block->order + queue->name_base, index},
+                      {block->offset, block->size, block->token}};
 }
 
 ow_status ow_take_calls(ow_region *region, ow_taken *calls, uint32_t room, uint32_t most,
-                        ow_haste haste, uint32_t *taken, ow_wait *wait) {
+                        ow_when when, uint32_t *taken, ow_wait *wait) {
     ow_queue *queue = ow_queue_in(region);
     uint32_t seen = ow_rings(region, OW_QUORUM_BELL);
     ow_status status = ow_begin_taking(region, wait);
     if (status != OW_OK) return status;
-    if (haste == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_SHUT)) {
+    if (when == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_SHUT)) {
         if (!queue->wanted || most < queue->wanted) queue->wanted = most;
         *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = true};
         status = OW_WAIT;
     } else {
-        if (haste == OW_OVERDUE) forget_the_absent(region);
+        if (when == OW_OVERDUE) forget_the_absent(region);
         for (*taken = 0; *taken < room && queue->messages.head; ++*taken)
             calls[*taken] = take_head(region);
         queue->takes++;
@@ -75,7 +74,7 @@ ow_status ow_acquire_reply(ow_region *region, ow_call *call, ow_claim *claim, ow
     } else {
         *wait = (ow_wait){.bell = OW_DRAIN_BELL, .seen = ow_rings(region, OW_DRAIN_BELL),
                           .limit = ROOM_POLL};
-        status = ow_may_grow(region) ? OW_CRAMPED : OW_WAIT;
+        status = ow_may_grow(region) ? OW_MUST_GROW : OW_WAIT;
     }
     ow_unlock(region);
     return status;
@@ -109,4 +108,12 @@ bool ow_is_abandoned(ow_region *region, ow_call *call) {
     bool abandoned = ow_record_of(&region->blocks[call->block]).stage == OW_ABANDONED;
     ow_unlock(region);
     return abandoned;
+}
+
+bool ow_is_serving(const ow_region *region) {
+    uint32_t end = ow_load32(&region->header->descriptors_touched);
+    const ow_block *block = &region->blocks[OW_FIRST_BLOCK];
+    for (; block < &region->blocks[end]; block++)
+        if (ow_state_of(block) == OW_PARKED && ow_record_of(block).stage == OW_PENDING) return true;
+    return false;
 }

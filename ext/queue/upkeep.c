@@ -8,7 +8,7 @@ void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern 
     queue->pattern = pattern;
     queue->on_full = on_full;
     queue->maxsize = maxsize;
-    queue->lineage = name;
+    queue->name_base = name;
 }
 
 void ow_allow_growth(ow_region *region, bool allowed) {
@@ -22,7 +22,7 @@ ow_status ow_end_if_unused(ow_region *region, ow_wait *wait) {
     bool is_used = ow_blocks_with_bytes(region->header) || region->header->count[OW_WAITING];
     if (!is_used) ow_raise_flags(region, OW_DESTROYED);
     ow_unlock(region);
-    return is_used ? OW_AWKWARD : OW_OK;
+    return is_used ? OW_UNFIT : OW_OK;
 }
 
 static void rebuild_lists(ow_region *region) {
@@ -39,6 +39,6 @@ static void rebuild_lists(ow_region *region) {
 }
 
 ow_status ow_reap(ow_region *region, ow_wait *wait) {
-    static const ow_tenant queue = {ow_line_leave, rebuild_lists, ow_bury_calls};
+    static const ow_tenant queue = {ow_line_leave, rebuild_lists, ow_reap_calls};
     return ow_recover(region, &queue, wait);
 }

@@ -5,6 +5,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -30,6 +32,26 @@ void ow_os_gate_close(ow_os_gate *gate) { gate->word = NULL; }
 uint32_t ow_os_pid(void) { return (uint32_t)getpid(); }
 void ow_os_kill_self(void) { raise(SIGKILL); }
 void ow_os_on_fork(void (*in_child)(void)) { pthread_atfork(NULL, NULL, in_child); }
+
+static void *new_pages(void *at, size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANON | (at ? MAP_FIXED : 0);
+    return mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+}
+
+bool ow_os_make_private(char *start, uint64_t size) {
+    size_t before = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    start -= before, size += before;
+    void *copy = new_pages(NULL, size);
+    if (copy == MAP_FAILED) return false;
+    memcpy(copy, start, size);
+#ifdef __linux__ /* in one step, so that another thread that reads the pages sees no change */
+    if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED) return true;
+#endif
+    bool replaced = new_pages(start, size) != MAP_FAILED;
+    if (replaced) memcpy(start, copy, size);
+    munmap(copy, size);
+    return replaced;
+}
 
 typedef struct {
     void (*work)(void *);

@@ -90,6 +90,17 @@ bool ow_os_alive(uint32_t pid, uint64_t start_time) {
 void ow_os_kill_self(void) { TerminateProcess(GetCurrentProcess(), 9); }
 void ow_os_on_fork(void (*in_child)(void)) { (void)in_child; }
 
+/* Part of a view cannot be replaced here, but it can be made copy-on-write. Adding 0 is a write
+ * that changes nothing, even in a byte that another process is writing. */
+bool ow_os_make_private(char *start, uint64_t size) {
+    const uintptr_t page = 4096;
+    DWORD before;
+    if (!VirtualProtect(start, size, PAGE_WRITECOPY, &before)) return false;
+    for (uintptr_t at = (uintptr_t)start / page * page; at < (uintptr_t)start + size; at += page)
+        InterlockedExchangeAdd((volatile LONG *)at, 0);
+    return true;
+}
+
 uint32_t ow_os_cpu_count(void) {
     DWORD_PTR allowed, all;
     uint32_t count = 0;

@@ -81,7 +81,7 @@ ow_status ow_join(ow_region *region, void *memory, uint64_t capacity) {
         header->version != OW_LAYOUT_VERSION || header->capacity != capacity)
         return OW_FOREIGN;
     lay_out(region, memory, capacity);
-    ow_status status = !open_gates(region) ? OW_NO_GATES : !take_row(region) ? OW_CROWDED : OW_OK;
+    ow_status status = !open_gates(region) ? OW_NO_GATES : !take_row(region) ? OW_NO_ROW : OW_OK;
     if (status != OW_OK) ow_forget(region);
     return status;
 }

@@ -124,7 +124,7 @@ ow_status ow_recover(ow_region *region, const ow_tenant *tenant, ow_wait *wait) 
         if (!ow_lock(region, wait)) return OW_BUSY;
         ow_free_released(region, tenant->unlist);
     }
-    tenant->bury(region);
+    tenant->reap(region);
 
     for (uint32_t row = 0; row < region->peer_count; row++) {
         ow_peer *peer = &region->peers[row];

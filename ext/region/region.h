@@ -22,12 +22,12 @@ typedef enum {
     OW_BUSY,      /* another process has the lock */
     OW_CLOSED,
     OW_BROKEN,    /* the region was destroyed */
-    OW_ELSEWHERE, /* the region has moved: join its successor, and call again there */
-    OW_CRAMPED,   /* there is no room, and the caller should ask for a larger region */
-    OW_AWKWARD,   /* a message is not of the kind or the size that the caller allows */
+    OW_HAS_MOVED, /* the region has moved: join its successor, and call again there */
+    OW_MUST_GROW,   /* there is no room, and the caller should ask for a larger region */
+    OW_UNFIT,   /* a message is not of the kind or the size that the caller allows */
     OW_STALE,     /* a message was overwritten while it was read */
     OW_FOREIGN,   /* the memory is not a region of this layout version */
-    OW_CROWDED,   /* there is no free row for another process */
+    OW_NO_ROW,   /* there is no free row for another process */
     OW_NO_GATES,  /* the system refused the means to sleep */
 } ow_status;
 
@@ -80,8 +80,8 @@ static inline uint32_t ow_flags(const ow_region *region) {
 }
 
 /* OW_OK, unless these flags say that the region is no longer in use. */
-static inline ow_status ow_fate(uint32_t flags) {
-    return flags & OW_DESTROYED ? OW_BROKEN : flags & OW_MOVED ? OW_ELSEWHERE : OW_OK;
+static inline ow_status ow_end_status(uint32_t flags) {
+    return flags & OW_DESTROYED ? OW_BROKEN : flags & OW_MOVED ? OW_HAS_MOVED : OW_OK;
 }
 
 /* ---- waiting.c: none of these needs the lock ---- */
@@ -118,7 +118,7 @@ static inline bool ow_in_reserve(const ow_region *region, const ow_block *block)
     return block->offset >= region->data_offset + 2 * region->max_message;
 }
 
-static inline void ow_tally(ow_header *header, ow_state state, int change, uint64_t size) {
+static inline void ow_recount(ow_header *header, ow_state state, int change, uint64_t size) {
     if (state == OW_FREE) return;
     ow_store32(&header->count[state], header->count[state] + change); /* [count] */
     header->bytes[state] += change * (int64_t)ow_padded(size);
@@ -129,8 +129,8 @@ static inline void ow_set_state(ow_region *region, ow_block *block, ow_state sta
     ow_state old = ow_state_of(block);
     ow_store32(&block->tag, state | region->me << OW_OWNER_SHIFT); /* [tag] */
     ow_compiler_fence(); /* recovery relies on what follows not having happened earlier */
-    ow_tally(region->header, old, -1, block->size);
-    ow_tally(region->header, state, +1, block->size);
+    ow_recount(region->header, old, -1, block->size);
+    ow_recount(region->header, state, +1, block->size);
 }
 
 static inline void ow_append(ow_region *region, ow_list *list, uint32_t index) {
@@ -180,7 +180,7 @@ OW_API void ow_free_released(ow_region *region, ow_unlist unlist);
 typedef struct {
     ow_unlist unlist;
     void (*rebuild)(ow_region *region); /* derives the tenant's lists from the descriptors */
-    void (*bury)(ow_region *region);    /* deals with the ownerless blocks that concern the dead */
+    void (*reap)(ow_region *region);    /* deals with the ownerless blocks that concern the dead */
 } ow_tenant;
 
 static inline bool ow_is_reaped(const ow_region *region, uint32_t row) {

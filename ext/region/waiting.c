@@ -23,10 +23,10 @@ bool ow_lock(ow_region *region, ow_wait *wait) {
 
 ow_status ow_enter(ow_region *region, ow_wait *wait) {
     bool locked = ow_lock(region, wait);
-    ow_status fate = ow_fate(ow_flags(region));
-    if (fate == OW_OK) return locked ? OW_OK : OW_BUSY;
+    ow_status ending = ow_end_status(ow_flags(region));
+    if (ending == OW_OK) return locked ? OW_OK : OW_BUSY;
     if (locked) ow_unlock(region);
-    return fate;
+    return ending;
 }
 
 static void ring(const ow_region *region, uint32_t bell, bool for_one) {
@@ -49,7 +49,7 @@ void ow_wake_all(const ow_region *region) {
 
 static bool is_over(const ow_region *region, const ow_wait *wait) {
     if (wait->bell != OW_LOCK_BELL) return ow_rings(region, wait->bell) != wait->seen;
-    return !ow_load32(&region->header->lock) || ow_fate(ow_flags(region)) != OW_OK;
+    return !ow_load32(&region->header->lock) || ow_end_status(ow_flags(region)) != OW_OK;
 }
 
 /* Add to a bell's sleepers, unless it has rung: the ringer takes off those that it wakes. */

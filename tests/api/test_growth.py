@@ -17,7 +17,7 @@ import obswire.queue
 from obswire._cli.demo.store import StoreWatch
 from obswire._memory.admission import measure_node
 from obswire._transport import native
-from obswire._transport.states import Crowded
+from obswire._transport.states import NoRow
 
 LIMIT = STORE_SIZE // 8
 
@@ -32,6 +32,16 @@ def fill(channel, value):
 
 def in_the_store(channel):
     return sum(a.capacity for a in measure_node().arenas if a.name == channel._settings.id)
+
+
+def test_what_a_channel_has_held_does_not_limit_its_next_message(channel):
+    size = 8 * MiB
+    with pytest.raises(ow.TooLarge):
+        while True:
+            channel.send(np.zeros(size, np.uint8), timeout=20)
+            assert len(channel.receive().value) == size
+            size += size // 10
+    assert size > 0.18 * STORE_SIZE
 
 
 def test_a_stream_that_is_received_stays_small(channel):
@@ -144,7 +154,7 @@ def test_a_queue_grows_for_a_whole_batch(cluster):
 
 def test_more_processes_than_its_arena_has_rows_for_grow_it(channel):
     memory, others = memory_of(channel), []
-    with contextlib.suppress(Crowded):
+    with contextlib.suppress(NoRow):
         while True:
             others.append(native.Arena(memory))
     channel.send(1)

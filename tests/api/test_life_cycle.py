@@ -79,8 +79,36 @@ def test_a_forked_child_cannot_touch_its_parents_batch(cluster):
         assert channel.stats().held == 1
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_keeps_the_values_that_it_inherited(cluster):
+    values = [frame(1), np.arange(3), frame(2), np.arange(5)]
+    with ow.Channel(4 * MiB) as channel:
+        for value in values:
+            channel.send(value)
+        views, unread = [channel.receive().value for _ in range(3)], channel.receive()
+        reading, writing = os.pipe()
+        gc.collect()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                signal.alarm(60)
+                os.read(reading, 1)
+                assert_same([*views, unread.value], values)
+                status = 0
+            finally:
+                os._exit(status)
+        del views, unread
+        for number in range(3, 9):
+            channel.send(frame(number))
+        os.write(writing, b".")
+        assert os.waitpid(child, 0)[1] == 0
+        assert channel.stats().held == 0
+        os.close(reading), os.close(writing)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [150, pytest.param(1000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [70, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_many_channels_leave_nothing_behind(cluster, count):
     def use_one(number):
         channel = ow.Channel()
@@ -135,10 +163,11 @@ def run(source, *args):
 
 @pytest.mark.own_ray
 @pytest.mark.slow
-def test_five_rays_in_one_process():
-    run("""
+@pytest.mark.parametrize("rays", [3, pytest.param(5, marks=pytest.mark.exhaustive)])
+def test_several_rays_in_one_process(rays):
+    run(f"""
         old, views, mapped = [], [], []
-        for turn in range(5):
+        for turn in range({rays}):
             start(num_cpus=1)
             channels = [ow.Channel(), ow.Channel()]
             for channel in old:
@@ -164,7 +193,7 @@ def test_five_rays_in_one_process():
             ray.shutdown()
             waiter.join(10)
             assert errors
-            views[0].sum()  # no longer promised to be right, but still mapped
+            assert_same(views, [frame(2 * turn), frame(2 * turn + 1)])
             old += channels
             mapped.append(sum("plasma" in m.path for m in psutil.Process().memory_maps()))
         assert mapped[-1] <= mapped[1]
@@ -257,10 +286,11 @@ def test_a_driver_that_has_left_writes_no_more(cluster):
         flooding.start()
         time.sleep(0.2)
         ray.shutdown()
-        time.sleep(1.5)  # for the keeper to clear up after us
+        time.sleep(1)  # for the keeper to clear up after us
 
         before = hashlib.sha1(arena).digest()
         flooding.join()
+        assert_same([batch.value, view], [frame(0), frame(1)])
         batch.release()
         del view
         with pytest.raises(ow.Broken):
@@ -271,3 +301,25 @@ def test_a_driver_that_has_left_writes_no_more(cluster):
     )
     eventually(lambda: not channel.stats().processes)
     assert channel.stats().held == channel.stats().busy_bytes == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="attaches a second driver to the shared Ray")
+def test_views_keep_their_values_after_their_driver_has_left(cluster):
+    with ow.Channel(MiB, name="left") as channel, ThreadPoolExecutor() as threads:
+        channel.send(frame(0))
+        context = ray.get_runtime_context()
+        program = """
+            import sys
+            ray.init(sys.argv[1], namespace=sys.argv[2])
+            channel = ow.Channel.named("left")
+            view, arena = channel.receive().value, memory_of(channel)
+            ray.shutdown()
+            eventually(lambda: b"overwritten" * 2 in arena.tobytes(), 60)
+            assert_same(view, frame(0))
+        """
+        leaving = threads.submit(run, program, context.gcs_address, context.namespace)
+        eventually(lambda: (now := channel.stats()).received and not now.processes[1:], 120)
+        eventually(lambda: channel.stats().held == 0)
+        for _ in range(2):  # the first takes the view's place, and the second shows in the driver
+            channel.send(b"overwritten" * 20_000)
+        leaving.result()

@@ -1,5 +1,6 @@
 """Live views are never overwritten, and keeping them never blocks a sender."""
 
+import gc
 import os
 import random
 import warnings
@@ -166,3 +167,14 @@ def test_changing_keys_leave_nothing_behind(channel, count):
             heap, opened = process.memory_info().rss, descriptors()
     assert process.memory_info().rss - heap < 8 * MiB
     assert descriptors() <= opened + 4
+
+
+def test_a_view_that_only_the_garbage_collector_can_free_is_released(channel):
+    channel.send(np.zeros(3))
+    cycle = [channel.receive().value, channel.reserve(np.zeros(3))]
+    cycle[1].__enter__()
+    channel.send(np.zeros(3))
+    cycle += [cycle, channel.receive()]
+    del cycle
+    gc.collect()
+    assert channel.stats().held == channel.stats().busy_bytes == 0

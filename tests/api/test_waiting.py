@@ -108,7 +108,7 @@ def test_a_message_costs_the_same_however_many_coroutines_wait(cluster, side, wa
         start = channel.receive_async if side == "receive" else lambda: channel.send_async(None)
         tasks = [asyncio.create_task(start()) for _ in range(waiters)]
         await asyncio.sleep(0.1)
-        with counting(sleeping.Nap, "wait_async") as naps:
+        with counting(sleeping.Sleep, "wait_async") as naps:
             for task in tasks[:20]:  # they are served in the order in which they came
                 channel.send(None) if side == "receive" else channel.receive().release()
                 await task
@@ -243,7 +243,7 @@ def test_a_channel_whose_lock_is_stuck_does_not_stall_its_keepers_others(channel
     def is_stuck():
         process.suspend()
         time.sleep(0.01)
-        if not (stuck := isinstance(native.census(arena, False), native.Wait)):
+        if not (stuck := isinstance(native.stats(arena, False), native.Wait)):
             process.resume()
         return stuck
 

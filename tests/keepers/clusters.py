@@ -58,16 +58,16 @@ class Nodes:
 
     def add(self, **options):
         """Ray gives a node's agents 15 s to start, which a busy machine may not manage at once."""
-        options |= {"num_cpus": 0, "object_store_memory": STORE_SIZE}
+        options = {"num_cpus": 0, "object_store_memory": STORE_SIZE} | options
         for _ in range(2):
             with contextlib.suppress(Exception):
                 return self.cluster.add_node(**options)
         return self.cluster.add_node(**options)
 
     @contextlib.contextmanager
-    def another(self):
+    def another(self, **options):
         """A further node, for a test to spoil."""
-        node = self.add()
+        node = self.add(**options)
         try:
             yield node
         finally:
@@ -124,8 +124,3 @@ def send_until_closed(channel, value):
     with contextlib.suppress(ow.Closed, ow.Broken):
         while True:
             channel.send(value)
-
-
-def has_left(channel):
-    """Whether this process is in none of the channel's arenas."""
-    return not channel._connection.arena.is_attached

@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from arenas import in_keeper
 from samples import assert_same, frame, step
 from support import MiB, eventually, run_program
 
@@ -19,12 +18,15 @@ import obswire.queue
 from keepers.clusters import (
     MARKS,
     agent_on,
-    has_left,
     message,
     send_messages,
     send_until_full,
 )
-from obswire._memory.admission import measure_node
+from keepers.internals import (
+    admitted,
+    break_relay,
+    has_left,
+)
 
 pytestmark = MARKS
 
@@ -48,24 +50,21 @@ def test_far_messages_arrive_in_order_and_before_the_close(far, far_node):
 
 
 def test_a_full_channel_blocks_far_senders_and_a_close_waits_for_them(far):
-    def admitted(name):
-        return [(a.capacity, a.transit) for a in measure_node().arenas if a.name == name]
-
     with ow.Channel(4 * MiB) as channel:
         count = ray.get(far(send_until_full, channel, frame()))
         stats = channel.stats()
         assert stats.queued == count and channel.capacity < stats.queued_bytes
         assert stats.queued_bytes <= 2 * channel.capacity + channel.max_message_size
-        name, expected = channel._settings.id, channel.max_message_size
-        assert admitted(name) == ray.get(far(admitted, name)) == [(4 * MiB, expected)]
+        expected = [(4 * MiB, channel.max_message_size)]
+        assert admitted(channel) == ray.get(far(admitted, channel)) == expected
         channel.close()
         assert [batch[0] for batch in channel] == list(range(count))
-    eventually(lambda: not ray.get(far(admitted, name)))
+    eventually(lambda: not ray.get(far(admitted, channel)))
 
 
 def test_maxsize_and_dropping_hold_across_nodes(far):
     with ow.Channel(4 * MiB, maxsize=3) as channel:
-        assert ray.get(far(send_until_full, channel, None)) <= 9  # each node, and one parcel
+        assert ray.get(far(send_until_full, channel, None)) <= 9  # each node, and one frame
     with ow.Channel(4 * MiB, maxsize=3, on_full="drop_oldest") as channel:
         ray.get(far(send_messages, channel, 7))
         eventually(lambda: channel.stats().dropped == 4)
@@ -172,14 +171,11 @@ def test_a_queue_has_one_size_and_order_for_all_nodes(far):
     queue.shutdown()
 
 
-def test_an_outpost_whose_relay_fails_is_replaced(far, far_node):
-    def break_relay(home):
-        home._branches._living()[0]._note = None
-
+def test_a_replica_whose_relay_fails_is_replaced(far, far_node):
     with ow.Channel() as channel:
         ray.get(far(send_messages, channel, 1))
         channel.receive(timeout=30)
-        in_keeper(channel, break_relay)
+        break_relay(channel)
         ray.get(far(send_messages, channel, 1))
         eventually(lambda: ray.get(far(has_left, channel)), within=30)
         ray.get(far(lambda channel: channel.send("again"), channel))
@@ -216,8 +212,17 @@ def test_a_ray_client_driver(nodes, far_node):
                 (got,) = [batch.copy() for batch in channel]
                 assert_same([got[0], ray.get(got[1])], [frame(1), "a ref"])
                 assert channel.stats().received == 2
-            with pytest.raises(ow.Broken):
+            with pytest.raises(ow.Closed):
                 channel.send(1)
+
+            left = ow.Channel()
+            ray.shutdown()
+            with pytest.raises(ow.Broken, match="shutdown"):
+                left.send(1)
+            ray.init(f"ray://127.0.0.1:{sys.argv[1]}")
+            with ow.Channel() as channel:
+                channel.send("again")
+                assert channel.receive(timeout=60).value == "again"
             """,
             port,
         )
@@ -245,3 +250,64 @@ def test_the_channel_goes_on_when_a_node_dies(nodes):
         assert numbers == list(range(len(numbers)))
         assert (stats.sent, stats.received, stats.queued) == (count, len(numbers), 0)
         assert stats.lost == count - len(numbers) > 0
+
+
+def test_what_the_other_nodes_store_cannot_take_is_refused_alone(nodes):
+    def send(channel):
+        channel.send("before")
+        with pytest.raises(ow.TooLarge, match="receiver's node"):
+            channel.send(np.zeros(25 * MiB, np.uint8))
+        channel.send(np.zeros(17 * MiB, np.uint8))
+        channel.send("after")
+
+    def serve(service):
+        for group in service.requests(1):
+            group.reply(np.zeros((1, *group.value), np.uint8))
+
+    def serve_by_proxy(service):
+        for group in service.requests(1):
+            with pytest.raises(ow.TooLarge):
+                group.reply(np.zeros((1, 25 * MiB), np.uint8))
+            group.reply([7])
+
+    with nodes.another(object_store_memory=300 * MiB) as large:
+        agent = agent_on(large)
+        with ow.Channel() as channel:
+            channel.close_after(agent.do.remote(send, channel))
+            assert [len(batch.value) for batch in channel] == [6, 17 * MiB, 5]
+            assert channel.stats().lost_nodes == ()
+        with ow.Service() as service:
+            serving = agent.do.remote(serve_by_proxy, service)
+            assert service.call(0) == 7
+            service.close()
+            ray.get(serving)
+        with ow.Service(near=large.node_id) as service:
+            serving = agent.do.remote(serve, service)
+            calls = [service.submit(size) for size in (1, 25 * MiB, 2)]
+            with pytest.raises(ow.TooLarge, match="reply"):
+                calls[1].result()
+            assert (len(calls[0].result()), len(calls[2].result())) == (1, 2)
+            service.close()
+            ray.get(serving)
+        latest = ray.get(agent.do.remote(publish_large))
+        with pytest.raises(ow.TooLarge):
+            latest.get()
+        latest.publish("small")
+        assert latest.get() == (2, "small")
+        latest.destroy()
+
+
+def publish_large():
+    latest = ow.Latest()
+    latest.publish(np.zeros(25 * MiB, np.uint8))
+    return latest
+
+
+def test_far_users_of_a_channel_that_was_closed_and_then_destroyed_get_closed(far):
+    with ow.Channel() as channel:
+        ray.get(far(lambda channel: setattr(pytest, "kept", channel) or channel.send(1), channel))
+        channel.close()
+        assert [batch.value for batch in channel] == [1]
+    for use in (lambda: pytest.kept.send(2), lambda: vars(pytest).pop("kept").receive()):
+        with pytest.raises(ow.Closed):
+            ray.get(far(use))

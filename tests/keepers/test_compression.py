@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 import ray
-from arenas import in_keeper
 from samples import assert_same, frame, step
 from support import MiB
 
 import obswire as ow
 from keepers.clusters import MARKS, noise
-from obswire._memory.admission import measure_node
-from obswire._transport.calls import KeeperClient
+from keepers.internals import (
+    admitted,
+    record_frames,
+)
 from obswire._transport.compression import Compressor, Speedometer
 from obswire._transport.messages import Encoded
+from obswire._transport.rpc import KeeperClient
 from obswire._transport.states import Compression
 
 pytestmark = MARKS
@@ -49,32 +51,21 @@ def test_transfers_that_overlap_are_timed_together():
     assert link.speed == pytest.approx(1e9, rel=0.01)
 
 
-def record_wire_sizes(home):
-    (branch,) = home._branches._living()
-    home.wire_sizes, note = [], branch._note
-
-    def record(number, parcel):
-        home.wire_sizes.append(parcel.bundle.wire_size)
-        note(number, parcel)
-
-    branch._note = record
-
-
 @pytest.mark.parametrize("compress", ["auto", True, False])
 def test_frames_cross_compressed_and_arrive_as_aligned_views(far, compress):
     with ow.Channel(compress=compress) as channel:
         ray.get(far(lambda channel: channel.send(None), channel))
         channel.receive(timeout=60)
-        in_keeper(channel, record_wire_sizes)
+        frames = record_frames(channel)
         channel.close_after(far(lambda c: [c.send(frame(n)) for n in range(50)], channel))
         for number, batch in zip(range(50), channel, strict=True):
             assert_same(batch.value, frame(number))
             assert batch.zero_copy and batch.value.ctypes.data % 64 == 0
-        part = in_keeper(channel, lambda home: sum(home.wire_sizes)) / (50 * frame().nbytes)
+        part = sum(frames()) / (50 * frame().nbytes)
         assert part < 0.5 if compress else part >= 1
 
 
-def test_a_fast_stream_of_steps_fills_parcels_larger_than_the_first_arena(far):
+def test_a_fast_stream_of_steps_fills_frames_larger_than_the_first_arena(far):
     def send_steps(channel, value):
         for _ in range(50_000):
             channel.send(value)
@@ -82,21 +73,17 @@ def test_a_fast_stream_of_steps_fills_parcels_larger_than_the_first_arena(far):
     with ow.Channel() as channel:
         ray.get(far(lambda channel: channel.send(None), channel))
         channel.receive(timeout=60)
-        in_keeper(channel, record_wire_sizes)
+        frames = record_frames(channel)
         channel.close_after(far(send_steps, channel, step()))
         assert sum(1 for _ in channel) == 50_000
-        parcels = in_keeper(channel, lambda home: len(home.wire_sizes))
-        assert 50_000 / parcels > 512  # the most messages that a first arena could hold
+        assert 50_000 / len(frames()) > 512  # the most messages that a first arena could hold
 
 
-def test_a_default_channel_sets_aside_only_the_transit_that_it_needs(far):
-    def transit(name):
-        return sum(arena.transit for arena in measure_node().arenas if arena.name == name)
-
+def test_a_default_channel_sets_aside_only_the_in_flight_that_it_needs(far):
     with ow.Channel() as channel:
         ray.get(far(lambda channel: channel.send(step()), channel))
-        name = channel._settings.id
-        assert 0 < transit(name) == ray.get(far(transit, name)) < MiB // 2
+        ((_, here),), ((_, there),) = admitted(channel), ray.get(far(admitted, channel))
+        assert 0 < here == there < MiB // 2
 
 
 def test_a_far_group_takes_one_call(far):
@@ -106,7 +93,7 @@ def test_a_far_group_takes_one_call(far):
             patch.setattr(KeeperClient, "ask", lambda *args: asked.append(args) or ask(*args))
             columns = channel.receive_stacked(200)
         # Another thread may be tidying up after the channel of an earlier test.
-        return columns, sum(client.site == channel._settings.id for client, *_ in asked)
+        return columns, sum(client.endpoint == channel._settings.id for client, *_ in asked)
 
     with ow.Channel() as channel:
         for number in range(201):

@@ -6,19 +6,19 @@ from support import eventually, run_program
 
 
 def test_the_keeper_sets_a_gauge_for_each_number(channel):
-    def record_gauges(site):
+    def record_gauges(endpoint):
         from ray.util.metrics import Gauge
 
-        site.recorded, set_gauge = {}, Gauge.set
+        endpoint.recorded, set_gauge = {}, Gauge.set
 
         def set_and_record(gauge, value, tags):
             set_gauge(gauge, value, tags)
-            site.recorded[gauge.info["name"], tags["channel"]] = value
+            endpoint.recorded[gauge.info["name"], tags["channel"]] = value
 
         Gauge.set = set_and_record
 
     def recorded():
-        return in_keeper(channel, lambda site: site.recorded)
+        return in_keeper(channel, lambda endpoint: endpoint.recorded)
 
     in_keeper(channel, record_gauges)
     with pytest.raises(ValueError, match="interval"):

@@ -59,7 +59,7 @@ def test_shares_follow_the_number_of_senders(nodes):
         for agent in nodes.agents(8):
             agent.do.remote(send_until_closed, channel, ("far", noise(5000)))
         eventually(lambda: senders_waiting(channel) == 9, 180)
-        time.sleep(2)  # for the home to count them
+        time.sleep(2)  # for the owner to count them
         names = []
         for batch in itertools.islice(channel, 380):
             names.append(batch[0])

@@ -1,38 +1,23 @@
-"""Letting a cluster shrink: idle outposts retire, and a draining node needs none."""
+"""Letting a cluster shrink: idle replicas retire, and a draining node needs none."""
 
-import contextlib
 import time
 
 import pytest
 import ray
 import ray._private.state
-from arenas import assert_adds_up, in_keeper, joined_to
+from arenas import assert_adds_up
 from samples import assert_same
 from support import eventually
 
 import obswire as ow
-from keepers.clusters import MARKS, agent_on, has_left, message, on, send_messages
+from keepers.clusters import MARKS, agent_on, message, on, send_messages
+from keepers.internals import has_left, idle_times, link_count, send_as_the_replica_retires
 from obswire import _ray
-from obswire._keepers import branches, pool
+from obswire._keepers import links, pool
 
 pytestmark = MARKS
 
 PREEMPTION = 2  # the reason for a drain that a busy node cannot refuse
-
-
-@contextlib.contextmanager
-def idle_times(channel, seconds):
-    """Shorten the waits of the channel's keeper, for the outposts that it starts in the block."""
-
-    def set_times(times):
-        branches.IDLE_TIME, pool.LINGER = times
-
-    keeper, usual = channel._home.actor, (branches.IDLE_TIME, pool.LINGER)
-    ray.get(keeper.__ray_call__.remote(lambda _: set_times(seconds)))
-    try:
-        yield
-    finally:
-        ray.get(keeper.__ray_call__.remote(lambda _: set_times(usual)))
 
 
 def keepers_on(node):
@@ -45,7 +30,7 @@ def keepers_on(node):
 
 
 def test_the_usual_times_free_a_node_within_a_minute():
-    assert 1.25 * branches.IDLE_TIME + pool.LINGER < 60
+    assert 1.25 * links.IDLE_TIME + pool.LINGER < 60
 
 
 def test_a_node_is_idle_again_after_its_last_task_and_can_then_drain(nodes):
@@ -60,7 +45,7 @@ def test_a_node_is_idle_again_after_its_last_task_and_can_then_drain(nodes):
         nodes.another() as node,
         ow.Channel() as channel,
         ow.Latest() as latest,
-        idle_times(channel, (2, 2)),
+        idle_times(channel, 0.8, 0.5),
     ):
         for number in (1, 2):
             latest.publish(number)
@@ -71,7 +56,7 @@ def test_a_node_is_idle_again_after_its_last_task_and_can_then_drain(nodes):
         stats = channel.stats()
         assert (stats.sent, stats.received, stats.lost_nodes) == (2, 2, ())
 
-        # One process has had an outpost here, and the other has not.
+        # One process has had a replica here, and the other has not.
         agents = [agent_on(node), agent_on(node)]
         ray.get([agents[0].do.remote(send_messages, channel, 1), agents[1].do.remote(int)])
         channel.receive(timeout=60)
@@ -85,25 +70,18 @@ def test_a_node_is_idle_again_after_its_last_task_and_can_then_drain(nodes):
         assert not keepers_on(node)
 
 
-def test_no_message_is_lost_to_an_outpost_that_retires_under_its_sender(far):
-    def send_at_the_last_moment(keeper, site):
-        outpost = keeper._sites[site]
-        vacate = outpost._arenas.vacate
-        outpost._arenas.vacate = lambda: outpost._port.arena.send(message(1), 0) or vacate()
-
+def test_no_message_is_lost_to_a_replica_that_retires_under_its_sender(far):
     def send_across_a_retirement(channel):
-        with channel.reserve(message(2)) as slot:
-            channel.send(message(0))
-            outpost = joined_to(channel).keeper
-            ray.get(outpost.actor.__ray_call__.remote(send_at_the_last_moment, outpost.site))
-            eventually(lambda: has_left(channel), 60)
-            slot.value = message(2)
+        channel.send(message(0))
+        send_as_the_replica_retires(channel, message(1))
+        eventually(lambda: has_left(channel), 60)
+        channel.send(message(2))
 
-    with ow.Channel() as channel, idle_times(channel, (3, pool.LINGER)):
+    with ow.Channel() as channel, idle_times(channel, 0.5):
         channel.close_after(far(send_across_a_retirement, channel))
         for number, batch in zip(range(3), channel, strict=True):
             assert_same(batch.value, message(number))
-        eventually(lambda: in_keeper(channel, lambda home: not home._branches._branches), 60)
+        eventually(lambda: not link_count(channel), 60)
         assert_adds_up(stats := channel.stats())
         assert (stats.sent, stats.received, stats.lost_nodes) == (3, 3, ())
         with pytest.raises(ow.Closed):

@@ -16,8 +16,8 @@ import obswire as ow
 from obswire import _ray
 from obswire._errors import CapacityError
 from obswire._memory import admission
-from obswire._memory.admission import add_transit, allocate, measure_node, record_mapping
-from obswire._memory.sizing import MIN_CAPACITY, MIN_STORE, TRANSIT_PART
+from obswire._memory.admission import add_in_flight, allocate, measure_node, record_mapping
+from obswire._memory.sizing import IN_FLIGHT_PART, MIN_CAPACITY, MIN_STORE
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,15 +69,15 @@ def test_the_safe_sizes_are_accepted(name):
     assert ow.safe_capacity() == 0
 
 
-def test_transit_is_admitted_once(name):
-    _kept = allocate(name, 20 * MiB, transit=10 * MiB)
-    add_transit(name, 30 * MiB)
-    add_transit(name, 30 * MiB)
+def test_in_flight_is_admitted_once(name):
+    _kept = allocate(name, 20 * MiB, in_flight=10 * MiB)
+    add_in_flight(name, 30 * MiB)
+    add_in_flight(name, 30 * MiB)
     with pytest.raises(CapacityError, match="between nodes"):
-        add_transit(name, 40 * MiB)
-    assert measure_node().arenas[0].transit == 30 * MiB
+        add_in_flight(name, 40 * MiB)
+    assert measure_node().arenas[0].in_flight == 30 * MiB
     with pytest.raises(LookupError, match="keeps no arena"):
-        add_transit("another", MiB)
+        add_in_flight("another", MiB)
 
 
 def test_an_arena_counts_while_a_process_maps_it_after_its_keeper_let_go(name):
@@ -85,7 +85,7 @@ def test_an_arena_counts_while_a_process_maps_it_after_its_keeper_let_go(name):
     view = ray.get(ref)
     forget = record_mapping(name, view)
     del kept
-    with pytest.raises(CapacityError, match=rf"destroyed channels .*\[{os.getpid()}\]"):
+    with pytest.raises(CapacityError, match=rf"\[{os.getpid()}\] keep .* destroyed"):
         allocate("another", 40 * MiB)
     forget()
     forget()
@@ -148,7 +148,7 @@ def test_the_channel_too_many_is_refused_and_a_destroyed_one_leaves_its_room():
         assert first.receive().copy() == "unharmed"
     capacity = eventually(lambda: (safe := ow.safe_capacity()) > 59 * MiB and safe)
     with ow.Channel(capacity) as largest:
-        assert largest.max_message_size <= capacity // TRANSIT_PART
+        assert largest.max_message_size <= capacity // IN_FLIGHT_PART
         assert ow.safe_capacity() == 0
 
 

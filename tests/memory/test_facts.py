@@ -33,6 +33,19 @@ CGROUPS = {
         },
         Usage(1000, 600),
     ),
+    "v2 with the kernel's own caches": (
+        "0::/",
+        V2,
+        {"memory.max": 8000, "memory.current": 8000, "memory.stat": "slab_reclaimable 7000"},
+        Usage(8000, 7000),
+    ),
+    "v2 of another container": (
+        "0::/ours",
+        V2.replace(" / ", " /theirs "),
+        {"memory.max": 1000, "memory.current": 1000},
+        None,
+    ),
+    "v1 of another container": ("4:memory:/ours", V1, {"memory.limit_in_bytes": 1000}, None),
     "v2 in a pod that siblings fill": (
         "0::/pod/app",
         V2,
@@ -47,7 +60,7 @@ CGROUPS = {
     ),
     "v1 without a limit": ("4:memory:/docker/c1", V1, {"memory.limit_in_bytes": 2**63}, None),
     "v1 under a hidden parent": (
-        "4:memory:/elsewhere",
+        "4:memory:/docker/c1",
         V1,
         {"memory.limit_in_bytes": 2**63, "memory.stat": "hierarchical_memory_limit 500"},
         Usage(500, 500),

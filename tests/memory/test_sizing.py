@@ -17,8 +17,8 @@ STORE = Store(100 * MiB)
 IN_SHM = Store(1000 * MiB, folder="/dev/shm")
 
 
-def arena(capacity, offset=None, transit=0, keeper=1):
-    return Arena("a", capacity, transit, offset, keeper, holders=(1, 2))
+def arena(capacity, offset=None, in_flight=0, keeper=1):
+    return Arena("a", capacity, in_flight, offset, keeper, holders=(1, 2))
 
 
 def test_the_bounds_on_a_store_are_rays():
@@ -69,10 +69,10 @@ LIMITS = {
     "linux": (Node(LINUX, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
     "windows": (Node(WINDOWS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
     "macos": (Node(MACOS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
-    "other channels and their transit": (
-        Node(LINUX, STORE, (arena(20 * MiB, transit=10 * MiB),)),
+    "other channels and their in_flight": (
+        Node(LINUX, STORE, (arena(20 * MiB, in_flight=10 * MiB),)),
         30 * MiB - 8 * KiB,
-        "already take 31,461,376 bytes.*destroy a channel",
+        "already takes 31,461,376 bytes.*destroy one",
     ),
     "a destroyed channel's kept views": (
         Node(LINUX, STORE, (arena(50 * MiB, keeper=None),)),
@@ -130,12 +130,12 @@ def test_a_refusal_gives_the_bytes_asked_for_those_available_and_the_remedy(node
         sizing.admit(node, most + 1)
 
 
-def test_transit_bytes_count_toward_the_share_but_need_no_piece():
+def test_in_flight_bytes_count_toward_the_share_but_need_no_piece():
     node = Node(LINUX, STORE, fell_back=40 * MiB)
-    sizing.admit(node, 20 * MiB, transit=30 * MiB)
-    sizing.admit(node, 0, transit=60 * MiB)
+    sizing.admit(node, 20 * MiB, in_flight=30 * MiB)
+    sizing.admit(node, 0, in_flight=60 * MiB)
     with pytest.raises(CapacityError, match=r"41,943,040 bytes .* of them for messages between"):
-        sizing.admit(node, 20 * MiB, transit=40 * MiB)
+        sizing.admit(node, 20 * MiB, in_flight=40 * MiB)
 
 
 def test_a_full_node_does_not_advise_a_smaller_capacity():
@@ -182,7 +182,7 @@ def nodes(draw):
 @given(nodes())
 def test_a_safe_capacity_is_admitted_and_leaves_two_fifths_of_the_store(node):
     if capacity := sizing.safe_capacity(node):
-        sizing.admit(node, capacity, transit=0 if node.alone else capacity // 3)
+        sizing.admit(node, capacity, in_flight=0 if node.alone else capacity // 3)
         assert capacity % node.machine.granularity == 0
         assert sizing.taken(node) + capacity <= node.store.size * 0.6
 
@@ -192,10 +192,10 @@ def test_a_safe_capacity_is_admitted_and_leaves_two_fifths_of_the_store(node):
 @pytest.mark.parametrize("alone", [True, False])
 def test_as_many_channels_fit_as_would_be_admitted(machine, capacity, alone):
     node = Node(machine, STORE, alone=alone)
-    transit = 0 if alone else capacity // 3
+    in_flight = 0 if alone else capacity // 3
     for index in range(sizing.channels_that_fit(node, capacity)):
-        sizing.admit(node, capacity, transit)
-        added = arena(capacity, index * (capacity + ARENA_OVERHEAD), transit)
+        sizing.admit(node, capacity, in_flight)
+        added = arena(capacity, index * (capacity + ARENA_OVERHEAD), in_flight)
         node = replace(node, arenas=(*node.arenas, added))
     with pytest.raises(CapacityError):
-        sizing.admit(node, capacity, transit)
+        sizing.admit(node, capacity, in_flight)

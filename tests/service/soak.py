@@ -20,20 +20,11 @@ from support import STORE_SIZE, eventually
 import obswire as ow
 from obswire._ray.offline import offline_environment
 from obswire._transport import native
-from obswire._transport.desk import LocalDesk
-from obswire._transport.waiting import Deadline, run
 from service.tags import assert_nothing_is_left, check, replies_to, request
 
 CALLERS, SERVERS = 4, 2
 HANG = 60.0  # seconds without progress
 FATAL_STEPS = [*CALL_STEPS, "send: allocated", "send: committed", "free: committed"]
-
-
-def as_its_own_process(service):
-    """Give a forked child a desk in the arena that it has joined."""
-    port = run(service._connection.port(Deadline(None), writing=True))
-    service._office.local = desk = LocalDesk(port._host)
-    service._strays = desk.strays
 
 
 def call(service, dice, tags):
@@ -63,7 +54,6 @@ def serve(service, dice, tags):
 
 
 def live(service, work, life, done, doom):
-    as_its_own_process(service)
     dice, tags = random.Random(life), itertools.count(life << 32)
     while True:
         if doom[life]:

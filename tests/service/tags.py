@@ -1,8 +1,12 @@
 """Requests that carry a tag, and replies from which the tag can be checked."""
 
+import collections
+
 import numpy as np
 from arenas import assert_adds_up
 from support import eventually
+
+import obswire as ow
 
 
 def request(tag, words=4):
@@ -31,6 +35,27 @@ def make_calls(service, first, count, words=4):
     for tag in range(first, first + count):
         check(service.call(request(tag, words), timeout=120), tag, words)
     return count
+
+
+def call_with_prompts(service, count=320):
+    """Keep 32 calls under way, with prompts of 10 to 200 tokens."""
+    lengths, pending = np.random.default_rng(0).integers(10, 201, count), collections.deque()
+    for tag, length in enumerate(lengths):
+        prompt = np.arange(tag, tag + length)
+        pending.append((prompt, service.submit({"tokens": prompt, "temperature": 1.0})))
+        while len(pending) == 32 or (pending and tag == count - 1):
+            prompt, call = pending.popleft()
+            assert np.array_equal(call.result(timeout=120)["tokens"], -prompt)
+
+
+def continue_prompts(service):
+    """Answer those calls until the service is closed, and return the size of each group."""
+    sizes = []
+    for group in service.requests(32, wait=0.2, ragged="tokens"):
+        prompts = group.value["tokens"]
+        group.reply({"tokens": ow.Sequences(-prompts.steps, None, prompts.seq_lens)})
+        sizes.append(len(group))
+    return sizes
 
 
 def next_group(service, n=64, wait=0.0):

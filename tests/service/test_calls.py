@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import threading
 import time
 
 import numpy as np
 import pytest
 import ray
+from arenas import no_server_after
 from support import MiB, eventually
 
 import obswire as ow
-from obswire._transport import office
+from obswire._transport import native
 from service.tags import (
     assert_nothing_is_left,
+    call_with_prompts,
     check,
+    continue_prompts,
     make_calls,
     next_group,
     replies_to,
@@ -103,15 +107,29 @@ def test_no_row_is_sent_if_a_later_one_is_too_large(cluster, capacity):
         assert [call.result() for call in calls] == ["a", "b"]
 
 
-def test_a_list_of_arrays_that_could_be_one_for_each_caller_is_pointed_out(service):
+def test_a_list_of_arrays_is_one_for_each_caller_unless_it_could_be_columns(service):
     calls = submit_all(service, np.arange(6).reshape(3, 2))
     group = next_group(service)
     with pytest.raises(ow.ShapeError, match=r"ow\.stack"):
-        group.reply(list(group.value))
-    with pytest.warns(UserWarning, match=r"ow\.stack") as caught:
         group.reply([group.value] * 3)
-    assert caught[0].filename == __file__
-    np.testing.assert_equal(calls[1].result(), [[2, 3]] * 3)
+    group.reply(list(group.value))
+    np.testing.assert_equal(calls[1].result(), [2, 3])
+
+
+def test_prompts_of_any_length_share_a_group_and_each_gets_its_own_reply(service, threads):
+    serving = threads.submit(continue_prompts, service)
+    call_with_prompts(service)
+    service.close()
+    assert np.mean(serving.result()) > 24
+
+
+def test_requests_that_differ_under_an_optional_key_share_a_group(service):
+    infos = [{}, {"episode": {"r": 2.0}}, {}]
+    calls = submit_all(service, [{"obs": np.full(2, n), "info": infos[n]} for n in range(3)])
+    group = next(service.requests(8, optional="info"))
+    assert group.value["info"]["episode"].tolist() == [None, {"r": 2.0}, None]
+    group.reply(group.value["obs"][:, 0])
+    assert [call.result() for call in calls] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("extra", [0, "text"], ids=["compiled", "general"])
@@ -182,45 +200,88 @@ def test_a_failed_or_dropped_group_is_unanswered_and_the_service_goes_on(service
     assert_nothing_is_left(service)
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_loop_that_passes_over_a_group_drops_it_without_waiting_for_the_next(
-    service, threads, is_async
-):
-    def ignore():
-        for _group in service.requests(1):
-            pass
+def skip_each(service, kept):
+    for pair in enumerate(service.requests(1)):
+        kept.append(pair[1])
 
-    async def ignore_async():
-        async for _group in service.requests(1):
-            pass
 
-    serving = threads.submit(lambda: asyncio.run(ignore_async()) if is_async else ignore())
-    with pytest.raises(ow.Unanswered):
+def leave_early(service, kept):
+    for group in service.requests(1):
+        kept.append(group)
+        break
+
+
+def raise_in_the_loop(service, kept):
+    for _, group in enumerate(service.requests(1)):
+        kept.append(group)
+        group.reply(np.zeros(5))  # the traceback refers to the group, and to its insides
+
+
+def skip_by_next(service, kept):
+    groups = service.requests(1)
+    kept.append(next(groups))
+    next(groups, None)
+
+
+async def skip_async(service, kept):
+    async for group in service.requests(1):
+        kept.append(group)
+
+
+async def raise_async(service, kept):
+    async for group in service.requests(1):
+        kept.append(group)
+        raise KeyError
+
+
+@pytest.mark.parametrize(
+    "server", [skip_each, leave_early, raise_in_the_loop, skip_by_next, skip_async, raise_async]
+)
+def test_a_group_fails_when_its_loop_moves_on_or_ends(service, threads, server):
+    kept = []
+    serving = threads.submit(lambda: (work := server(service, kept)) and asyncio.run(work))
+    with pytest.raises(ow.Unanswered, match="defer"):
         service.call(0, timeout=30)
     service.close()
-    serving.result()
+    serving.exception()
+    with pytest.raises(RuntimeError, match="defer"):
+        kept[0].reply([0])
 
 
-def test_a_group_that_a_traceback_keeps_is_reported(service, threads, monkeypatch, caplog):
-    def serve_one_and_raise():
-        for group in service.requests(1):
-            group.reply(1 / group.value if group.value[0] else 1 / 0)
-
-    monkeypatch.setattr(office, "REMIND_AFTER", 0.1)
-    serving = threads.submit(serve_one_and_raise)
-    assert service.call(2) == 0.5
-    time.sleep(1)
-    assert "has not answered" not in caplog.text
-    _waiting = service.submit(0)
-    assert isinstance(serving.exception(), ZeroDivisionError)
-    eventually(lambda: "has not answered" in caplog.text)
+def test_a_deferred_group_fails_when_it_is_dropped(service):
+    call = service.submit(0)
+    for group in service.requests(1):
+        group.defer()
+        break
+    with pytest.raises(ow.Empty):
+        call.result(timeout=0)
+    del group
+    with pytest.raises(ow.Unanswered):
+        call.result(timeout=0)
 
 
-def test_groups_that_a_loop_keeps_can_be_answered_later(service):
+@pytest.mark.parametrize("extra", [0, {"text"}], ids=["compiled", "general"])
+def test_calls_of_alternating_shapes_cost_the_same_however_many_wait(service, monkeypatch, extra):
+    looked_at, real = [], native.Group
+
+    def group(*args):
+        looked_at.append(min(args[3], 600 - len(looked_at)))
+        return real(*args)
+
+    calls = submit_all(service, [(np.zeros(1 + n % 2), extra) for n in range(600)])
+    service.close()
+    monkeypatch.setattr(native, "Group", type("Group", (), {"__new__": lambda _, *a: group(*a)}))
+    for number, requests in enumerate(service.requests(4096)):
+        requests.reply([number])
+    assert [call.result() for call in calls] == list(range(600))
+    assert sum(looked_at) < 600 * 70
+
+
+def test_groups_that_a_loop_defers_can_be_answered_later(service):
     calls, kept = submit_all(service, range(3)), []
     service.close()
     for group in service.requests(1):
-        kept.append(group)
+        kept.append(group.defer())
     for group in kept:
         group.reply(group.value)
     assert [call.result() for call in calls] == [0, 1, 2]
@@ -351,17 +412,44 @@ def test_a_fixed_capacity_is_a_bound_that_uncollected_replies_do_not_fill(cluste
         assert service.stats().capacity == MiB
 
 
-def test_closing_ends_the_calls_that_no_server_answers(service):
-    taken, queued = submit_all(service, range(2))
-    group = next_group(service, 1)
-    service.close()
-    for refused in (lambda: service.call(0), queued.result, taken.result):
-        with pytest.raises(ow.Closed):
-            refused()
-    group.reply([0])
+def test_closing_ends_the_calls_that_have_no_server(service):
+    queued = service.submit(0)
+    with no_server_after(service, 0.3):
+        service.close()
+        for refused in (lambda: service.call(0), queued.result, queued.result):
+            with pytest.raises(ow.Closed):
+                refused()
     assert serve(service) == []
-    with pytest.raises(ow.Closed):
-        taken.result()
+
+
+def test_a_slow_server_answers_the_calls_from_before_a_close(service, threads):
+    calls = submit_all(service, range(2))
+    with no_server_after(service, 0.3):
+        group = next_group(service, 1)
+        service.close()
+        results = threads.submit(lambda: [call.result() for call in calls])
+        time.sleep(1)
+        group.reply([7])
+        next_group(service).reply([8])
+        assert results.result() == [7, 8]
+
+
+def test_no_error_of_a_service_or_a_latest_speaks_of_a_channel(cluster):
+    def errors(kind, use):
+        with kind("1MiB") as fixed, kind() as growing:
+            yield lambda: kind(10**12)
+            yield lambda: use(fixed, bytes(MiB))
+            yield lambda: use(growing, bytes(40 * MiB))
+            fixed.close()
+            yield lambda: use(fixed, 0)
+        yield lambda: use(growing, 0)
+
+    for failing in itertools.chain(
+        errors(ow.Service, ow.Service.submit), errors(ow.Latest, ow.Latest.publish)
+    ):
+        with pytest.raises(ow.ObswireError) as caught:
+            failing()
+        assert "channel" not in str(caught.value).lower()
 
 
 def test_destroying_wakes_callers_and_servers(service, threads):

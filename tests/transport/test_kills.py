@@ -1,7 +1,5 @@
 """Real processes are killed, or paused, at the worst moments, and the others go on."""
 
-import contextlib
-import functools
 import itertools
 import os
 import time
@@ -21,13 +19,13 @@ from arenas import (
     joined_to,
     message,
 )
-from support import MiB, eventually
+from support import MiB, eventually, start_shared_ray
 
 import obswire as ow
 from obswire._codec.native import pack
 from obswire._memory.native import is_alive
 from obswire._transport import native
-from obswire._transport.calls import HomeCalls
+from obswire._transport.keeper_calls import OwnerCalls
 from obswire._transport.messages import Encoded
 
 pytestmark = pytest.mark.slow
@@ -97,22 +95,17 @@ class Victim:
 @pytest.fixture(scope="module")
 def shared():
     """One channel and one actor, since processes start slowly and each must outlast the last."""
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def start():
-            channel = stack.enter_context(ow.Channel(12 * MiB))
-            victim = Victim.remote(channel)
-            stack.callback(ray.kill, victim)
-            return channel, victim
-
-        yield start
+    start_shared_ray()
+    with ow.Channel(12 * MiB) as channel:
+        victim = Victim.remote(channel)
+        yield channel, victim
+        ray.kill(victim)
 
 
 @pytest.fixture
 def channel(cluster, shared):
     """The channel is empty before each test, and must be after it."""
-    channel = shared()[0]
+    channel = shared[0]
     yield channel
     stats = channel.stats()
     assert drain(channel) == []
@@ -122,7 +115,7 @@ def channel(cluster, shared):
 
 @pytest.fixture
 def victim(channel, shared):
-    return shared()[1]
+    return shared[1]
 
 
 @pytest.fixture
@@ -215,12 +208,12 @@ def test_death_while_joining(channel, victim, process):
 # ---- From outside ----
 
 
-def is_copying(census):
-    return not isinstance(census, native.Wait) and census[0]["busy_bytes"] > 0
+def is_copying(stats):
+    return not isinstance(stats, native.Wait) and stats[0]["busy_bytes"] > 0
 
 
-def has_the_lock(census):
-    return isinstance(census, native.Wait)
+def has_the_lock(stats):
+    return isinstance(stats, native.Wait)
 
 
 def pause_when(is_there, channel, process):
@@ -228,7 +221,7 @@ def pause_when(is_there, channel, process):
 
     def is_there_after(seconds):
         time.sleep(seconds)
-        return is_there(native.census(arena, False))
+        return is_there(native.stats(arena, False))
 
     def try_once():
         process.suspend()
@@ -293,7 +286,7 @@ def kill_from_outside(channel):
 
 def kill_with_the_lock(channel):
     in_keeper(channel, lambda _: native.die_at("send: locked"))
-    channel._home.ask(HomeCalls.send, Encoded.of(pack(None)), 0)
+    channel._owner.ask(OwnerCalls.send, "", Encoded.of(pack(None)), 0)
 
 
 @pytest.mark.parametrize("kill", [kill_from_outside, kill_with_the_lock])

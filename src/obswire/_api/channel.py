@@ -89,7 +89,11 @@ class Channel(Stream):
             run(self._send(draft, Deadline(timeout)))
 
     async def send_async(self, value: Any, *, timeout: float | None = None) -> None:
-        """`send`, without blocking the event loop. If it is cancelled, nothing was sent."""
+        """`send`, without blocking the event loop. If it is cancelled, nothing was sent.
+
+        The exception is a process that sends by proxy, such as a Ray Client driver. There the
+        cancellation can come too late, and the message is then delivered whole and once.
+        """
         deadline = Deadline(timeout)
         await asyncio.sleep(0)
         draft = pack(value)

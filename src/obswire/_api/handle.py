@@ -1,4 +1,4 @@
-"""What `Channel` and `Latest` have in common."""
+"""What `Channel`, `Latest` and `Service` have in common."""
 
 import contextlib
 import secrets
@@ -13,14 +13,15 @@ from obswire._errors import Broken, Closed, TooLarge
 from obswire._keepers import names, pool
 from obswire._keepers.keeper import POOL
 from obswire._memory import sizing
-from obswire._ray.tether import Tether
+from obswire._ray.keepalive import Keepalive
 from obswire._transport import native
 from obswire._transport.address import Address, Settings
-from obswire._transport.calls import HomeCalls, KeeperClient, Request, Rerouted
 from obswire._transport.connection import Connection
-from obswire._transport.port import NO_ARENA, Counts, Port
-from obswire._transport.sleeping import Nap
-from obswire._transport.states import Compression, Fate, Flag, Moved, OnFull, Pattern
+from obswire._transport.keeper_calls import OwnerCalls
+from obswire._transport.port import NO_ARENA, Counts, ServicePort
+from obswire._transport.rpc import KeeperClient, Rpc
+from obswire._transport.sleeping import Sleep
+from obswire._transport.states import Compression, EndReason, Flag, Moved, OnFull, Pattern, Rerouted
 from obswire._transport.waiting import Deadline, Expired, Get, Steps, run
 from obswire._units import exact_size, format_size, parse_size
 
@@ -34,7 +35,7 @@ class Handle:
 
     _pattern: ClassVar[Pattern]
     _connection: Connection
-    _tether: Tether | None
+    _keepalive: Keepalive | None
     _is_creator = False
     # The arenas in which the extension tries each call first, without any Python.
     _outbox = _inbox = NO_ARENA
@@ -59,10 +60,10 @@ class Handle:
         )
         namespace = "" if name is None else ray.get_runtime_context().namespace
 
-        def open_home(keeper: Any) -> Request[tuple[Address, Tether] | None]:
-            return Request(keeper.open_home.remote(settings, namespace))
+        def open_owner(keeper: Any) -> Rpc[tuple[Address, Keepalive] | None]:
+            return Rpc(keeper.open_owner.remote(settings, namespace))
 
-        _, opened = run(POOL.open(_ray.node_near(near), open_home))
+        _, opened = run(POOL.open(_ray.node_near(near), open_owner))
         if opened is None:
             raise ValueError(
                 f"The name {name!r} is taken in the Ray namespace {namespace!r}. Choose another, "
@@ -90,8 +91,8 @@ class Handle:
         found = None
         if holder is not None and (keeper := pool.find(holder.keeper)) is not None:
             with contextlib.suppress(Broken):
-                request = Request[tuple[Address, Tether]](keeper.address_of.remote(holder.channel))
-                found = run(request.answer())
+                request = Rpc[tuple[Address, Keepalive]](keeper.address_of.remote(holder.channel))
+                found = run(request.result())
         if found is None:
             raise ValueError(
                 f"Nothing is named {name!r} in the Ray namespace {namespace!r}. Create it first, "
@@ -104,23 +105,25 @@ class Handle:
         handle.__setstate__((*found, None))
         return handle
 
-    def __getstate__(self) -> tuple[Address, Tether | None, Fate | None]:
-        address, fate = self._connection.address, self._connection.fate
-        if fate is not None:  # Ray must not be asked about an actor of a cluster that is gone
-            return replace(address, keeper=None), None, fate
-        return address, self._tether, None
+    def __getstate__(self) -> tuple[Address, Keepalive | None, EndReason | None]:
+        address, end_reason = self._connection.address, self._connection.end_reason
+        if end_reason is not None:  # Ray must not be asked about an actor of a cluster that is gone
+            return replace(address, keeper=None), None, end_reason
+        return address, self._keepalive, None
 
-    def __setstate__(self, state: tuple[Address, Tether | None, Fate | None]) -> None:
-        address, self._tether, fate = state
-        self._connection = Connection.to(address) if fate is None else Connection(address, fate)
+    def __setstate__(self, state: tuple[Address, Keepalive | None, EndReason | None]) -> None:
+        address, self._keepalive, end_reason = state
+        self._connection = (
+            Connection.to(address) if end_reason is None else Connection(address, end_reason)
+        )
 
     @property
     def _settings(self) -> Settings:
         return self._connection.address.settings
 
     @property
-    def _home(self) -> KeeperClient[HomeCalls]:
-        return self._connection.home
+    def _owner(self) -> KeeperClient[OwnerCalls]:
+        return self._connection.owner
 
     @property
     def capacity(self) -> int:
@@ -135,13 +138,13 @@ class Handle:
     def close(self) -> None:
         """Refuse any more messages, on all nodes. What was sent can still be received."""
         with contextlib.suppress(Broken):
-            run(self._home.ask(HomeCalls.close).answer())
+            run(self._owner.ask(OwnerCalls.close).result())
 
     def destroy(self) -> None:
         """End it now, for everyone, with `Broken`. Its memory goes when the last view does."""
         if (request := self._connection.destroy()) is not None:
             with contextlib.suppress(Broken, Expired):
-                run(request.answer(_DESTROY_PATIENCE))
+                run(request.result(_DESTROY_PATIENCE))
 
     def _check_size(self, size: int) -> None:
         if not self._settings.grows and size > self.max_message_size:
@@ -152,23 +155,27 @@ class Handle:
                 f"{exact_size(4 * size)}."
             )
 
-    def _writing(self, work: Callable[[Port], Steps[T]], deadline: Deadline) -> Steps[T]:
-        port = yield from self._connection.port(deadline, writing=True)
-        try:
-            return (yield from work(port))
-        except Rerouted:
-            return (yield from self._writing(work, deadline))
-        finally:
-            self._outbox = port.arena
+    def _writing(self, work: Callable[[ServicePort], Steps[T]], deadline: Deadline) -> Steps[T]:
+        return self._on_port(work, deadline, writing=True)
 
-    def _reading(self, work: Callable[[Port], Steps[T]], deadline: Deadline) -> Steps[T]:
-        port = yield from self._connection.port(deadline, writing=False)
-        try:
-            return (yield from work(port))
-        except Rerouted:
-            return (yield from self._reading(work, deadline))
-        finally:
-            self._inbox = port.arena
+    def _reading(self, work: Callable[[ServicePort], Steps[T]], deadline: Deadline) -> Steps[T]:
+        return self._on_port(work, deadline, writing=False)
+
+    def _on_port(
+        self, work: Callable[[ServicePort], Steps[T]], deadline: Deadline, *, writing: bool
+    ) -> Steps[T]:
+        while True:
+            try:
+                port = yield from self._connection.port(deadline, writing=writing)
+                try:
+                    return (yield from work(port))
+                finally:
+                    setattr(self, "_outbox" if writing else "_inbox", port.arena)
+            except Rerouted:
+                continue
+            except Broken as error:
+                explained = yield from self._connection.explain(error, writing=writing)
+                raise explained from error.__cause__
 
     def _counts(self) -> Counts:
         """Those of the arena that this process reads. If it maps that, this takes no Ray call."""
@@ -177,14 +184,14 @@ class Handle:
         except (Broken, Moved):
             return run(self._reading(lambda port: port.counts(), Deadline(None)))
 
-    def _watch(self) -> Steps[Nap | Get | None]:
+    def _watch(self) -> Steps[Sleep | Get | None]:
         """For `wait`: None if it has a message or has ended, and otherwise what to sleep on."""
         with contextlib.suppress(Closed, Broken):
             return (yield from self._reading(lambda port: port.watch(), Deadline(None)))
         return None
 
     def __repr__(self) -> str:
-        state = ", gone" if self._connection.fate else ""
+        state = ", gone" if self._connection.end_reason else ""
         with contextlib.suppress(Broken, Moved):
             state = ", closed" if Flag.SHUT in self._connection.arena.flags else state
         name = "" if self._settings.name is None else f" {self._settings.name!r}"

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from obswire._api.handle import Handle
 from obswire._codec.native import decode, pack
-from obswire._errors import Empty
-from obswire._transport.states import Pattern
+from obswire._errors import Broken, Closed, Empty
+from obswire._transport.states import EndReason, Pattern
 from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
 
 # Smaller arrays get memory of their own, so that keeping a statistic does not keep the weights.
@@ -92,6 +92,11 @@ class Latest(Handle):
                 f"No version above {newer_than} could be read within {deadline.timeout:g} s. "
                 "Go on with the one you have, or allow a longer `timeout`."
             ) from None
+        except Broken:
+            last = self._connection.last_state
+            if last is not None and last.was_closed and last.sent <= floor:  # nothing was missed
+                raise Closed(EndReason.CLOSED) from None
+            raise
         return newest.order, decode(newest.buffer, newest.handles, _DETACH_BELOW)
 
     @property

@@ -1,53 +1,47 @@
 """The service, as its servers see it."""
 
 import asyncio
-import dis
-import sys
 import weakref
-from collections.abc import Awaitable, Callable
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from obswire._codec.native import Unstacker, decode, pack
+from obswire._codec.requests import UNREADABLE, Likeness
 from obswire._errors import Closed
-from obswire._keepers import tasks
 from obswire._transport import native
-from obswire._transport.desk import Desk
 from obswire._transport.messages import Received
-from obswire._transport.port import Port
+from obswire._transport.port import ServicePort
+from obswire._transport.replies import pickled_error
 from obswire._transport.waiting import Deadline, Steps, run, run_async
-from obswire._values.combine import stack
-from obswire._values.tree import children
 
 if TYPE_CHECKING:
     from obswire._api.service import Service
 
-_LOOP_STEPS = (dis.opmap["FOR_ITER"], dis.opmap["GET_ANEXT"])
 _SHORT_ERROR = 2000  # characters, which fit in the smallest service
+_LOOK_AHEAD = 32  # calls that are looked at beyond a group, once unlike ones have been passed over
+MOST_CALLS = 2**31
 
 
 class Requests:
-    """A group of calls, to be answered once: by `reply` or by `fail`, in any thread, at any time.
+    """A group of calls, to be answered once: by `reply` or by `fail`.
 
-    If it is dropped unanswered, its callers get `Unanswered`.
+    If it is unanswered when its loop moves on or ends, its callers get `Unanswered`.
 
     Attributes:
         value: The requests, stacked as by `ow.stack`, in private memory.
     """
 
-    __slots__ = ("__weakref__", "_desk", "_group", "_length", "_service", "value")
+    __slots__ = ("__weakref__", "_group", "_is_deferred", "_length", "_port", "_service", "value")
 
-    def __init__(self, service: "Service", desk: Desk, group: Any, value: Any) -> None:
-        self._service, self._desk, self._group = service, desk, group
-        self._length, self.value = len(group), value
+    def __init__(self, service: "Service", port: ServicePort, group: Any, value: Any) -> None:
+        self._service, self._port, self._group = service, port, group
+        self._length, self.value, self._is_deferred = len(group), value, False
 
     def __len__(self) -> int:
         return self._length
 
     def __repr__(self) -> str:
-        state = "answered" if self._group is None else "unanswered"
+        state = "ended" if self._group is None else "unanswered"
         return f"<Requests: {self._length} {state}>"
 
     def __reduce__(self) -> Any:
@@ -55,6 +49,8 @@ class Requests:
 
     def reply(self, columns: Any) -> None:
         """Send row `i` of every leaf of `columns` to caller `i`. Leaves are arrays or tensors.
+
+        A `Sequences` gives each caller its own sequence.
 
         Raises:
             ShapeError: A leaf has not one row for each call. Nothing was sent, so try again.
@@ -65,147 +61,166 @@ class Requests:
         rows = Unstacker(columns, self._length)
         if not group.reply(rows):
             self._service._check_size(rows.largest())
-            run(self._desk.answer(group, rows, failed=False))
+            run(self._port.answer(group, rows, failed=False))
         self._group = None
 
     def fail(self, error: BaseException) -> None:
         """Have each caller raise `Unanswered`, caused by `error`. The service goes on."""
         if not isinstance(error, BaseException):
             raise TypeError(f"`fail` takes an exception, not a {type(error).__name__}.")
-        run(_fail(self._service, self._desk, self._unanswered(), error))
+        run(_fail(self._service, self._port, self._unanswered(), error))
         self._group = None
+
+    def defer(self) -> Self:
+        """Keep the group past its turn of the loop, to answer it later or in another thread.
+
+        Its callers then wait until it is answered, or until nothing refers to it.
+
+        Example:
+            >>> for group in service.requests(64):
+            ...     pool.submit(answer, group.defer())
+        """
+        self._unanswered()
+        self._is_deferred = True
+        return self
+
+    def _end_turn(self) -> None:
+        if (group := self._group) is not None and not self._is_deferred:
+            self._group = None
+            group.drop_all()
 
     def _unanswered(self) -> Any:
         if self._group is None:
             raise RuntimeError(
-                "These calls have been answered already, or the loop has moved on without them."
+                "These calls have been answered already, or their loop has moved on and they have "
+                "failed. To answer a group later, call `group.defer()` in the loop."
             )
         return self._group
 
 
-class RequestGroups:
-    """What `Service.requests` returns. It serves both `for` and `async for`."""
+class Terms(NamedTuple):
+    """The arguments of `Service.requests`, checked."""
 
-    def __init__(self, service: "Service", most: int, wait: float) -> None:
-        self._service, self._most, self._wait = service, most, wait
+    most: int
+    wait: float
+    likeness: Likeness
+    has_optional: bool
+    has_ragged: bool
+
+
+class RequestGroups:
+    """What `Service.requests` returns. It serves `for`, `async for` and `next`."""
+
+    def __init__(self, service: "Service", terms: Terms) -> None:
+        self._service, self._terms = service, terms
         self._last: Callable[[], Requests | None] = lambda: None
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> "RequestGroups":
+        return _Loop(self._service, self._terms)
 
-    def __aiter__(self) -> Self:
-        return self
+    __aiter__ = __iter__
 
     def __next__(self) -> Requests:
-        service = self._service
-        if getattr(self._last(), "_group", None) is not None:
-            self._drop_if_passed_over(sys._getframe(1))
-        group = native.Group(service._strays, self._most, self._wait)
+        self._end_turn()
+        service, group = self._service, self._new_group()
         if group.take_soon(service._inbox) and group.messages is None:
-            return self._hand_out(service._office.local, group, group.value)
+            return self._hand_out(service._local, group, group.value)
         try:
             return run(self._take(group))
         except Closed:
             raise StopIteration from None
 
-    def __anext__(self) -> Awaitable[Requests]:
-        if getattr(self._last(), "_group", None) is not None:
-            self._drop_if_passed_over(sys._getframe(1))
-        return self._next_async()
-
-    async def _next_async(self) -> Requests:
+    async def __anext__(self) -> Requests:
+        self._end_turn()
         await asyncio.sleep(0)
-        group = native.Group(self._service._strays, self._most, self._wait)
         try:
-            return await run_async(self._take(group))
+            return await run_async(self._take(self._new_group()))
         except Closed:
             raise StopAsyncIteration from None
 
-    def _drop_if_passed_over(self, frame: FrameType) -> None:
-        """Drop the last group if only the variable of the loop in `frame` still refers to it.
+    def _end_turn(self) -> None:
+        if (last := self._last()) is not None:
+            last._end_turn()
 
-        Python would free it only once the next group has come. If all callers are in this one, that
-        is never.
-        """
-        is_in_loop = frame.f_code.co_code[frame.f_lasti] in _LOOP_STEPS
-        if is_in_loop and sys.getrefcount(self._last()) == 2:  # the variable, and this argument
-            last = self._last()
-            if last is not None and any(value is last for value in frame.f_locals.values()):
-                last._group = None
+    def _new_group(self) -> native.Group:
+        service, terms = self._service, self._terms
+        group = native.Group(service._unreleased, terms.most, terms.wait, service._window)
+        group.stacks, group.is_lenient = not terms.has_ragged, terms.has_optional
+        return group
 
-    def _hand_out(self, desk: Desk, group: Any, value: Any) -> Requests:
-        requests = Requests(self._service, desk, group, value)
+    def _hand_out(self, port: ServicePort, group: Any, value: Any) -> Requests:
+        # Looking at a long queue for each small group would take quadratic time.
+        if group.has_returned:
+            self._service._window = 2 * len(group) + _LOOK_AHEAD
+        elif len(group) == self._service._window:
+            self._service._window = min(2 * len(group), MOST_CALLS)
+        requests = Requests(self._service, port, group, value)
         self._last = weakref.ref(requests)
-        self._service._office.newest_group = weakref.ref(group)
         return requests
 
     def _take(self, empty_or_taken: native.Group) -> Steps[Requests]:
-        service = self._service
-
-        def work(port: Port) -> Steps[Requests]:
-            desk, group = service._office.desk(port), empty_or_taken
+        def work(port: ServicePort) -> Steps[Requests]:
+            group = empty_or_taken
             while True:
-                taken = group if len(group) else (yield from desk.take(group))
+                taken = group if len(group) else (yield from port.take(group))
                 if taken.value is not None:
-                    return self._hand_out(desk, taken, taken.value)
-                if (requests := (yield from self._stack_odd(desk, taken))) is not None:
+                    return self._hand_out(port, taken, taken.value)
+                if (requests := (yield from self._stack_odd(port, taken))) is not None:
                     return requests
-                group = native.Group(service._strays, self._most, self._wait)
+                group = self._new_group()
 
-        return service._read(Deadline(None), work)
+        return self._service._read(Deadline(None), work)
 
-    def _stack_odd(self, desk: Desk, group: Any) -> Steps[Requests | None]:
+    def _stack_odd(self, port: ServicePort, group: Any) -> Steps[Requests | None]:
         """Stack the calls that are like the first. If even that cannot be read, it alone fails."""
         try:
-            requests = yield from desk.requests_in(group)
+            requests = yield from port.requests_in(group)
         except BaseException:
             if isinstance(group, native.Group):
-                group.keep_only([])
+                group.keep_only(())
             raise
         try:
-            indices, value = _stack_like_first(requests, group.caller)
+            indices, value = _stack_like_first(requests, self._terms.likeness)
         except Exception as error:
-            yield from desk.keep_only(group, [0])
-            yield from _fail(self._service, desk, group, error)
+            yield from port.keep_only(group, [0])
+            yield from _fail(self._service, port, group, error)
             return None
-        yield from desk.keep_only(group, indices)
-        return self._hand_out(desk, group, value)
+        yield from port.keep_only(group, indices)
+        return self._hand_out(port, group, value)
 
 
-def _stack_like_first(
-    requests: list[Received], caller_of: Callable[[int], int]
-) -> tuple[list[int], Any]:
+class _Loop(RequestGroups):
+    """The iterator of one `for` statement. Python frees it when that ends, however it does."""
+
+    def __init__(self, service: "Service", terms: Terms) -> None:
+        super().__init__(service, terms)
+        service._upkeep.loops.add(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    __aiter__ = __iter__
+
+    def __del__(self) -> None:
+        self._end_turn()
+
+
+def _stack_like_first(requests: list[Received], likeness: Likeness) -> tuple[list[int], Any]:
     """The indices of the requests that are like the first, and their stacked value."""
-    first = decode(requests[0].buffer, requests[0].handles)
-    kind, values = _kind_of(first), {0: first}
-    passed_over = set()  # callers whose later calls must wait, to keep their order
-    for index, request in enumerate(requests[1:], 1):
-        try:
-            value = decode(request.buffer, request.handles)
-            is_alike = caller_of(index) not in passed_over and _kind_of(value) == kind
-        except Exception:  # it will fail by itself, when it is the first
-            is_alike = False
-        if is_alike:
-            values[index] = value
-        else:
-            passed_over.add(caller_of(index))
+    first, *others = requests
+    values = [decode(first.buffer, first.handles), *map(_decoded, others)]
+    return likeness.stack_like_first(values, [native.sender_of(each.buffer) for each in requests])
+
+
+def _decoded(request: Received) -> Any:
     try:
-        return list(values), stack(list(values.values()))
-    except Exception:
-        return [0], stack([first])
+        return decode(request.buffer, request.handles)
+    except Exception:  # it will fail by itself, when it is the first
+        return UNREADABLE
 
 
-def _kind_of(value: Any) -> object:
-    """Equal for values that stack without a change of dtype, which could upset a model."""
-    if (pairs := children(value)) is not None:
-        return type(value), frozenset((key, _kind_of(child)) for key, child in pairs)
-    dtype = getattr(value, "dtype", None)
-    is_text = isinstance(dtype, np.dtype) and dtype.kind in "SU"
-    return type(value), str(None if is_text else dtype), str(getattr(value, "shape", None))
-
-
-def _fail(service: "Service", desk: Desk, group: Any, error: BaseException) -> Steps[None]:
-    reply = pack(tasks.pickled(error))
+def _fail(service: "Service", port: ServicePort, group: Any, error: BaseException) -> Steps[None]:
+    reply = pack(pickled_error(error))
     if reply.size > service.max_message_size:
-        reply = pack(tasks.pickled(RuntimeError(repr(error)[:_SHORT_ERROR])))
-    return desk.answer(group, [reply] * len(group), failed=True)
+        reply = pack(pickled_error(RuntimeError(repr(error)[:_SHORT_ERROR])))
+    return port.answer(group, [reply] * len(group), failed=True)

@@ -39,7 +39,7 @@ class Reservation(native.ReservationBase):
     def _sending(self) -> Steps[None]:
         block, memory, deadline = self._block, self._memory, Deadline(self._timeout)
         try:
-            # The channel may have grown, or this node's outpost ended, while the slot was open.
+            # The channel may have grown, or this node's replica ended, while the slot was open.
             with contextlib.suppress(Broken, Moved):
                 if block is not None:
                     if block is not memory:

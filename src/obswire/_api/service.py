@@ -3,28 +3,24 @@
 import asyncio
 from typing import Any, Literal
 
-from obswire._api.requests import RequestGroups
+from obswire._api.requests import MOST_CALLS, RequestGroups, Terms
 from obswire._api.stacking import Grouping
-from obswire._api.stream import Stream, unpickled_error
+from obswire._api.stream import Stream
 from obswire._codec.native import Draft, decode, pack
-from obswire._errors import Closed, Empty, Full, Unanswered
-from obswire._ray.tether import Tether
+from obswire._codec.requests import Likeness
+from obswire._errors import Closed, Empty, Full
+from obswire._ray.keepalive import Keepalive
 from obswire._transport import native
 from obswire._transport.address import Address
-from obswire._transport.desk import Desk, Reply
-from obswire._transport.office import Office
-from obswire._transport.port import Port
-from obswire._transport.states import Ending, Fate, Pattern
+from obswire._transport.call_upkeep import CallUpkeep
+from obswire._transport.port import ServicePort
+from obswire._transport.replies import Reply
+from obswire._transport.states import EndReason, Pattern
 from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
 
 _ABSENCE = 1.0  # seconds; the same as ABSENCE in ext/queue/serve.c
-_DESERTED = "The service was closed, and no server has answered this call."
-_NO_REPLY = {
-    Ending.DROPPED: "The server let go of this call's group without `reply` or `fail`.",
-    Ending.ORPHANED: "The server that took this call died before it replied.",
-    Ending.LOST: "This call was lost with this node's keeper actor. It may have been served.",
-}
+_NO_SERVER = "The service was closed, and has no server left to answer this call."
 
 
 class Service(Stream):
@@ -65,10 +61,11 @@ class Service(Stream):
     ) -> None:
         self._create(capacity, near, name, compress)
 
-    def __setstate__(self, state: tuple[Address, Tether | None, Fate | None]) -> None:
+    def __setstate__(self, state: tuple[Address, Keepalive | None, EndReason | None]) -> None:
         super().__setstate__(state)
-        self._office = Office.of(self._connection, self)
-        self._strays = self._office.local.strays
+        self._upkeep = CallUpkeep.of(self._connection, self)
+        self._local, self._unreleased = self._connection.local, self._connection.unreleased
+        self._window = MOST_CALLS  # how far into the queue a server looks for its next group
 
     def call(self, value: Any, *, timeout: float | None = None) -> Any:
         """Send `value` to a server, and return its reply in private memory.
@@ -79,11 +76,11 @@ class Service(Stream):
             Unanswered: The server failed the call, dropped it, or died. The service goes on.
             Empty: No reply came within `timeout` seconds. It is a `TimeoutError`, as `Full` is.
             Full: There was no room for the request within `timeout` seconds.
-            TooLarge: The request is too large for the capacity, or for the object store.
+            TooLarge: The request or its reply is too large for the capacity or an object store.
             Closed: The service was closed.
             Broken: The service is gone.
         """
-        outcome = native.call(self._outbox, self._strays, value, timeout)
+        outcome = native.call(self._outbox, self._unreleased, value, timeout)
         if type(outcome) is not native.Ticket:
             return outcome
         return run(self._call(outcome, outcome.draft, Deadline(timeout)))
@@ -92,7 +89,7 @@ class Service(Stream):
         """`call`, without blocking the event loop. Cancelling it withdraws the call."""
         deadline = Deadline(timeout)
         await asyncio.sleep(0)
-        draft, ticket = pack(value), native.Ticket(self._outbox, self._strays)
+        draft, ticket = pack(value), native.Ticket(self._outbox, self._unreleased)
         is_placed = draft.size < LONG_COPY and ticket.offer(draft, True, False)
         return await run_async(self._call(ticket, None if is_placed else draft, deadline))
 
@@ -106,39 +103,49 @@ class Service(Stream):
             >>> second_half.step(actions)
             >>> first_half.step(pending.result())
         """
-        ticket = native.submit(self._outbox, self._strays, value, timeout)
+        ticket = native.submit(self._outbox, self._unreleased, value, timeout)
         if ticket.draft is not None:
             return Call(self, *run(self._place(ticket.draft, Deadline(timeout), awaited=False)))
-        self._office.local.look_after(ticket)
-        return Call(self, self._office.local, ticket)
+        self._local.look_after(ticket)
+        return Call(self, self._local, ticket)
 
-    def requests(self, n: int, *, wait: float | None = 0.0) -> RequestGroups:
+    def requests(
+        self, n: int, *, wait: float | None = 0.0, optional: Any = None, ragged: Any = None
+    ) -> RequestGroups:
         """Iterate over groups of 1 to `n` calls until the service is closed, `async` or not.
+
+        A group that is unanswered when the loop moves on or ends fails, unless it was deferred.
 
         Args:
             wait: Seconds to wait for more calls, once there is one. The wait ends early when every
                 known caller is waiting for a reply. None is a second, after which a caller that
                 has stopped calling is no longer known.
+            optional: As in `ow.stack`: a key or a list of keys, under which requests may differ.
+            ragged: A key or a list of keys whose leaves may differ in length. Each is then a
+                `Sequences` in the group's value.
 
         Raises:
             Broken: The service is gone, or a task given to `close_after` failed.
         """
         grouping = Grouping.checked(n, _ABSENCE if wait is None else wait, 0, None)
-        return RequestGroups(self, min(grouping.limit, 2**31), grouping.wait)
+        most, likeness = min(grouping.limit, MOST_CALLS), Likeness(optional, ragged)
+        terms = Terms(most, grouping.wait, likeness, optional is not None, ragged is not None)
+        return RequestGroups(self, terms)
 
     def _call(self, ticket: Any, unplaced: Draft | None, deadline: Deadline) -> Steps[Any]:
-        desk: Desk = self._office.local
+        port: ServicePort = self._local
         if unplaced is not None:
-            desk, ticket = yield from self._place(unplaced, deadline, awaited=True)
+            port, ticket = yield from self._place(unplaced, deadline, awaited=True)
         try:
-            return _value_of((yield from self._reply_to(desk, ticket, deadline)))
+            return (yield from self._reply_to(port, ticket, deadline)).value()
         finally:
             ticket.hang_up()
 
-    def _place(self, draft: Draft, deadline: Deadline, *, awaited: bool) -> Steps[tuple[Desk, Any]]:
-        def work(port: Port) -> Steps[tuple[Desk, Any]]:
-            desk = self._office.desk(port)
-            return desk, (yield from desk.place(draft, deadline, awaited=awaited))
+    def _place(
+        self, draft: Draft, deadline: Deadline, *, awaited: bool
+    ) -> Steps[tuple[ServicePort, Any]]:
+        def work(port: ServicePort) -> Steps[tuple[ServicePort, Any]]:
+            return port, (yield from port.place(draft, deadline, awaited=awaited))
 
         self._check_size(draft.size)
         try:
@@ -150,61 +157,51 @@ class Service(Stream):
                 "keep fewer calls under way, or give the service a larger `capacity`."
             ) from None
 
-    def _reply_to(self, desk: Desk, ticket: Any, deadline: Deadline) -> Steps[Reply]:
+    def _reply_to(self, port: ServicePort, ticket: Any, deadline: Deadline) -> Steps[Reply]:
         try:
-            return (yield from desk.reply_to(ticket, deadline))
+            return (yield from port.reply_to(ticket, deadline))
         except Expired:
             raise Empty(
                 f"No reply came within {deadline.timeout:g} s. Allow a longer `timeout`, or see "
                 "whether a server is taking calls in `service.stats()`."
             ) from None
         except Closed:
-            raise Closed(_DESERTED) from None
+            raise Closed(_NO_SERVER) from None
 
 
 class Call:
     """A call that `Service.submit` has made. Dropping this handle withdraws the call."""
 
-    __slots__ = ("_desk", "_is_deserted", "_reply", "_service", "_ticket", "_values")
+    __slots__ = ("_has_no_server", "_port", "_reply", "_service", "_ticket", "_values")
 
-    def __init__(self, service: Service, desk: Desk, ticket: Any) -> None:
-        self._service, self._desk, self._ticket = service, desk, ticket
+    def __init__(self, service: Service, port: ServicePort, ticket: Any) -> None:
+        self._service, self._port, self._ticket = service, port, ticket
         self._reply: Reply | None = None
         self._values: list[Any] = []  # the decoded reply, once there is one
-        self._is_deserted = False
+        self._has_no_server = False
 
     def result(self, timeout: float | None = None) -> Any:
         """The reply. It raises what `call` does, but after a timeout it may be asked again."""
         ticket = self._ticket
         if self._values:
             return self._values[0]
-        if self._is_deserted:
-            raise Closed(_DESERTED)
+        if self._has_no_server:
+            raise Closed(_NO_SERVER)
         if type(ticket) is native.Ticket and ticket.wait(timeout) and ticket.reply is not None:
             self._values.append(decode(ticket.reply))
         else:
             if self._reply is None:
                 self._reply = self._wait(Deadline(timeout))
-            self._values.append(_value_of(self._reply))
+            self._values.append(self._reply.value())
         return self._values[0]
 
     def _wait(self, deadline: Deadline) -> Reply:
         try:
-            return run(self._service._reply_to(self._desk, self._ticket, deadline))
+            return run(self._service._reply_to(self._port, self._ticket, deadline))
         except Closed:
-            self._is_deserted = True
+            self._has_no_server = True
             self._ticket.hang_up()
             raise
 
     def __reduce__(self) -> Any:
         raise TypeError("A submitted call stays in its process. Send its `result()` instead.")
-
-
-def _value_of(reply: Reply) -> Any:
-    if reply.message is None:
-        raise Unanswered(f"{_NO_REPLY[reply.ending]} The service goes on, so you may call again.")
-    value = decode(reply.message.buffer, reply.message.handles)
-    if reply.ending is Ending.ANSWERED:
-        return value
-    text, cause = unpickled_error(value)
-    raise Unanswered(f"The server failed this call: {text}") from cause

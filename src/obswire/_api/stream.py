@@ -1,7 +1,5 @@
 """What `Channel` and `Service` have in common."""
 
-import contextlib
-import pickle
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeVar
 
@@ -9,8 +7,9 @@ import ray
 
 from obswire._api.handle import Handle
 from obswire._errors import Broken, Closed, Empty
-from obswire._transport.calls import HomeCalls
-from obswire._transport.port import Port
+from obswire._transport.keeper_calls import OwnerCalls
+from obswire._transport.port import ServicePort
+from obswire._transport.replies import unpickled_error
 from obswire._transport.stats import Stats
 from obswire._transport.waiting import Deadline, Expired, Steps, run
 
@@ -42,12 +41,12 @@ class Stream(Handle):
                     f"`close_after` takes object refs, not a {type(task).__name__}. Give it the "
                     "results of `.remote()` calls to functions that return rather than yield."
                 )
-        if not run(self._home.ask(HomeCalls.close_after, tasks, on_failure == "ignore").answer()):
+        if not run(self._owner.ask(OwnerCalls.close_after, tasks, on_failure == "ignore").result()):
             raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
 
     def stats(self) -> Stats:
         """Its figures, over all nodes. This asks the keeper, so it takes a Ray call."""
-        return run(self._home.ask(HomeCalls.stats).answer())
+        return run(self._owner.ask(OwnerCalls.stats).result())
 
     def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
         """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
@@ -56,15 +55,15 @@ class Stream(Handle):
         """
         if not 0 < interval < float("inf"):
             raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
-        run(self._home.ask(HomeCalls.export_metrics, str(name), float(interval)).answer())
+        run(self._owner.ask(OwnerCalls.export_metrics, str(name), float(interval)).result())
 
-    def _read(self, deadline: Deadline, work: Callable[[Port], Steps[T]]) -> Steps[T]:
+    def _read(self, deadline: Deadline, work: Callable[[ServicePort], Steps[T]]) -> Steps[T]:
         try:
             return (yield from self._reading(work, deadline))
         except Expired:
             raise Empty(
-                f"Nothing arrived within {deadline.timeout:g} s, and the channel is still open. "
-                "Allow a longer `timeout`, or see whether senders are running in `channel.stats()`."
+                f"Nothing arrived within {deadline.timeout:g} s, and {self!r} is still open. "
+                "Allow a longer `timeout`, or see whether senders are running in its `stats()`."
             ) from None
         except Closed:
             failure = yield from self._reading(lambda port: port.failure(), Deadline(None))
@@ -72,14 +71,6 @@ class Stream(Handle):
                 raise
         text, cause = unpickled_error(failure)
         raise Broken(
-            f"The channel was closed because a task given to `close_after` failed. All that "
+            f"It was closed because a task given to `close_after` failed. All that "
             f"was sent before has been received. The task's error:\n{text}"
         ) from cause
-
-
-def unpickled_error(failure: bytes) -> tuple[str, BaseException | None]:
-    """The text of an error from another process, and the error itself if it can be had here."""
-    text, pickled = pickle.loads(failure)
-    with contextlib.suppress(Exception):  # its class may be one that this process lacks
-        return text, pickle.loads(pickled)
-    return text, None

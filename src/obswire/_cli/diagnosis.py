@@ -55,10 +55,10 @@ def of_node(node: Node) -> Iterator[Finding]:
 
 def of_trial(node: Node, capacity: int) -> Iterator[Finding]:
     """Why a node has no room for even one channel of this capacity, if it has none."""
-    transit = sizing.expected_transit(node, capacity)
-    limit = sizing.tightest_limit(node, capacity, transit)
-    if capacity + transit > limit.nbytes:
-        more = f", with {format_size(transit)} for messages between nodes," if transit else ""
+    in_flight = sizing.expected_in_flight(node, capacity)
+    limit = sizing.tightest_limit(node, capacity, in_flight)
+    if capacity + in_flight > limit.nbytes:
+        more = f", with {format_size(in_flight)} for messages between nodes," if in_flight else ""
         yield Finding(
             f"A trial of {format_size(capacity)}{more} does not fit in the "
             f"{format_size(max(0, limit.nbytes))} available: {limit.cause}",

@@ -227,7 +227,7 @@ def _node_rows(node: NodeReport) -> Iterator[tuple[str, str]]:
     share = sizing.channels_share(store.size)
     yield "channels take", f"{format_size(sizing.taken(facts))} of their {format_size(share)}"
     for arena in facts.arenas:
-        size = format_size(arena.capacity + arena.transit)
+        size = format_size(arena.capacity + arena.in_flight)
         yield f"  {arena.name}", f"{size}, mapped by processes {list(arena.holders)}"
     yield from _room_rows(node.room)
 

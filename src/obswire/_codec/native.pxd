@@ -62,6 +62,8 @@ cdef void copy_bytes(char* target, const char* source, size_t size, uint64_t bac
 
 # ---- buffer.pxi ----
 
+# `no_gc` must stand here too, or the collector would clear a subclass before its `__dealloc__` ran.
+@cython.no_gc
 cdef class Buffer:
     cdef char* data  # It is NULL while there are no bytes.
     cdef readonly uint64_t size

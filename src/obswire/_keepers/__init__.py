@@ -1,4 +1,4 @@
-"""The actors that own the shared memory, and the relay of messages between nodes.
+"""The keeper: the actor that owns the shared memory, grows it, and ends it.
 
-This package may import `_transport`, `_memory`, `_codec`, `_ray` and `_values`.
+This package may import `_relay`, `_transport`, `_memory`, `_codec`, `_ray` and `_values`.
 """

@@ -9,6 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -17,15 +18,16 @@ import ray
 
 from obswire._errors import CapacityError, TooLarge
 from obswire._keepers import growth
-from obswire._keepers.tally import Count, Tally
+from obswire._keepers.counters import Count, Counters
 from obswire._memory import admission
 from obswire._memory.admission import Urgency
+from obswire._relay.budget import Budget
 from obswire._transport import native, session
 from obswire._transport.address import Settings
-from obswire._transport.local import Leftover
+from obswire._transport.host import Leftover
 from obswire._transport.sleeping import LOCK_GRACE, persist
-from obswire._transport.states import Fate, Flag, Moved, Outcome, Pattern
-from obswire._transport.stats import Census
+from obswire._transport.states import EndReason, Flag, Moved, Outcome, Pattern
+from obswire._transport.stats import NodeStats
 from obswire._transport.waiting import Deadline, Expired, Pause, Steps, run, threads
 from obswire._units import exact_size
 
@@ -50,14 +52,14 @@ class Generation:
 class Arenas:
     """The methods that change it block, so the keeper calls them in threads."""
 
-    def __init__(self, settings: Settings, leftovers: list[Leftover], transit: int = 0) -> None:
-        self._settings, self._leftovers = settings, leftovers
+    def __init__(self, settings: Settings, leftovers: list[Leftover], budget: Budget) -> None:
+        self._settings, self._leftovers, self._budget = settings, leftovers, budget
         self._changing = threading.Lock()  # held while messages or flags might be left behind
-        first = growth.first(settings.capacity) if settings.grows else settings.capacity
-        self.live = self._make(0, first, Urgency.NEEDED, transit)
+        self.live = self._make(0, growth.initial(settings), Urgency.NEEDED, budget.admitted)
         self._retired: list[native.Arena] = []
-        self._tally = Tally()
-        self._has_ended = self._is_adjusting = False
+        self._counters = Counters()
+        self._has_ended = False
+        self._adjusting: Future[None] | None = None
         self._refused_until = 0.0
         self._quiet_spell, self._quiet_since = _FIRST_QUIET_SPELL, time.monotonic()
         self._peak_need = self._sent_before = 0
@@ -73,30 +75,39 @@ class Arenas:
             arena, limit = self.live.arena, self._settings.capacity
             if size > arena.max_message_size:
                 return self._grow_for_message(size)
-            larger = max(growth.for_backlog(arena.capacity, limit), growth.for_stream(size, limit))
+            larger = max(growth.for_backlog(arena.capacity, limit), self._for_stream(size))
             has_grown = arena.capacity < limit and self._try_moving(larger)
             if not has_grown:
                 self._refused_until = time.monotonic() + _RETRY_AFTER
                 self._offer_growth()
             return has_grown
 
-    def vacate(self) -> bool:
-        """Move to a small arena that nobody has joined. Returns whether it has moved."""
-        with self._changing:
-            return self._try_moving(growth.first(self._settings.capacity), Urgency.NEEDED)
+    def _for_stream(self, size: int) -> int:
+        """No arena may take a message that the owner's store could not."""
+        return min(growth.for_stream(size, self._settings.capacity), self._settings.ceiling)
 
     def _grow_for_message(self, size: int) -> bool:
-        roomy = growth.for_stream(size, self._settings.capacity)
-        least = min(growth.least_for_message(size), roomy)
-        if least >= (share := admission.channels_share()):
+        own_ceiling = growth.ceiling(admission.channels_share())
+        largest = native.max_message_size(min(own_ceiling, self._settings.ceiling))
+        if size > largest:
+            whose = "this node" if own_ceiling <= self._settings.ceiling else "the receiver's node"
             raise TooLarge(
-                f"This message takes {exact_size(size)}, and needs a channel of "
-                f"{exact_size(least)}, but all channels together may take {exact_size(share)} of "
-                "this node's object store. Nothing was sent. Send it in parts, or start Ray with "
-                "a larger `object_store_memory`."
+                f"This message takes {exact_size(size)}, and the object store of {whose} allows "
+                f"at most {exact_size(largest)}. Nothing was sent. Send it in parts, or start Ray "
+                "with a larger `object_store_memory`."
             )
-        if self._try_moving(roomy):
+        if self._try_moving(self._for_stream(size)):
             return True
+        # What the channel has now must not keep it from the size that a new one could have.
+        self._budget.release()
+        least, small = growth.least_for_message(size), growth.initial(self._settings)
+        arena = self.live.arena
+        if arena.capacity > small and arena.queued_bytes < small // 2:
+            if self._try_moving(small, Urgency.NEEDED) and self._try_moving(least, Urgency.NEEDED):
+                return True
+            # The small arena lies behind the old one, and may cut the free room in two. Now that
+            # the old one is gone, another will take its place.
+            self._try_moving(small, Urgency.NEEDED)
         try:
             return self._move(least, Urgency.NEEDED)
         except CapacityError:
@@ -117,7 +128,7 @@ class Arenas:
             outcome = run(persist(partial(native.move, old.arena, new.arena), Deadline(1)))
         if outcome is not Outcome.DONE:
             return False
-        self._tally.carry_over(native.census(old.arena, True)[1])
+        self._counters.carry_over(native.stats(old.arena, True)[1])
         self._retired.append(old.arena)
         self.live = new
         self._refused_until, self._peak_need, self._quiet_since = 0, 0, time.monotonic()
@@ -129,12 +140,12 @@ class Arenas:
         number: int,
         capacity: int,
         urgency: Urgency,
-        transit: int = 0,
+        in_flight: int = 0,
         replacing: int = 0,
     ) -> Generation:
         settings = self._settings
         ref, view = admission.allocate(
-            settings.id, capacity, transit=transit, urgency=urgency, replacing=replacing
+            settings.id, capacity, in_flight=in_flight, urgency=urgency, replacing=replacing
         )
         name = secrets.randbits(63)
         native.format_arena(view, name, settings.pattern, settings.on_full, settings.maxsize)
@@ -153,24 +164,26 @@ class Arenas:
         for arena in [self.live.arena, *self._retired]:
             _try_briefly(partial(native.reap, arena))
         for arena in list(self._retired):
-            if (load := _try_briefly(partial(native.weigh, arena))) and not load[0]:
+            if (load := _try_briefly(partial(native.load, arena))) and not load[0]:
                 self._retired.remove(arena)
-                arena.detach(Fate.MOVED)
-        if self._settings.grows and not self._is_adjusting and self._changing.acquire(False):
+                arena.detach(EndReason.MOVED)
+        if (adjusting := self._adjusting) is not None and adjusting.done():
+            self._adjusting = None
+            adjusting.result()  # so that the watcher reports an error
+        if self._settings.grows and self._adjusting is None and self._changing.acquire(False):
             try:
                 self._offer_growth()
                 if capacity := self._better_capacity():
-                    self._is_adjusting = True
-                    threads.submit(self._adjust, self.live.number, capacity)
+                    self._adjusting = threads.submit(self._adjust, self.live.number, capacity)
             finally:
                 self._changing.release()
 
     def _better_capacity(self) -> int | None:
         arena, limit, now = self.live.arena, self._settings.capacity, time.monotonic()
-        if (load := _try_briefly(partial(native.weigh, arena))) is None:
+        if (load := _try_briefly(partial(native.load, arena))) is None:
             return None
         blocks, nbytes, largest = load
-        for_stream = growth.for_stream(largest, limit)
+        for_stream = self._for_stream(largest)
         is_busy = arena.sent - self._sent_before >= _BUSY_STREAM
         self._sent_before = arena.sent
         if is_busy and arena.growth_would_help and for_stream >= 1.5 * arena.capacity:
@@ -182,7 +195,7 @@ class Arenas:
         need, self._peak_need, self._quiet_since = self._peak_need, 0, now
         if need >= arena.capacity or (need > arena.capacity // 2 and need > growth.first(limit)):
             return None
-        rows = native.census(arena, True)[1].values()
+        rows = native.stats(arena, True)[1].values()
         # A view that is kept would pin the old arena, and then a move would free nothing.
         if self._retired or any(row["held_seconds"] > self._quiet_spell / 2 for row in rows):
             return None
@@ -190,17 +203,14 @@ class Arenas:
         return need if need < arena.capacity else None
 
     def _adjust(self, generation: int, capacity: int) -> None:
-        try:
-            with self._changing:
-                if generation != self.live.number or self._has_ended:
-                    return
-                if capacity > self.live.arena.capacity:
-                    if not self._try_moving(capacity):
-                        self._refused_until = time.monotonic() + _RETRY_AFTER
-                elif self._try_moving(capacity, Urgency.NEEDED):
-                    self._quiet_spell = min(2 * self._quiet_spell, _LONGEST_QUIET_SPELL)
-        finally:
-            self._is_adjusting = False
+        with self._changing:
+            if generation != self.live.number or self._has_ended:
+                return
+            if capacity > self.live.arena.capacity:
+                if not self._try_moving(capacity):
+                    self._refused_until = time.monotonic() + _RETRY_AFTER
+            elif self._try_moving(capacity, Urgency.NEEDED):
+                self._quiet_spell = min(2 * self._quiet_spell, _LONGEST_QUIET_SPELL)
 
     def tokens(self) -> set[int] | None:
         """The tokens of all live messages, or None if they cannot be had just now."""
@@ -215,7 +225,7 @@ class Arenas:
 
     # ---- Looking, and ending ----
 
-    def census(self, node: str) -> Steps[Census]:
+    def node_stats(self, node: str) -> Steps[NodeStats]:
         """The figures as they are at the instant when this returns."""
         deadline = Deadline(LOCK_GRACE)
         while True:
@@ -225,10 +235,11 @@ class Arenas:
             live = self.live.arena
             with contextlib.suppress(Moved):
                 counts = [_count(arena, force) for arena in [live, *self._retired]]
-                live.check()
+                if Flag.MOVED in live.flags:
+                    raise Moved
                 if None not in counts:
                     first, *retired = filter(None, counts)
-                    return self._tally.census(node, first, retired)
+                    return self._counters.node_stats(node, first, retired)
             yield Pause(0.001)
 
     def capacity(self) -> int:
@@ -241,15 +252,19 @@ class Arenas:
 
     def end_if_unused(self) -> bool:
         """Refuse all further use if the live arena is empty, and return whether it was."""
-        with self._changing:
+        if not self._changing.acquire(False):
+            return False
+        try:
             return _try_briefly(partial(native.end_if_unused, self.live.arena)) is Outcome.DONE
+        finally:
+            self._changing.release()
 
     def end(self) -> None:
         with self._changing:
             self._has_ended = True
             for arena in [self.live.arena, *self._retired]:
                 arena.raise_flags(Flag.DESTROYED)
-                arena.detach(Fate.DESTROYED)
+                arena.detach(EndReason.DESTROYED)
             self.live = replace(self.live, memory=None)  # or Ray would keep the object
 
 
@@ -263,5 +278,5 @@ def _try_briefly(attempt: Callable[[], T | native.Wait]) -> T | None:
 
 
 def _count(arena: native.Arena, force: bool) -> Count | None:
-    count = native.census(arena, True) if force else native.census(arena, False)
+    count = native.stats(arena, True) if force else native.stats(arena, False)
     return None if isinstance(count, native.Wait) else count

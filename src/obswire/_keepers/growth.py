@@ -1,6 +1,9 @@
 """Which size of arena a growing channel should have: a pure policy."""
 
+import bisect
+
 from obswire._memory.sizing import KiB, MiB
+from obswire._transport.address import Settings
 from obswire._transport.native import max_message_size
 
 SMALLEST = 1 * MiB
@@ -15,6 +18,15 @@ def first(limit: int) -> int:
     return min(SMALLEST, limit)
 
 
+def initial(settings: Settings) -> int:
+    return first(settings.capacity) if settings.grows else settings.capacity
+
+
+def ceiling(share: int) -> int:
+    """The largest arena in that share of a store. It leaves room for a small one to move from."""
+    return share - 2 * SMALLEST
+
+
 def for_backlog(capacity: int, limit: int) -> int:
     """The next capacity up. The steps are counted down from `limit`, so that one lands on it."""
     larger = limit
@@ -24,11 +36,9 @@ def for_backlog(capacity: int, limit: int) -> int:
 
 
 def least_for_message(size: int) -> int:
-    """About the smallest capacity that takes such a message."""
-    capacity = max(3 * size, SMALLEST)
-    while max_message_size(capacity) < size:
-        capacity += capacity // 32
-    return capacity
+    """The smallest capacity that takes such a message."""
+    capacities = range(max(3 * size, SMALLEST), 4 * size + 2 * SMALLEST)
+    return capacities[bisect.bisect_left(capacities, size, key=max_message_size)]
 
 
 def for_stream(size: int, limit: int) -> int:

@@ -1,10 +1,8 @@
 """The actor that owns the shared memory of one process's channels on one node."""
 
 import asyncio
-import contextlib
-import logging
-import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,21 +10,25 @@ from typing import Any
 import ray
 
 from obswire import _ray
-from obswire._errors import Broken
-from obswire._keepers import names
-from obswire._keepers.answers import Answers
-from obswire._keepers.home import Home
-from obswire._keepers.patterns import HOMES, OUTPOSTS
+from obswire._errors import Broken, ObswireError
+from obswire._keepers import growth, names
+from obswire._keepers.endpoint import Endpoint
+from obswire._keepers.owner import Owner
 from obswire._keepers.pool import KeeperPool
-from obswire._keepers.site import Site, in_thread
+from obswire._keepers.replica import Replica
+from obswire._keepers.responses import Responses
 from obswire._memory import admission
-from obswire._ray.tether import Tether, refs_in_scope
+from obswire._ray.keepalive import Keepalive, refs_in_scope
+from obswire._relay.policy import RelayCalls
+from obswire._transport import session
 from obswire._transport.address import Address, Settings
-from obswire._transport.calls import Envelope
-from obswire._transport.states import Fate, Moved
+from obswire._transport.background import Tasks, in_thread, log
+from obswire._transport.keeper_calls import LastState, OwnerCalls
+from obswire._transport.rpc import Envelope, KeeperClient
+from obswire._transport.states import EndReason
 from obswire._transport.stats import Stats
 
-_TEND_EVERY = 0.2
+_REMEMBERED = 4096  # channels whose last state is kept after their end
 
 
 class Keeper:
@@ -35,24 +37,33 @@ class Keeper:
     def __init__(self, name: str, linger: float) -> None:
         """It ends by itself once it has had no channel for `linger` seconds."""
         self._name, self._linger = name, linger
-        self._sites: dict[str, Site] = {}
-        self._tethers: dict[str, set[str]] = {}  # of each home: the refs that handles may hold
-        self._names: dict[str, bytes] = {}  # of each home that has one: its key in the registry
+        self._endpoints: dict[str, Endpoint] = {}
+        self._keepalives: dict[str, set[str]] = {}  # of each owner: the refs that handles may hold
+        self._names: dict[str, bytes] = {}  # of each owner that has one: its key in the registry
+        self._endings: dict[str, asyncio.Task[None]] = {}
+        self._last_states: OrderedDict[str, LastState] = OrderedDict()
         self._opening, self._last_used, self._is_retiring = 0, time.monotonic(), False
-        self._is_tended = False
-        self._answers = Answers()
+        self._responses = Responses()
+        self._tasks = Tasks(lambda error: log.error("A keeper's task failed", exc_info=error))
 
-    # ---- Calls that are not for one site. Each may be delivered twice. ----
+    # ---- RPCs that are not for one endpoint. Each may be delivered twice. ----
 
-    async def open_home(self, settings: Settings, namespace: str) -> tuple[Address, Tether] | None:
+    async def open_owner(
+        self, settings: Settings, namespace: str
+    ) -> tuple[Address, Keepalive] | None:
         """Make a channel. None if its name is taken."""
-
-        def make() -> Home:
-            capacity = settings.capacity or admission.default_capacity()
-            return HOMES[settings.pattern](replace(settings, capacity=capacity), POOL)
-
-        if settings.id in self._sites:
+        if settings.id in self._endpoints:
             return await self.address_of(settings.id)
+        return await asyncio.shield(self._open_owner(settings, namespace))
+
+    async def _open_owner(
+        self, settings: Settings, namespace: str
+    ) -> tuple[Address, Keepalive] | None:
+        def make() -> Owner:
+            capacity = settings.capacity or admission.default_capacity()
+            ceiling = growth.ceiling(admission.channels_share())
+            return Owner(replace(settings, capacity=capacity, ceiling=ceiling), self._fail, POOL)
+
         await self._open(make)
         found = await self.address_of(settings.id)
         if settings.name is not None:
@@ -63,105 +74,126 @@ class Keeper:
             self._names[settings.id] = key
         return found
 
-    async def open_outpost(self, name: str, settings: Settings, transit: int) -> None:
-        if name not in self._sites:
-            await self._open(lambda: OUTPOSTS[settings.pattern](name, settings, transit))
+    async def open_replica(
+        self, name: str, settings: Settings, in_flight: int, owner: KeeperClient[RelayCalls]
+    ) -> None:
+        if name not in self._endpoints:
+            await self._open(lambda: Replica(name, settings, self._fail, in_flight, owner))
 
-    async def _open(self, make: Callable[[], Site]) -> None:
+    async def _open(self, make: Callable[[], Endpoint]) -> None:
         if self._is_retiring:
-            raise Broken(Fate.KEEPER_GONE)
-        if not self._is_tended:
-            self._is_tended, loop = True, asyncio.get_running_loop()
-            threading.Thread(target=self._tend, args=[loop], name="obswire", daemon=True).start()
+            raise Broken(EndReason.KEEPER_GONE)
+        self._loop, watcher = asyncio.get_running_loop(), session.current().watcher
+        watcher.watch(self)
         self._opening += 1
         try:
-            site = await in_thread(make)
-            self._sites[site.name] = site
+            endpoint = await in_thread(make)
+            self._endpoints[endpoint.name] = endpoint
+            watcher.watch(endpoint)
         finally:
             self._opening -= 1
             self._last_used = time.monotonic()
 
-    async def address_of(self, channel: str) -> tuple[Address, Tether]:
-        """What a new handle needs. The channel lasts while any process holds the tether."""
-        settings, me = self._site(channel).settings, ray.get_runtime_context().current_actor
+    async def address_of(self, channel: str) -> tuple[Address, Keepalive]:
+        """What a new handle needs. The channel lasts while any process holds the keepalive."""
+        settings, me = self._endpoint(channel).settings, ray.get_runtime_context().current_actor
         ref = me.nothing.remote()  # unlike an object that is put, its result takes no store memory
-        self._tethers.setdefault(channel, set()).add(ref.hex())
-        return Address(settings, str(_ray.node_id()), me), Tether(ref)
+        self._keepalives.setdefault(channel, set()).add(ref.hex())
+        return Address(settings, str(_ray.node_id()), me), Keepalive(ref)
 
     async def nothing(self) -> None:
         pass
 
     async def serves(self, channel: str) -> bool:
-        return channel in self._sites
+        return channel in self._endpoints
 
     async def all_stats(self) -> dict[str, Stats]:
-        homes = [site for site in self._sites.values() if isinstance(site, Home)]
-        found = await asyncio.gather(*(home.stats() for home in homes), return_exceptions=True)
+        owners = [each for each in self._endpoints.values() if isinstance(each, Owner)]
+        found = await asyncio.gather(*(owner.stats() for owner in owners), return_exceptions=True)
         return {
-            home.title: stats
-            for home, stats in zip(homes, found, strict=True)
+            owner.title: stats
+            for owner, stats in zip(owners, found, strict=True)
             if isinstance(stats, Stats)
         }
 
-    # ---- Calls for one site ----
+    async def acknowledge(self, rpcs: list[int]) -> None:
+        self._responses.forget(rpcs)
+
+    # ---- RPCs for one endpoint ----
 
     async def dispatch(self, envelope: Envelope, /, *args: Any, **kwargs: Any) -> Any:
         """The other end of `KeeperClient.ask`."""
         return await self._deliver(envelope, args, kwargs)
 
     async def _deliver(self, envelope: Envelope, args: Any, kwargs: Any) -> Any:
-        site, method, call, receipts = envelope
-        self._answers.settle(receipts)
+        name, method = envelope.endpoint, envelope.method
+        self._responses.forget(envelope.acks)
 
         async def work() -> Any:
-            if method == Site.destroy.__name__:
-                return await self._end(site)
-            return await getattr(self._site(site), method)(*args, **kwargs)
+            if method == OwnerCalls.destroy.__name__:
+                return await self._end(name)
+            if method == OwnerCalls.last_state.__name__ and name in self._last_states:
+                return self._last_states[name]
+            return await getattr(self._endpoint(name), method)(*args, **kwargs)
 
-        return await (work() if call is None else self._answers.once(call, work))
+        response = work() if envelope.id is None else self._responses.once(envelope.id, work)
+        return await (response if envelope.is_cancellable else asyncio.shield(response))
 
-    async def settle(self, receipts: list[int]) -> None:
-        self._answers.settle(receipts)
+    def _endpoint(self, name: str) -> Endpoint:
+        if (endpoint := self._endpoints.get(name)) is None:
+            raise Broken(EndReason.DESTROYED)
+        return endpoint
 
-    def _site(self, name: str) -> Site:
-        if (site := self._sites.get(name)) is None:
-            raise Broken(Fate.DESTROYED)
-        return site
+    # ---- Ending channels ----
 
-    async def _end(self, name: str) -> None:
-        # The name goes first. While the site is served, nobody else can have taken the name over.
-        if (key := self._names.pop(name, None)) is not None:
-            await in_thread(names.release, key)
-        if (site := self._sites.pop(name, None)) is not None:
-            self._tethers.pop(name, None)
+    def _fail(self, name: str, error: Exception) -> None:
+        """End a channel whose background work has failed, so that nobody waits for that work."""
+        if not isinstance(error, ObswireError):
+            log.error("Ending %s", name, exc_info=error)
+        self._tasks.spawn(self._end(name, repr(error)))
+
+    async def _end(self, name: str, error: str = "") -> None:
+        """End an endpoint once, however many ask for that at the same time."""
+        if name in self._endpoints and name not in self._endings:
+            self._endings[name] = self._tasks.spawn(self._destroy(name, error))
+        if name in self._endings:
+            await asyncio.wait([self._endings[name]])
+
+    async def _destroy(self, name: str, error: str) -> None:
+        endpoint = self._endpoints[name]
+        if isinstance(endpoint, Owner):
+            self._last_states[name] = (await endpoint.last_state())._replace(error=error)
+            if len(self._last_states) > _REMEMBERED:
+                self._last_states.popitem(last=False)
+        try:
+            # The name goes first. While the endpoint is served, nobody can have taken it over.
+            if (key := self._names.pop(name, None)) is not None:
+                await in_thread(names.release, key)
+        finally:
+            del self._endpoints[name]
+            self._keepalives.pop(name, None)
             self._last_used = time.monotonic()
-            await site.destroy()
+            try:
+                await endpoint.destroy()
+            finally:
+                del self._endings[name]
 
     # ---- Upkeep ----
 
-    def _tend(self, loop: asyncio.AbstractEventLoop) -> None:
-        """This has its own thread, so that a busy event loop cannot delay recovery from a death."""
-        while True:
-            time.sleep(_TEND_EVERY)
-            self._tend_sites()
-            asyncio.run_coroutine_threadsafe(self._end_the_unused(), loop)
-
-    def _tend_sites(self) -> None:
-        for site in list(self._sites.values()):
-            try:
-                with contextlib.suppress(Broken, Moved):  # it has just ended, or moved
-                    site.tend()
-            except Exception:
-                logging.getLogger("obswire").exception("Could not tend %s", site.name)
+    def tend(self) -> bool:
+        self._loop.call_soon_threadsafe(lambda: self._tasks.spawn(self._end_the_unused()))
+        return True
 
     async def _end_the_unused(self) -> None:
-        self._answers.forget_the_unclaimed()
-        in_scope = refs_in_scope() if self._tethers else set()
-        for refs in self._tethers.values():
+        self._responses.forget_the_unclaimed()
+        in_scope = refs_in_scope() if self._keepalives else set()
+        for name, refs in self._keepalives.items():
             refs &= in_scope
-        await asyncio.gather(*(self._end(name) for name, r in self._tethers.items() if not r))
+            owner = self._endpoints[name]
+            if not refs or (isinstance(owner, Owner) and owner.is_destroyed):
+                self._tasks.spawn(self._end(name))
 
-        is_idle = not self._sites and not self._opening
+        is_idle = not self._endpoints and not self._endings and not self._opening
         if is_idle and time.monotonic() - self._last_used > self._linger:
             self._is_retiring = True
             ray.kill(ray.get_runtime_context().current_actor)

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obswire import _ray
 from obswire._errors import Broken
 from obswire._transport import session
-from obswire._transport.calls import Request
+from obswire._transport.rpc import Rpc
 from obswire._transport.stats import Stats
 from obswire._transport.waiting import Steps
 
@@ -36,8 +36,8 @@ class KeeperPool:
         options = {"max_task_retries": -1, "max_restarts": 0, "max_concurrency": 2**20}
         return ray.remote(num_cpus=0, **options)(self._keeper_class)
 
-    def open(self, node: str | None, ask: Callable[[Any], Request[T]]) -> Steps[tuple[Any, T]]:
-        """Ask that node's keeper for a site, and return the keeper with its answer.
+    def open(self, node: str | None, ask: Callable[[Any], Rpc[T]]) -> Steps[tuple[Any, T]]:
+        """Ask that node's keeper for an endpoint, and return the keeper with its response.
 
         A keeper that has died or retired since its last use is replaced.
         """
@@ -49,7 +49,7 @@ class KeeperPool:
                     current.keepers[node] = self._start(node, is_near=node == current.node)
                 keeper = current.keepers[node]
             try:
-                return keeper, (yield from ask(keeper).answer())
+                return keeper, (yield from ask(keeper).result())
             except Broken:
                 with current.lock:
                     if current.keepers.get(node) is keeper:

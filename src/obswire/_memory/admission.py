@@ -32,7 +32,7 @@ _SETTLING = 1.0
 _POLL = 0.05
 _REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
 
-_transit: defaultdict[str, list[Path]] = defaultdict(list)  # this process's entries, by channel
+_in_flight: defaultdict[str, list[Path]] = defaultdict(list)  # this process's entries, by channel
 
 
 class Urgency(enum.Enum):
@@ -110,21 +110,21 @@ def allocate(
     name: str,
     capacity: int,
     *,
-    transit: int = 0,
+    in_flight: int = 0,
     urgency: Urgency = Urgency.NEEDED,
     replacing: int = 0,
 ) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
     """Put a zeroed arena in this node's store, and return it with the view that pins it.
 
-    The calling process is its keeper for as long as it lives and holds that view. `transit` is as
-    in `add_transit`, and `replacing` is the capacity of an arena that this one will replace.
+    The calling process is its keeper for as long as it lives and holds that view. `in_flight` is as
+    in `add_in_flight`, and `replacing` is the capacity of an arena that this one will replace.
 
     Raises:
         CapacityError: It does not fit, or Ray put it in fallback memory. Nothing is kept.
     """
     ledger = _ledger()
     patience = _PATIENCE if urgency is Urgency.NEEDED else 0
-    with _admitted(ledger, capacity, transit, patience) as node:
+    with _admitted(ledger, capacity, in_flight, patience) as node:
         if urgency is Urgency.OPTIONAL:
             sizing.admit_backlog(node, capacity, replacing)
         ref, view = _put_zeros(capacity)
@@ -135,14 +135,14 @@ def allocate(
             if node.store.pinned_objects > len(node.arenas):
                 # Trying again would end the same way, and on Windows that wears the raylet down.
                 ledger.note_fallback(capacity, node.store.pinned)
-            raise sizing.fallback_refusal(node, capacity, transit)
+            raise sizing.fallback_refusal(node, capacity, in_flight)
         _tie(ledger.add(Entry(Role.KEEPER, name, capacity, _offset(view))), view)
-        if transit:
-            _transit[name].append(ledger.add(Entry(Role.TRANSIT, name, transit)))
+        if in_flight:
+            _in_flight[name].append(ledger.add(Entry(Role.IN_FLIGHT, name, in_flight)))
     return ref, view
 
 
-def add_transit(name: str, nbytes: int) -> None:
+def add_in_flight(name: str, nbytes: int) -> None:
     """See that the arena which this process keeps has `nbytes` for messages between nodes.
 
     Bytes that it already has for them count, so asking twice takes no more than asking once.
@@ -154,14 +154,14 @@ def add_transit(name: str, nbytes: int) -> None:
     own = [a for a in ledger.arenas() if a.name == name and a.keeper == os.getpid()]
     if not own:
         raise LookupError(f"this process keeps no arena named {name!r}")
-    if nbytes > (admitted := sum(arena.transit for arena in own)):
+    if nbytes > (admitted := sum(arena.in_flight for arena in own)):
         with _admitted(ledger, 0, nbytes - admitted, _PATIENCE):
-            _transit[name].append(ledger.add(Entry(Role.TRANSIT, name, nbytes)))
+            _in_flight[name].append(ledger.add(Entry(Role.IN_FLIGHT, name, nbytes)))
 
 
-def drop_transit(name: str) -> None:
+def drop_in_flight(name: str) -> None:
     """Give back the bytes that this process set aside for that channel's messages."""
-    for entry in _transit.pop(name, ()):
+    for entry in _in_flight.pop(name, ()):
         remove(entry)
 
 
@@ -183,17 +183,17 @@ def _ledger() -> Ledger:
 
 
 @contextlib.contextmanager
-def _admitted(ledger: Ledger, capacity: int, transit: int, patience: float) -> Iterator[Node]:
+def _admitted(ledger: Ledger, capacity: int, in_flight: int, patience: float) -> Iterator[Node]:
     """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
     deadline = None
     while True:
         with ledger.locked():
             node = measure_node()
             try:
-                sizing.admit(node, capacity, transit)
+                sizing.admit(node, capacity, in_flight)
             except CapacityError:
                 deadline = deadline or time.monotonic() + patience
-                hopeless = capacity + transit >= sizing.channels_share(node.store.size)
+                hopeless = capacity + in_flight >= sizing.channels_share(node.store.size)
                 if hopeless or time.monotonic() >= deadline:
                     raise
             else:
@@ -211,7 +211,7 @@ def _put_zeros(nbytes: int) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
         ray.exceptions.OutOfDiskError,
     ) as error:
         raise CapacityError(
-            f"A channel asked for {exact_size(nbytes)} on this node, but they were no longer "
+            f"obswire asked for {exact_size(nbytes)} on this node, but they were no longer "
             f"available: {error}\nTo fix this, pass a smaller `capacity`, or {sizing.STORE_FIX}."
         ) from None
     return ref, ref.future().result()  # `ray.get` logs a warning in any thread of an async actor

@@ -66,7 +66,7 @@ class Arena:
     Attributes:
         name: The channel's name.
         capacity: Its size.
-        transit: Further bytes set aside for its messages to or from other nodes.
+        in_flight: Further bytes set aside for its messages to or from other nodes.
         offset: Where in the store it begins, if that is known.
         keeper: The pid of its keeper; None once only kept views hold it.
         holders: The pids of all processes that map it.
@@ -74,7 +74,7 @@ class Arena:
 
     name: str
     capacity: int
-    transit: int = 0
+    in_flight: int = 0
     offset: int | None = None
     keeper: int | None = None
     holders: tuple[int, ...] = ()
@@ -86,7 +86,7 @@ class Node:
 
     Attributes:
         fell_back: The least capacity that went to fallback memory with no more pinned than now.
-        alone: Whether all its channels' users are on it, so that they need no transit bytes.
+        alone: Whether all its channels' users are on it, so that they need no in-flight bytes.
     """
 
     machine: Machine

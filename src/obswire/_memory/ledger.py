@@ -24,12 +24,12 @@ from obswire._memory.native import is_alive, this_process
 class Role(enum.StrEnum):
     KEEPER = "keeper"
     VIEW = "view"
-    TRANSIT = "transit"
+    IN_FLIGHT = "in_flight"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """That a process keeps or maps an arena, or has transit bytes for one."""
+    """That a process keeps or maps an arena, or has in-flight bytes for one."""
 
     role: Role
     name: str
@@ -62,10 +62,12 @@ class Ledger:
     def arenas(self) -> tuple[Arena, ...]:
         """The arenas that some live process holds."""
         holders = defaultdict(list)
-        transit: dict[tuple[str, int], int] = defaultdict(int)
+        in_flight: dict[tuple[str, int], int] = defaultdict(int)
         for entry in self._entries():
-            if entry.role == Role.TRANSIT:
-                transit[entry.name, entry.pid] = max(transit[entry.name, entry.pid], entry.nbytes)
+            if entry.role == Role.IN_FLIGHT:
+                in_flight[entry.name, entry.pid] = max(
+                    in_flight[entry.name, entry.pid], entry.nbytes
+                )
             else:
                 holders[entry.name, entry.offset, entry.nbytes].append(entry)
         arenas = []
@@ -75,8 +77,8 @@ class Ledger:
                 Arena(
                     name=name,
                     capacity=capacity,
-                    # A channel that has moved has several arenas, and only one transit.
-                    transit=0 if keeper is None else transit.pop((name, keeper), 0),
+                    # A channel that has moved has several arenas, and one budget.
+                    in_flight=0 if keeper is None else in_flight.pop((name, keeper), 0),
                     offset=offset,
                     keeper=keeper,
                     holders=tuple(sorted({entry.pid for entry in entries})),

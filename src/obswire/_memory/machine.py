@@ -86,9 +86,10 @@ def _cgroups(root: Path) -> Iterator[Path]:
         if kind not in own or (kind == "cgroup" and "memory" not in options.split(",")):
             continue
         subtree, mount_point = map(_unescape, mount.split(" ")[3:5])
-        # A container is shown only its own subtree, under a name that may not match.
-        inside = own[kind].is_relative_to(subtree) and ".." not in own[kind].parts
-        group = own[kind].relative_to(subtree) if inside else PurePosixPath()
+        # A mount shows one subtree, which may be another container's.
+        if not own[kind].is_relative_to(subtree) or ".." in own[kind].parts:
+            continue
+        group = own[kind].relative_to(subtree)
         yield from (root / mount_point.lstrip("/") / level for level in (group, *group.parents))
 
 
@@ -108,10 +109,9 @@ def _cgroup_level(group: Path, physical: int) -> Usage | None:
         or read_if_there(group / "memory.usage_in_bytes")
         or 0
     )
-    # The kernel drops cached files before it kills anything. In v1, "total_" adds the children.
-    cache = sum(
-        int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("inactive_file", "active_file")
-    )
+    # The kernel drops its caches before it kills anything. In v1, "total_" adds the children.
+    caches = ("inactive_file", "active_file", "slab_reclaimable")
+    cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in caches)
     return Usage(limit, max(0, limit - max(0, usage - cache)))
 
 

@@ -14,7 +14,7 @@ MAX_DEFAULT_CAPACITY = 256 * MiB
 CHANNELS_PERCENT = 60  # of the store, for all the channels on a node
 BACKLOG_PERCENT = 52  # of the store: backlogs stop here, and leave the rest to new channels
 CROWDED_PERCENT = 80  # of the store: Ray starts to spill here, and cannot spill what is pinned
-TRANSIT_PART = 3  # a channel's transit bytes are its largest message: a third of it, at most
+IN_FLIGHT_PART = 3  # a channel's in-flight bytes are its largest message: a third of it, at most
 ARENA_OVERHEAD = 4 * KiB  # at most, for Ray's headers around an arena
 PROCESS_MEMORY = 128 * MiB  # about what one more Ray process, such as a keeper, takes
 
@@ -109,17 +109,17 @@ def channels_share(store: int) -> int:
 
 def taken(node: Node) -> int:
     """The part of that share that the node's arenas have."""
-    return sum(arena.capacity + ARENA_OVERHEAD + arena.transit for arena in node.arenas)
+    return sum(arena.capacity + ARENA_OVERHEAD + arena.in_flight for arena in node.arenas)
 
 
-def admit(node: Node, capacity: int, transit: int = 0) -> None:
-    """Raise `CapacityError` unless the node has room for a new arena and its transit bytes.
+def admit(node: Node, capacity: int, in_flight: int = 0) -> None:
+    """Raise `CapacityError` unless the node has room for a new arena and its in-flight bytes.
 
-    A `capacity` of 0 asks for transit bytes alone, for an arena that the node already has.
+    A `capacity` of 0 asks for in-flight bytes alone, for an arena that the node already has.
     """
-    limit = tightest_limit(node, capacity, transit)
-    if capacity + transit > limit.nbytes:
-        raise _refusal(capacity, transit, limit)
+    limit = tightest_limit(node, capacity, in_flight)
+    if capacity + in_flight > limit.nbytes:
+        raise _refusal(capacity, in_flight, limit)
 
 
 def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
@@ -130,26 +130,26 @@ def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
         raise _refusal(capacity, 0, Limit(room, cause, STORE_FIX))
 
 
-def tightest_limit(node: Node, capacity: int, transit: int = 0) -> Limit:
-    """The bound that such a request's bytes, transit included, must keep to."""
+def tightest_limit(node: Node, capacity: int, in_flight: int = 0) -> Limit:
+    """The bound that such a request's bytes, with those in flight, must keep to."""
     limits = list(_total_limits(node, ARENA_OVERHEAD if capacity else 0))
     if capacity:
-        limits += [x._replace(nbytes=x.nbytes + transit) for x in _piece_limits(node)]
+        limits += [x._replace(nbytes=x.nbytes + in_flight) for x in _piece_limits(node)]
     return min(limits)
 
 
-def fallback_refusal(node: Node, capacity: int, transit: int) -> CapacityError:
+def fallback_refusal(node: Node, capacity: int, in_flight: int) -> CapacityError:
     """The error for an arena that was admitted, but that Ray put in fallback memory."""
     piece = min(capacity // 2, _likely_piece(node))
-    return _refusal(capacity, transit, _fragmented(piece + transit))
+    return _refusal(capacity, in_flight, _fragmented(piece + in_flight))
 
 
-def _refusal(capacity: int, transit: int, limit: Limit) -> CapacityError:
+def _refusal(capacity: int, in_flight: int, limit: Limit) -> CapacityError:
     """The error for a request that is over `limit`."""
-    purpose = f", {exact_size(transit)} of them for messages between nodes" if transit else ""
+    purpose = f", {exact_size(in_flight)} of them for messages between nodes" if in_flight else ""
     smaller = "pass a smaller `capacity` (see `obswire.safe_capacity()`), or "
     return CapacityError(
-        f"A channel asked for {exact_size(capacity + transit)} on this node{purpose}, but "
+        f"obswire asked for {exact_size(capacity + in_flight)} on this node{purpose}, but "
         f"{exact_size(max(0, limit.nbytes))} are available: {limit.cause}. "
         f"To fix this, {smaller if limit.nbytes >= MIN_CAPACITY else ''}{limit.remedy}."
     )
@@ -159,9 +159,9 @@ def _fragmented(largest: int) -> Limit:
     """The limit of a store that has enough bytes free, but not in one piece."""
     return Limit(
         largest,
-        "pinned objects have cut the object store's free room into pieces, and a channel never "
-        "lives in Ray's fallback memory",
-        f"create channels before keeping results of `ray.get`, or {STORE_FIX}",
+        "pinned objects have cut the object store's free room into pieces, and obswire never "
+        "uses Ray's fallback memory",
+        f"create it before keeping results of `ray.get`, or {STORE_FIX}",
     )
 
 
@@ -173,36 +173,36 @@ def safe_capacity(node: Node) -> int:
     """
     size = min(limit.nbytes for limit in _total_limits(node, ARENA_OVERHEAD, cautious=True))
     if not node.alone:
-        size = size * TRANSIT_PART // (TRANSIT_PART + 1)
+        size = size * IN_FLIGHT_PART // (IN_FLIGHT_PART + 1)
     size = min(size, _likely_piece(node), *(limit.nbytes for limit in _piece_limits(node)))
     size = _round_down(size, node.machine)
     return size if size >= MIN_CAPACITY else 0
 
 
-def expected_transit(node: Node, capacity: int) -> int:
-    """The transit bytes that a channel of this capacity may come to ask for."""
-    return 0 if node.alone else capacity // TRANSIT_PART
+def expected_in_flight(node: Node, capacity: int) -> int:
+    """The in-flight bytes that a channel of this capacity may come to ask for."""
+    return 0 if node.alone else capacity // IN_FLIGHT_PART
 
 
 def channels_that_fit(node: Node, capacity: int) -> int:
     """How many more arenas of this capacity the node has room for."""
     each = capacity + ARENA_OVERHEAD
-    transit = expected_transit(node, capacity)
+    in_flight = expected_in_flight(node, capacity)
     room = min(limit.nbytes for limit in _total_limits(node, 0))
     if any(capacity > limit.nbytes for limit in _piece_limits(node)):
         return 0
-    return max(0, min(room // (each + transit), sum(gap // each for gap in _gaps(node))))
+    return max(0, min(room // (each + in_flight), sum(gap // each for gap in _gaps(node))))
 
 
 def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator[Limit]:
     """The bounds on a request's bytes in all."""
     machine, store = node.machine, node.store
-    cause = f"channels may take {CHANNELS_PERCENT}% of the object store's {exact_size(store.size)}"
+    cause = f"obswire may take {CHANNELS_PERCENT}% of the object store's {exact_size(store.size)}"
     if node.arenas:
-        cause += f", and already take {exact_size(taken(node))}"
+        cause += f", and already takes {exact_size(taken(node))}"
     yield Limit(channels_share(store.size) - taken(node) - overhead, cause, _share_remedy(node))
     yield Limit(
-        store.size - store.pinned - sum(arena.transit for arena in node.arenas) - overhead,
+        store.size - store.pinned - sum(arena.in_flight for arena in node.arenas) - overhead,
         f"views pin {exact_size(store.pinned)} of the object store's {exact_size(store.size)}, "
         "so Ray cannot spill them to make room",
         PINNED_FIX,
@@ -227,9 +227,9 @@ def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator
 def _share_remedy(node: Node) -> str:
     remedies = []
     if pids := sorted({pid for a in node.arenas if a.keeper is None for pid in a.holders}):
-        remedies.append(f"drop the batches of destroyed channels that processes {pids} keep")
+        remedies.append(f"drop the batches that processes {pids} keep of those that were destroyed")
     if any(arena.keeper is not None for arena in node.arenas):
-        remedies.append("destroy a channel (`obswire doctor` lists them)")
+        remedies.append("destroy one that you no longer need (`obswire doctor` lists them)")
     return ", or ".join([*remedies, STORE_FIX])
 
 
@@ -238,7 +238,7 @@ def _piece_limits(node: Node) -> Iterator[Limit]:
     if any(arena.offset is not None for arena in node.arenas):
         yield Limit(
             max(_gaps(node)) - ARENA_OVERHEAD,
-            "the other channels leave no larger piece of the object store free",
+            "obswire's other uses leave no larger piece of the object store free",
             _share_remedy(node),
         )
     if node.fell_back is not None:

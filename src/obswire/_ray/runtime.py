@@ -13,6 +13,7 @@ import ray._private.ray_constants
 import ray._private.services
 import ray._private.state
 import ray._private.worker
+import ray.util.client
 
 
 def ensure_started() -> None:
@@ -92,15 +93,19 @@ def before_disconnect(callback: Callable[[], None]) -> None:
 
     Private: Ray has no shutdown hook, and afterwards the store may reuse memory that this
     process still maps. `ray.shutdown`, and Ray's own exit handler, look this name up each time.
+    Ray Client has a `disconnect` of its own.
     """
-    disconnect = ray._private.worker.disconnect
 
-    @functools.wraps(disconnect)
-    def notify_then_disconnect(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return disconnect(*args, **kwargs)
+    def notifying(disconnect: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(disconnect)
+        def notify_then_disconnect(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return disconnect(*args, **kwargs)
 
-    ray._private.worker.disconnect = notify_then_disconnect
+        return notify_then_disconnect
+
+    for holder in (ray._private.worker, ray.util.client._ClientContext):
+        holder.disconnect = notifying(holder.disconnect)
 
 
 def allow_remote_nodes(allow: bool) -> bool:

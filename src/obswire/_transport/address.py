@@ -22,8 +22,10 @@ class Settings:
     maxsize: int = 0
     name: str | None = None
     compression: Compression = Compression.AUTO
+    # The largest arena that the owner's store could hold, and so the largest on any node.
+    ceiling: int = 0
 
-    def has_outposts(self, *, writing: bool) -> bool:
+    def has_replicas(self, *, writing: bool) -> bool:
         """Whether other nodes do this in an arena of their own, rather than by proxy."""
         return self.pattern in (
             (Pattern.CHANNEL, Pattern.SERVICE) if writing else (Pattern.LATEST,)
@@ -32,7 +34,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Address:
-    """Where a channel's home is."""
+    """Where a channel's owner is."""
 
     settings: Settings
     node: str
@@ -47,4 +49,4 @@ class ArenaRef:
     generation: int  # counts the arenas that the channel has had in this keeper
     keeper_process: tuple[int, int]
     keeper: Any  # the actor's handle
-    site: str  # the name under which that keeper serves it
+    endpoint: str  # the name under which that keeper serves it

@@ -2,12 +2,13 @@
 
 cdef uint64_t NO_LIMIT = 0xFFFFFFFFFFFFFFFFULL
 cdef uint64_t READ_AT_ONCE = 32 * 1024 * 1024  # of the newest message, between two confirmations
+cdef uint64_t NEIGHBOURS = 64 * 1024  # blocks with less between them may share a page
 cdef object DONE = Outcome.DONE
 
 
 cdef char* address_of(memory) except NULL:
     if not is_exactly(memory, PyArray_Type) or memory.ctypes.data % ALIGNMENT:
-        raise Broken("Ray did not give the channel 64-byte aligned memory. Use a Ray version "
+        raise Broken("Ray did not give obswire 64-byte aligned memory. Use a Ray version "
                      "that obswire was tested with.")
     return PyArray_BYTES(<PyArrayObject*>memory)
 
@@ -18,27 +19,27 @@ cdef class Arena:
     """This process's place in an arena. `Arena()` is in none, and passes all work to Python."""
 
     def __init__(self, memory=None, list leftovers=None):
-        self.fate = Fate.NOT_JOINED
+        self.end_reason = EndReason.NOT_JOINED
         if memory is None:
             return
         self.base = address_of(memory)
         cdef ow_status status = ow_join(&self.region, self.base, len(memory))
         if status == OW_FOREIGN:
             raise Broken(
-                f"The channel's memory has layout version {(<ow_header*>self.base).version}, but "
+                f"Its memory has layout version {(<ow_header*>self.base).version}, but "
                 f"this process's obswire needs version {LAYOUT_VERSION}. Install the same "
                 "obswire release for the driver and for all workers."
             )
-        if status == OW_CROWDED:
-            raise Crowded(f"The channel has room for {self.region.peer_count} processes on a node, "
+        if status == OW_NO_ROW:
+            raise NoRow(f"It has room for {self.region.peer_count} processes on a node, "
                           "and all places are taken. Give it a larger `capacity`.")
         if status != OW_OK:
-            raise Broken("The system refused the semaphores that the channel sleeps on. Run the "
+            raise Broken("The system refused the semaphores that obswire sleeps on. Run the "
                          "driver and Ray as the same user.")
         self.memory, self.forks, self.spares = memory, forks, []
         self.joined = self.attached = True
         self.leftovers = [] if leftovers is None else leftovers
-        self.fate = Fate.FORKED  # the one way to lose an arena that nobody announces
+        self.end_reason = EndReason.FORKED  # the one way to lose an arena that nobody announces
 
     def __dealloc__(self):
         self.leave_now()
@@ -91,7 +92,7 @@ cdef class Arena:
 
     cdef ow_region* checked(self) except NULL:
         if not self.is_usable():
-            raise Moved if self.fate is Fate.MOVED else Broken(self.fate)
+            raise Moved if self.end_reason is EndReason.MOVED else Broken(self.end_reason)
         return &self.region
 
     cdef object outcome(self, ow_status status, ow_wait* wait):
@@ -104,13 +105,13 @@ cdef class Arena:
             later.arena, later.wait, later.for_lock = self, wait[0], status == OW_BUSY
             return later
         if status == OW_CLOSED:
-            raise Closed(Fate.CLOSED.value)
+            raise Closed(EndReason.CLOSED)
         if status == OW_BROKEN:
-            raise Broken(Fate.DESTROYED)
-        if status == OW_ELSEWHERE:
+            raise Broken(EndReason.DESTROYED)
+        if status == OW_HAS_MOVED:
             raise Moved
-        if status == OW_CRAMPED:
-            return Outcome.CRAMPED
+        if status == OW_MUST_GROW:
+            return Outcome.MUST_GROW
         return Outcome.STALE if status == OW_STALE else Outcome.UNFIT
 
     # ---- The common case, start to finish ----
@@ -278,7 +279,7 @@ cdef class Arena:
 
     def check(self):
         """Raise `Moved` or `Broken`, unless the channel is still in this arena."""
-        self.outcome(ow_fate(ow_flags(self.checked())), NULL)
+        self.outcome(ow_end_status(ow_flags(self.checked())), NULL)
 
     def counts(self):
         """The messages sent so far, and those that this process could receive now."""
@@ -317,6 +318,15 @@ cdef class Arena:
         return ow_queue_in(self.checked()).received + ow_queue_in(self.checked()).answered
 
     @property
+    def is_serving(self):
+        """Whether a server has a call that it has yet to answer."""
+        return ow_is_serving(self.checked())
+
+    def until_abandoned(self):
+        """A Wait that ends when, from now on, a caller gives up a call that a server has."""
+        return Wait(self, (OW_ABANDONED_BELL, ow_rings(self.checked(), OW_ABANDONED_BELL), False, 0))
+
+    @property
     def dropped(self):
         return ow_queue_in(self.checked()).dropped
 
@@ -349,20 +359,49 @@ cdef class Arena:
         if self.is_usable():
             ow_raise_flags(&self.region, flags)
 
-    def detach(self, fate):
+    def detach(self, end_reason):
         """Begin nothing new, wake our waiters, and leave when the last lease is gone."""
         if self.is_usable():
-            self.attached, self.fate = False, fate
+            self.attached, self.end_reason = False, end_reason
             if self.calls:
                 ow_wake_all(&self.region)
             self.leave_if_done()
 
-    def abandon(self, fate):
-        """Leave now, leases or not. Once this returns, this process writes no more."""
-        self.detach(fate)
+    def abandon(self, end_reason):
+        """Leave now, with a private copy of what is leased. Afterwards nothing is written."""
+        self.detach(end_reason)
         # The wait is bounded, since a signal handler may have called us from inside such a call.
         cdef uint64_t deadline = ow_os_now() + 30 * OW_SECOND
         while self.is_member() and self.calls and ow_os_now() < deadline:
             with nogil:
                 ow_os_nap(OW_MILLISECOND)
-        self.leave_now()
+        try:
+            self.make_leases_private()
+        finally:
+            self.leave_now()
+
+    def open_leases(self):
+        """The leases that have bytes."""
+        cdef list found = []
+        cdef void* lease = self.leases
+        while lease:
+            if (<Lease>lease).data:
+                found.append(<Lease>lease)
+            lease = (<Lease>lease).older
+        return found
+
+    def make_leases_private(self):
+        """Have every view keep its values, whatever becomes of the arena. It is of no use after."""
+        if self.is_private or not self.joined:
+            return
+        cdef size_t start = 0, end = 0
+        spans = sorted([(<size_t>(<Lease>each).data, (<Lease>each).size)
+                        for each in self.open_leases()])
+        # Neighbours are copied together, since a process may have only so many mappings.
+        for address, size in [*spans, (NO_LIMIT, 0)]:
+            if address - end > NEIGHBOURS or not end:
+                if end and not ow_os_make_private(<char*>start, end - start):
+                    raise MemoryError("There is no memory for a copy of the views that are kept.")
+                start = address
+            end = max(end, address + size)
+        self.is_private = True

@@ -1,38 +1,38 @@
 # A caller's side of a service.
 #
-# A process must let go of each call that it has made or taken. Where it cannot just then, because
-# the service has moved or the lock stays busy, it notes the call in its list of *strays*.
+# A process must release each call that it has made or taken. Where it cannot just then, because
+# the service has moved or the lock stays busy, it notes the call in its list `unreleased`.
 
-cdef void let_go(Arena arena, list strays, ow_call* call, ow_parting parting) noexcept:
+cdef void release_call(Arena arena, list unreleased, ow_call* call, ow_release_as how) noexcept:
     cdef ow_call leaving = call[0]
     cdef ow_wait wait
-    cdef ow_status status = OW_ELSEWHERE
+    cdef ow_status status = OW_HAS_MOVED
     call.name = 0
     if not leaving.name or arena.forks != forks:
         return
     if arena.attached:
-        status = ow_let_go(&arena.region, &leaving, parting, &wait)
+        status = ow_release_call(&arena.region, &leaving, how, &wait)
     if status == OW_BUSY:
         arena.sleep(&wait, FIRST_WAIT)
         if arena.attached:
-            status = ow_let_go(&arena.region, &leaving, parting, &wait)
-    if status == OW_BUSY or status == OW_ELSEWHERE:
-        strays.append((leaving.name, <int>parting))
+            status = ow_release_call(&arena.region, &leaving, how, &wait)
+    if status == OW_BUSY or status == OW_HAS_MOVED:
+        unreleased.append((leaving.name, <int>how))
 
 
-def settle(Arena arena not None, list strays not None):
-    """Let go of the strays."""
+def release_calls(Arena arena not None, list unreleased not None):
+    """Release the calls that could not be released before."""
     cdef ow_wait wait
-    cdef ow_call stray
+    cdef ow_call call
     cdef ow_status status
-    cdef int parting
-    while strays:
-        stray.name, parting = strays[0]
-        stray.block = 0
-        status = ow_let_go(arena.checked(), &stray, <ow_parting>parting, &wait)
+    cdef int how
+    while unreleased:
+        call.name, how = unreleased[0]
+        call.block = 0
+        status = ow_release_call(arena.checked(), &call, <ow_release_as>how, &wait)
         if status != OW_OK and status != OW_STALE:
             return arena.outcome(status, &wait)
-        del strays[0]
+        del unreleased[0]
     return DONE
 
 
@@ -49,8 +49,8 @@ cdef Buffer copy_of(Arena arena, ow_contents* contents):
 cdef class Ticket:
     """One call, as its caller knows it. The caller hangs up when this object is freed."""
 
-    def __init__(self, Arena arena not None, list strays not None):
-        self.arena, self.strays = arena, strays
+    def __init__(self, Arena arena not None, list unreleased not None):
+        self.arena, self.unreleased = arena, unreleased
 
     def __dealloc__(self):
         self.hang_up()
@@ -58,7 +58,7 @@ cdef class Ticket:
     cpdef void hang_up(self) noexcept:
         """Be done with the call. A reply that has not come yet never will."""
         if self.call.name:
-            let_go(self.arena, self.strays, &self.call, OW_HANG_UP)
+            release_call(self.arena, self.unreleased, &self.call, OW_HANG_UP)
 
     cdef bint place(self, ow_claim* claim, Draft draft, const char* data,
                     uint64_t patience) except -1:
@@ -164,27 +164,27 @@ cdef class Ticket:
         return Ending(self.stage)
 
 
-cdef Ticket placed(Arena arena, list strays, value, uint64_t patience, bint awaited):
+cdef Ticket placed(Arena arena, list unreleased, value, uint64_t patience, bint awaited):
     cdef Ticket ticket = Ticket.__new__(Ticket)
     cdef Draft draft = measured(value, True)
-    ticket.arena, ticket.strays, ticket.is_awaited = arena, strays, awaited
-    if not strays and ticket.place_draft(draft, patience):
+    ticket.arena, ticket.unreleased, ticket.is_awaited = arena, unreleased, awaited
+    if not unreleased and ticket.place_draft(draft, patience):
         recycle(draft)
     else:
         ticket.draft = draft
     return ticket
 
 
-def submit(Arena arena not None, list strays not None, value, timeout):
+def submit(Arena arena not None, list unreleased not None, value, timeout):
     """Make a call. If that takes anything more, the ticket has the request as its `draft`."""
     patience_for(timeout)
-    return placed(arena, strays, value, 0, False)  # it is Python that knows how to make room
+    return placed(arena, unreleased, value, 0, False)  # it is Python that knows how to make room
 
 
-def call(Arena arena not None, list strays not None, value, timeout):
+def call(Arena arena not None, list unreleased not None, value, timeout):
     """The reply to a call; or, if that takes anything more, its Ticket."""
     cdef uint64_t patience = patience_for(timeout)
-    cdef Ticket ticket = placed(arena, strays, value, patience, True)
+    cdef Ticket ticket = placed(arena, unreleased, value, patience, True)
     try:
         if ticket.draft is None and ticket.wait_briefly(patience):
             return decode(ticket.reply)

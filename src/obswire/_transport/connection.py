@@ -10,17 +10,20 @@ from typing import Any
 
 import ray
 
-from obswire._errors import Broken
+from obswire._errors import Broken, Closed, ObswireError
 from obswire._memory.native import is_alive
 from obswire._transport import native, retention, session
 from obswire._transport.address import Address, ArenaRef
-from obswire._transport.calls import HomeCalls, KeeperClient, Request, Rerouted, SiteCalls
-from obswire._transport.local import Leftover, LocalPort
-from obswire._transport.port import NO_ARENA, Port
+from obswire._transport.background import run_in_background
+from obswire._transport.host import Leftover
+from obswire._transport.keeper_calls import EndpointCalls, LastState, OwnerCalls
+from obswire._transport.local_calls import LocalServicePort
+from obswire._transport.port import NO_ARENA, ServicePort
 from obswire._transport.proxy import ProxyPort
-from obswire._transport.sleeping import Doze
-from obswire._transport.states import Crowded, Fate, Flag, Moved, Pattern
-from obswire._transport.waiting import SLICE, Await, Deadline, Expired, Steps, run_in_background
+from obswire._transport.rpc import KeeperClient, Rpc
+from obswire._transport.sleeping import RemoteSleep
+from obswire._transport.states import EndReason, Flag, Moved, NoRow, Pattern, Rerouted
+from obswire._transport.waiting import SLICE, Await, Deadline, Expired, Steps
 
 # Even a timeout of 0 allows this long to join an arena or to grow one, which may start an actor.
 _JOIN_GRACE = 60.0
@@ -32,28 +35,31 @@ class Joined:
 
     arena: native.Arena
     generation: int
-    keeper: KeeperClient[SiteCalls]
+    keeper: KeeperClient[EndpointCalls]
     keeper_process: tuple[int, int]
 
 
 class Connection:
     """It chooses between the two ports, and is the `Host` of the local one.
 
-    It holds no tether, so it does not keep the channel alive.
+    It holds no keepalive, so it does not keep the channel alive.
     """
 
-    def __init__(self, address: Address, fate: Fate | None = None) -> None:
+    def __init__(self, address: Address, end_reason: EndReason | None = None) -> None:
         self.address = address
         self.leftovers: list[Leftover] = []
+        self.unreleased: list[tuple[int, int]] = []
+        self.unattended: set[weakref.ref[native.Ticket]] = set()
         self.joined: Joined | None = None
         self._session = session.current()
-        self._home = KeeperClient[HomeCalls](address.keeper, address.settings.id)
-        self._local = LocalPort(self)
-        self._proxy = ProxyPort(self._home, address.settings.compression, self._keep)
+        self._owner = KeeperClient[OwnerCalls](address.keeper, address.settings.id)
+        self.local = LocalServicePort(self)
+        self.proxy = ProxyPort(self._owner, address.settings.compression, self._keep)
         # A weak reference, since a future keeps the event loops that have waited for it.
         self._joining: Callable[[], Future[None] | None] = lambda: None
         self._is_mappable = True
-        self._fate, self._has_warned = fate, False
+        self._end_reason, self._has_warned = end_reason, False
+        self.last_state: LastState | None = None
 
     @staticmethod
     def to(address: Address) -> "Connection":
@@ -65,46 +71,61 @@ class Connection:
         return found
 
     @property
-    def fate(self) -> Fate | None:
+    def end_reason(self) -> EndReason | None:
         """Why this process can no longer use the channel, if it knows without asking."""
-        if self._fate is not None:
-            return self._fate
-        return None if self._session is session.current() else Fate.RAY_SHUT_DOWN
+        if self._end_reason is not None:
+            return self._end_reason
+        return None if self._session is session.current() else EndReason.RAY_SHUT_DOWN
 
     @property
-    def home(self) -> KeeperClient[HomeCalls]:
-        if (fate := self.fate) is not None:
-            raise Broken(fate)
-        return self._home
+    def owner(self) -> KeeperClient[OwnerCalls]:
+        if (end_reason := self.end_reason) is not None:
+            raise Broken(end_reason)
+        return self._owner
 
-    def port(self, deadline: Deadline, *, writing: bool) -> Steps[Port]:
-        """The way to write or to read. Away from home, at most one of them is in shared memory."""
-        if (fate := self.fate) is not None:
-            raise Broken(fate)
+    def port(self, deadline: Deadline, *, writing: bool) -> Steps[ServicePort]:
+        """The way to write or to read. Away from owner, at most one of them is in shared memory."""
+        if (end_reason := self.end_reason) is not None:
+            raise Broken(end_reason)
         node = self._session.node
-        has_outpost = node is not None and self.address.settings.has_outposts(writing=writing)
-        if node == self.address.node or has_outpost:
+        has_replica = node is not None and self.address.settings.has_replicas(writing=writing)
+        if node == self.address.node or has_replica:
             if self._is_mappable and not self.arena.is_attached:
                 yield from self._await_join(deadline)
             if self._is_mappable:
-                return self._local
-        return self._proxy
+                return self.local
+        return self.proxy
 
     def _keep(self) -> None:
         """See that the proxy's leftovers outlive the handles."""
-        self._session.watch(self)
+        self._session.watcher.watch(self)
 
-    def destroy(self) -> Request[None] | None:
+    def destroy(self) -> Rpc[None] | None:
         """End the channel on this node at once, and ask its keeper to end it everywhere."""
-        if self.fate is not None:
+        if self.end_reason is not None:
             return None
-        self._fate = Fate.DESTROYED
+        self._end_reason = EndReason.DESTROYED
         self.arena.raise_flags(Flag.DESTROYED)
-        self.arena.detach(Fate.DESTROYED)
-        self._proxy.leftovers.clear()
+        self.arena.detach(EndReason.DESTROYED)
+        self.proxy.leftovers.clear()
         self.leftovers.clear()
-        # A Ray Client driver may have disconnected.
-        return self._home.ask(HomeCalls.destroy) if ray.is_initialized() else None
+        return self._owner.ask(OwnerCalls.destroy)
+
+    def explain(self, error: Broken, *, writing: bool) -> Steps[ObswireError]:
+        """The error to raise for a channel that is gone: `Closed` if that is all it comes to."""
+        can_ask = self.address.keeper is not None and self._session is session.current()
+        if error.args[:1] != (EndReason.DESTROYED,) or not can_ask:
+            return error
+        if self.last_state is None:
+            try:
+                asking = self._owner.ask(OwnerCalls.last_state)
+                self.last_state = yield from asking.result_by(Deadline(0))
+            except (Broken, Expired):
+                return error
+        was_closed, was_finished, _, keepers_error = self.last_state
+        if keepers_error:
+            return Broken(f"Its keeper actor has ended it, after this error: {keepers_error}")
+        return Closed(EndReason.CLOSED) if (was_closed if writing else was_finished) else error
 
     def tend(self) -> bool:
         """Leave an arena that has moved or ended, so that Ray gets its memory back."""
@@ -112,29 +133,31 @@ class Connection:
             try:
                 joined.arena.check()
                 if not is_alive(*joined.keeper_process):
-                    raise Broken(Fate.KEEPER_GONE)
+                    raise Broken(EndReason.KEEPER_GONE)
             except Moved:
-                self._leave(joined.arena, Fate.MOVED)
+                self._leave(joined.arena, EndReason.MOVED)
             except Broken as error:
                 self._leave(joined.arena, error.args[0])
                 self.leftovers.clear()
-        return self.arena.is_attached or bool(self.leftovers or self._proxy.leftovers)
+        return self.arena.is_attached or bool(self.leftovers or self.proxy.leftovers)
 
     @property
     def _is_away(self) -> bool:
         return self._session.node != self.address.node
 
-    def _leave(self, arena: native.Arena, fate: Fate) -> None:
-        """Detach. If an outpost has ended, only its users can tell the home what it had taken."""
+    def _leave(self, arena: native.Arena, end_reason: EndReason) -> None:
+        """Detach. If a replica has ended, only its users can tell the owner what it had taken."""
         joined = self.joined
-        is_outpost = self._is_away and self.fate is None
-        if is_outpost and joined is not None and joined.arena is arena:
+        is_replica = self._is_away and self.end_reason is None
+        if is_replica and joined is not None and joined.arena is arena:
             with contextlib.suppress(Broken, Moved):  # another thread has left it already
-                if fate is not Fate.MOVED or not is_alive(*joined.keeper_process):
+                if end_reason is not EndReason.MOVED or not is_alive(*joined.keeper_process):
                     arena.raise_flags(Flag.DESTROYED)  # so that the counts are final
                     counts = arena.sent, arena.dropped
-                    self._home.ask(HomeCalls.note_counts, joined.keeper.site, *counts).ignore()
-        arena.detach(fate)
+                    self._owner.ask(
+                        OwnerCalls.note_counts, joined.keeper.endpoint, *counts
+                    ).ignore()
+        arena.detach(end_reason)
 
     # ---- Joining ----
 
@@ -151,23 +174,23 @@ class Connection:
 
     def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
         if isinstance(error, Moved):
-            self._leave(arena, Fate.MOVED)
+            self._leave(arena, EndReason.MOVED)
             return True
-        # An outpost can end while the channel lives on. If the channel is gone, the call to its
-        # home will say so, and with Ray's word on the cause.
+        # A replica can end while the channel lives on. If the channel is gone, the call to its
+        # owner will say so, and with Ray's word on the cause.
         if self._is_away:
-            self._leave(arena, Fate.KEEPER_GONE)
-        return self._is_away or arena.fate is Fate.KEEPER_GONE
+            self._leave(arena, EndReason.KEEPER_GONE)
+        return self._is_away or arena.end_reason is EndReason.KEEPER_GONE
 
     def _await_join(self, deadline: Deadline) -> Steps[None]:
         """All who wait share one join, which goes on even if they all give up."""
-        home = self.home
+        owner = self.owner
         with self._session.lock:
             joining = self._joining()
             if joining is None or joining.done():
                 if self.arena.is_attached:
                     return
-                joining = run_in_background(self._join(home))
+                joining = run_in_background(self._join(owner))
                 self._joining = weakref.ref(joining)
         while True:
             with contextlib.suppress(Expired):
@@ -176,9 +199,9 @@ class Connection:
             self._session.check()  # after `ray.shutdown()` no answer will come
             deadline.check(_JOIN_GRACE)
 
-    def _join(self, home: KeeperClient[HomeCalls]) -> Steps[None]:
+    def _join(self, owner: KeeperClient[OwnerCalls]) -> Steps[None]:
         while self._is_mappable and not self.arena.is_attached:
-            ref = yield from home.ask(HomeCalls.arena_on, str(self._session.node)).answer()
+            ref = yield from owner.ask(OwnerCalls.arena_on, str(self._session.node)).result()
             self._session.check()
             if ref is None:
                 self._is_mappable = False
@@ -187,59 +210,63 @@ class Connection:
 
     def _try_joining(self, ref: ArenaRef) -> Steps[str | None]:
         """Join an arena, unless it ends meanwhile. Returns a reason if no other would do either."""
-        keeper = KeeperClient[SiteCalls](ref.keeper, ref.site)
+        keeper = KeeperClient[EndpointCalls](ref.keeper, ref.endpoint)
         try:
             if not is_alive(*ref.keeper_process):
                 # If it answers, we are in another container, and it would take us for dead too.
-                yield from keeper.ask(SiteCalls.arena_ref).answer()
+                yield from keeper.ask(EndpointCalls.arena_ref).result()
                 self._is_mappable = False
                 return None
-            memory = yield from Request[Any](ref.memory).answer()
+            memory = yield from Rpc[Any](ref.memory).result()
         except Broken:
             if self._is_away:
                 return None
             raise
         try:
             arena = self._session.join(self.address.settings.id, memory, self.leftovers)
-        except Crowded as error:
-            has_grown = yield from keeper.ask(SiteCalls.grow, ref.generation, 0).answer()
+        except NoRow as error:
+            has_grown = yield from keeper.ask(EndpointCalls.grow, ref.generation, 0).result()
             return None if has_grown else str(error)
         with contextlib.suppress(Broken):
-            if not (yield from keeper.ask(SiteCalls.sees, ref.generation, os.getpid()).answer()):
+            if not (
+                yield from keeper.ask(EndpointCalls.sees, ref.generation, os.getpid()).result()
+            ):
                 return (
-                    f"Ray {ray.__version__} gave this process a copy of the channel's memory, "
+                    f"Ray {ray.__version__} gave this process a copy of an object, "
                     "where obswire needs it shared. Use a Ray version that obswire was tested with."
                 )
             self.joined = Joined(arena, ref.generation, keeper, ref.keeper_process)
-            self._session.watch(self)
+            self._session.watcher.watch(self)
         return None
 
     # ---- The rest of what the local port needs ----
 
     @property
     def _present(self) -> Joined:
-        if self.fate is not None or self.joined is None:
-            raise Broken(self.fate or Fate.NOT_JOINED)
+        if self.end_reason is not None or self.joined is None:
+            raise Broken(self.end_reason or EndReason.NOT_JOINED)
         return self.joined
 
     def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
         joined = self._present
         if joined.arena is arena:
-            request = joined.keeper.ask(SiteCalls.grow, joined.generation, size)
-            yield from request.answer(deadline.left(_JOIN_GRACE))
+            request = joined.keeper.ask(EndpointCalls.grow, joined.generation, size)
+            yield from request.result(deadline.left(_JOIN_GRACE))
 
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
-        return self._present.keeper.ask(SiteCalls.pin, token, handles).answer_by(deadline)
+        return self._present.keeper.ask(EndpointCalls.pin, token, handles).result_by(deadline)
 
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
-        return self._present.keeper.ask(SiteCalls.pinned, token).answer_by(deadline)
+        return self._present.keeper.ask(EndpointCalls.pinned, token).result_by(deadline)
 
     def failure(self) -> Steps[bytes]:
-        return self.home.ask(HomeCalls.failure).answer()
+        return self.owner.ask(OwnerCalls.failure).result()
 
-    def dozer(self) -> Doze:
+    def remote_sleeper(self) -> RemoteSleep:
         keeper, generation = self._present.keeper, self._present.generation
-        return lambda wait, seconds: keeper.ask(SiteCalls.doze, generation, wait.bell, seconds).ref
+        return lambda wait, seconds: (
+            keeper.ask(EndpointCalls.sleep, generation, wait.bell, seconds).ref
+        )
 
     def on_crowded(self, arena: native.Arena) -> None:
         lends = self.address.settings.pattern is Pattern.CHANNEL

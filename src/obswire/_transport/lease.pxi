@@ -16,7 +16,10 @@ cdef class Lease(Buffer):
 
     cdef void join(self, Arena arena) noexcept:
         self.arena, self.is_shared = arena, True
-        arena.leases += 1
+        self.newer, self.older = NULL, arena.leases
+        if self.older:
+            (<Lease>self.older).newer = <void*>self
+        arena.leases = <void*>self
 
     cdef void leave(self) noexcept:
         cdef Arena arena = self.arena
@@ -25,7 +28,12 @@ cdef class Lease(Buffer):
         self.arena, self.data = None, NULL
         if arena.is_member():
             ow_release(&arena.region, &self.claim)
-        arena.leases -= 1
+        if self.older:
+            (<Lease>self.older).newer = self.newer
+        if self.newer:
+            (<Lease>self.newer).older = self.older
+        else:
+            arena.leases = self.older
         arena.leave_if_done()
 
     cdef ow_region* checked(self, bint needs_block) except NULL:
@@ -56,8 +64,8 @@ cdef class Lease(Buffer):
         self.arena.end_call()
 
     cdef int check_readable(self) except -1:
-        if not self.arena.is_member():
-            raise Broken(f"This batch's memory is no longer ours to read. {self.arena.fate}")
+        if not (self.arena.is_member() or self.arena.is_private):
+            raise Broken(f"This batch's memory is no longer ours to read. {self.arena.end_reason}")
         return 0
 
     @property

@@ -4,77 +4,45 @@ import contextlib
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from obswire._codec.native import Stacker, private_buffer
 from obswire._errors import Broken
 from obswire._transport import native
+from obswire._transport.host import Host, Leftover
 from obswire._transport.messages import Message, Received, stack_while_fit
 from obswire._transport.port import Counts
-from obswire._transport.sleeping import LOCK_GRACE, Doze, LockExpired, Nap, persist
+from obswire._transport.sleeping import LOCK_GRACE, LockExpired, Sleep, persist
 from obswire._transport.states import Flag, Moved, Outcome
-from obswire._transport.turnstile import Turnstile
+from obswire._transport.wait_queue import WaitQueue
 from obswire._transport.waiting import SLICE, Copy, Deadline, Expired, Pause, Steps
 
 T = TypeVar("T")
-
-# A message that was taken but not handed over, and that could not go back into the queue.
-Leftover = native.Lease | Received
-
-
-class Host(Protocol):
-    """What a port needs from the keeper of its arena, which may be this very process."""
-
-    leftovers: list[Leftover]
-
-    @property
-    def arena(self) -> native.Arena:
-        """The arena that was joined last. It may have moved or ended since."""
-
-    def join(self, deadline: Deadline) -> Steps[native.Arena]:
-        """`arena`, after joining the channel's present one if need be."""
-
-    def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
-        """Whether `join` may find another arena than this one, which has failed."""
-
-    def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
-        """Ask for a larger arena than this one, for a message of `size` bytes."""
-
-    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]: ...
-
-    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]: ...
-
-    def failure(self) -> Steps[bytes]: ...
-
-    def dozer(self) -> Doze | None: ...
-
-    def on_crowded(self, arena: native.Arena) -> None:
-        """Called before a copy is handed out because too much is kept. It may raise."""
 
 
 class LocalPort:
     """A `Port` for a process that maps the arena."""
 
     def __init__(self, host: Host) -> None:
-        self._host = host
-        self._senders, self._receivers = Turnstile(), Turnstile()
+        self.host = host
+        self._senders, self._receivers = WaitQueue(), WaitQueue()
 
     @property
     def arena(self) -> native.Arena:
-        return self._host.arena
+        return self.host.arena
 
     def on_arena(self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline) -> Steps[T]:
         """Do `work`, and do it again in the next arena if this one is replaced meanwhile."""
         while True:
-            arena = yield from self._host.join(deadline)
+            arena = yield from self.host.join(deadline)
             try:
                 return (yield from work(arena))
             except (Moved, Broken) as error:
-                if not self._host.can_replace(arena, error):
+                if not self.host.can_replace(arena, error):
                     raise
 
     def persist(self, attempt: Callable[[], T | native.Wait], deadline: Deadline) -> Steps[T]:
-        return persist(attempt, deadline, self._host.dozer())
+        return persist(attempt, deadline, self.host.remote_sleeper())
 
     # ---- Sending ----
 
@@ -118,7 +86,7 @@ class LocalPort:
         self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
     ) -> Steps[native.Lease]:
         while message.size > arena.max_message_size:
-            yield from self._host.grow(arena, message.size, deadline)
+            yield from self.host.grow(arena, message.size, deadline)
             arena.check()
             deadline.check()
             yield Pause(min(deadline.left(), SLICE))  # the store has no room for it yet
@@ -130,7 +98,7 @@ class LocalPort:
             room = self._wait_for_room(arena, attempt, message.size, deadline)
             yield from self._senders.in_turn(room, deadline)
             if message.handles:  # only now, since the keeper drops tokens that no block has
-                yield from self._host.pin(token, message.handles, deadline)
+                yield from self.host.pin(token, message.handles, deadline)
         except BaseException:
             lease.free()
             raise
@@ -151,7 +119,7 @@ class LocalPort:
                 # A channel that can still grow is not full, however short the timeout.
                 if isinstance(error, LockExpired) or not arena.growth_would_help:
                     raise
-            yield from self._host.grow(arena, size, deadline)
+            yield from self.host.grow(arena, size, deadline)
 
     # ---- Receiving ----
 
@@ -163,7 +131,7 @@ class LocalPort:
             taken = yield from self._receivers.in_turn(taking, deadline)
             try:
                 if isinstance(taken, native.Lease) and taken.crowded:
-                    self._host.on_crowded(arena)
+                    self.host.on_crowded(arena)
                 return (yield from self._claim(taken, deadline))
             except BaseException:
                 self.put_back([taken])
@@ -187,7 +155,7 @@ class LocalPort:
                 self.put_back(unfit)
                 raise
 
-        if stacker is not None and not self._host.leftovers:
+        if stacker is not None and not self.host.leftovers:
             return (yield from self.on_arena(lambda arena: work(arena, stacker), deadline))
         return stack_while_fit([(yield from self.receive(deadline, to_copy=True))], stacker)
 
@@ -211,7 +179,7 @@ class LocalPort:
 
         def attempt() -> Leftover | native.Wait:
             with contextlib.suppress(IndexError):
-                return self._host.leftovers.pop(0)
+                return self.host.leftovers.pop(0)
             outcome = lease.take(to_copy)
             return outcome if isinstance(outcome, native.Wait) else lease
 
@@ -221,7 +189,7 @@ class LocalPort:
         """A message that was taken, with its handles, in memory that may be kept."""
         if isinstance(taken, Received):
             return taken
-        handles = (yield from self._host.pinned(taken.token, deadline)) if taken.token else None
+        handles = (yield from self.host.pinned(taken.token, deadline)) if taken.token else None
         if taken.lendable:
             return Received(taken, handles, taken.order)
         copy = private_buffer(taken.size)
@@ -236,7 +204,7 @@ class LocalPort:
 
     def put_back(self, taken: Sequence[Leftover]) -> None:
         """Return messages to the queue. Those that it cannot take wait for this process."""
-        leftovers = self._host.leftovers
+        leftovers = self.host.leftovers
         for each in reversed(taken):
             with contextlib.suppress(Broken):
                 if leftovers or not self._requeue(each):
@@ -265,7 +233,7 @@ class LocalPort:
                 found = yield Copy(partial(arena.copy_newest, newer_than), arena.queued_bytes)
                 if isinstance(found, tuple):
                     copy, order, token = found
-                    handles = (yield from self._host.pinned(token, deadline)) if token else None
+                    handles = (yield from self.host.pinned(token, deadline)) if token else None
                     if handles or not token:
                         return Received(copy, handles, order)
                 deadline.check(LOCK_GRACE)  # it was replaced while we read it
@@ -274,12 +242,12 @@ class LocalPort:
 
     # ---- Looking ----
 
-    def watch(self) -> Steps[Nap | None]:
-        def work(arena: native.Arena) -> Steps[Nap | None]:
+    def watch(self) -> Steps[Sleep | None]:
+        def work(arena: native.Arena) -> Steps[Sleep | None]:
             yield from ()
-            if self._host.leftovers or not isinstance(wait := arena.watch(0), native.Wait):
+            if self.host.leftovers or not isinstance(wait := arena.watch(0), native.Wait):
                 return None
-            return Nap(wait, SLICE, self._host.dozer())
+            return Sleep(wait, SLICE, self.host.remote_sleeper())
 
         return self.on_arena(work, Deadline(None))
 
@@ -298,7 +266,7 @@ class LocalPort:
 
     def failure(self) -> Steps[bytes]:
         def work(arena: native.Arena) -> Steps[bytes]:
-            return (yield from self._host.failure()) if Flag.FAILED in arena.flags else b""
+            return (yield from self.host.failure()) if Flag.FAILED in arena.flags else b""
 
         return self.on_arena(work, Deadline(None))
 

@@ -60,6 +60,12 @@ class Received:
     handles: list[Any] | None = None
     order: int = 0
 
+    @staticmethod
+    def copy_of(data: memoryview, handles: list[Any] | None = None) -> "Received":
+        buffer = private_buffer(len(data))
+        buffer.fill(data)
+        return Received(buffer, handles)
+
     def encoded(self) -> Encoded:
         return Encoded(bytes_of(self.buffer), self.handles, order=self.order)
 

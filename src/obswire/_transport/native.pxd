@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from obswire._codec.native cimport BatchBase, Buffer, Draft
 from obswire._transport.queue_api cimport (
-    ow_call, ow_claim, ow_glimpse, ow_parting, ow_region, ow_stage, ow_status, ow_taken, ow_wait,
+    ow_call, ow_claim, ow_glimpse, ow_release_as, ow_region, ow_stage, ow_status, ow_taken, ow_wait,
 )
 
 
@@ -18,8 +18,10 @@ cdef class Arena:
     cdef bint joined  # whether this process has a row in the arena
     cdef bint attached  # whether new work may begin
     cdef bint may_gather  # whether the last message that was lent was one of many small ones
-    cdef size_t leases, calls  # what still needs the memory; a call may be running without the GIL
-    cdef readonly object fate  # why it is not attached
+    cdef bint is_private  # whether its leases' bytes have been copied to this process's own memory
+    cdef void* leases  # the newest Lease, which links to the others; each needs the memory
+    cdef size_t calls  # those under way, which need it too, and may be running without the GIL
+    cdef readonly object end_reason  # why it is not attached
     cdef list leftovers  # messages that must be received before any in the arena
     cdef list spares  # the memory of a copy of the newest message that is no longer used
     cdef object __weakref__
@@ -58,6 +60,8 @@ cdef class Wait:
 cdef class Lease(Buffer):
     cdef Arena arena  # None once freed
     cdef ow_claim claim
+    cdef void* newer  # its neighbours among the arena's leases
+    cdef void* older
 
     cdef void join(self, Arena arena) noexcept
     cdef void open(self) noexcept
@@ -94,7 +98,7 @@ cdef class Batches:
 @cython.final
 cdef class Ticket:
     cdef Arena arena
-    cdef list strays
+    cdef list unreleased
     cdef ow_call call  # its name is 0 until it is placed, and after hanging up
     cdef ow_stage stage
     cdef bint is_awaited
@@ -115,10 +119,14 @@ cdef class Ticket:
 @cython.final
 cdef class Group:
     cdef Arena arena
-    cdef list strays
+    cdef list unreleased
     cdef ow_taken* calls  # the name of one that has been dealt with is 0
     cdef uint32_t count
-    cdef readonly uint32_t most
+    cdef readonly uint32_t most, window
+    cdef public bint stacks  # whether to stack plain requests here, rather than leave all to Python
+    cdef public bint is_lenient  # whether Python may find requests alike that differ
+    cdef readonly bint has_returned  # whether it has put calls back in the queue
+    cdef readonly uint64_t next_size  # of the first request that was over the limit of `take`
     cdef readonly double wait
     cdef uint64_t deadline  # for more calls than the first, or 0 while there is none
     cdef readonly object value
@@ -127,9 +135,9 @@ cdef class Group:
 
     cdef int make_room(self, uint32_t count) except -1
     cdef ow_status attempt(self, ow_wait* wait) except *
-    cdef int read(self, bint stacks) except -1
+    cdef int read(self, uint64_t copy_limit) except -1
     cdef bint stack(self) except -1
-    cdef void part_with(self, uint32_t index, ow_parting parting) noexcept
-    cdef void close_gaps(self) noexcept
+    cdef void release_at(self, uint32_t index, ow_release_as how) noexcept
+    cpdef void drop_all(self) noexcept
     cdef ow_taken* at(self, uint32_t index) except NULL
     cdef bint answer_draft(self, ow_call* call, Draft draft, uint32_t* bells) except -1

@@ -12,8 +12,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from obswire._codec.native cimport (
-    ALIGNMENT, BatchBase, Buffer, Draft, Stacker, Unstacker, copy_bytes, measured, new_batch,
-    new_stacker, private_buffer, recycle,
+    ALIGNMENT, BatchBase, Buffer, Draft, Preamble, Stacker, Unstacker, copy_bytes, measured,
+    new_batch, new_stacker, private_buffer, recycle,
 )
 from obswire._codec.python_api cimport *
 from obswire._transport.queue_api cimport *
@@ -22,10 +22,10 @@ import numpy as np
 
 from obswire._codec.native import decode, decode_slot
 from obswire._errors import Broken, Closed, Released, TooLarge
-from obswire._transport.states import Crowded, Ending, Fate, Flag, Moved, OnFull, Outcome, Pattern
+from obswire._transport.states import NoRow, Ending, EndReason, Flag, Moved, OnFull, Outcome, Pattern
 
 import_array()
-assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED, OW_DESERTED]
+assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED, OW_NO_SERVER]
 assert list(Ending) == [OW_NO_CALL, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_ORPHANED]
 
 include "process.pxi"

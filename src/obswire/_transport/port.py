@@ -1,12 +1,13 @@
 """What a process can do with a channel, whether it maps the channel's memory or not."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from obswire._codec.native import Stacker
 from obswire._transport import native
 from obswire._transport.messages import Message, Received
-from obswire._transport.sleeping import Nap
+from obswire._transport.replies import Replies, Reply
+from obswire._transport.sleeping import Sleep
 from obswire._transport.waiting import Deadline, Get, Steps
 
 NO_ARENA = native.Arena()
@@ -20,7 +21,7 @@ class Counts(NamedTuple):
 
 
 class Port(Protocol):
-    """A `LocalPort` works in shared memory, and a `ProxyPort` by calls to the home keeper.
+    """A `LocalPort` works in shared memory, and a `ProxyPort` by calls to the owner keeper.
 
     A method that raises `Expired` at its deadline, or is interrupted, has changed nothing.
     """
@@ -58,10 +59,42 @@ class Port(Protocol):
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         """A copy of the newest message, which stays where it is."""
 
-    def watch(self) -> Steps[Nap | Get | None]:
+    def watch(self) -> Steps[Sleep | Get | None]:
         """None if a message is there, and otherwise what to sleep on until one may be."""
 
     def counts(self) -> Steps[Counts]: ...
 
     def failure(self) -> Steps[bytes]:
         """The pickled error of the task whose failure closed the channel, or nothing."""
+
+
+class ServicePort(Port, Protocol):
+    """What a process can do with a service. Each kind of port has its own tickets and groups.
+
+    A caller hangs up with `ticket.hang_up()`, or by freeing the ticket. A server drops the open
+    calls of a group with `group.drop_all()`, or by freeing the group.
+    """
+
+    def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[Any]:
+        """Make a call, and return its ticket. It is `awaited` if `reply_to` follows at once."""
+
+    def reply_to(self, ticket: Any, deadline: Deadline) -> Steps[Reply]: ...
+
+    def take(self, group: native.Group) -> Steps[Any]:
+        """Take the calls that an empty group asks for, and return the group that has them."""
+
+    def requests_in(self, group: Any) -> Steps[list[Received]]:
+        """Copies of the requests of a group that has no `value`."""
+
+    def keep_only(self, group: Any, indices: list[int]) -> Steps[None]:
+        """Return the group's other calls to the queue."""
+
+    def answer(self, group: Any, replies: Replies, *, failed: bool) -> Steps[None]:
+        """Give the group's calls their replies, passing over those that have one."""
+
+    @property
+    def is_tidy(self) -> bool:
+        """Whether `tidy` has nothing to do."""
+
+    def tidy(self) -> Steps[None]:
+        """Do what must not wait for this process's next use of the service."""

@@ -1,79 +1,134 @@
-"""A channel as seen by a process that cannot map it: it works by calls to the home keeper."""
+"""The port of a process that cannot map the arena: the owner does its work, one RPC at a time.
+
+Such a process is a receiver or a server on another node, or a Ray Client driver. The other half is
+`_keepers/proxy_server.py`.
+"""
 
 import asyncio
-import secrets
+import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import ray
 
-from obswire._codec.native import Stacker, private_buffer
+from obswire._codec.native import Stacker, Unstacker
+from obswire._errors import Closed, TooLarge
+from obswire._ray.keepalive import Keepalive
 from obswire._transport import native
-from obswire._transport.bundles import INLINE_LIMIT, Bundle
-from obswire._transport.calls import ANSWER_GRACE, HomeCalls, KeeperClient, Request
 from obswire._transport.compression import Compressor
+from obswire._transport.frames import INLINE_LIMIT, Frame
+from obswire._transport.keeper_calls import Key, OwnerCalls
 from obswire._transport.messages import Encoded, Message, Received, stack_while_fit
 from obswire._transport.port import NO_ARENA, Counts
+from obswire._transport.replies import Replies, Reply
+from obswire._transport.rpc import KeeperClient, Rpc
 from obswire._transport.states import Compression
 from obswire._transport.waiting import Copy, Deadline, Expired, Get, Steps
 
-_LONGEST_CALL = 1.0  # so that a call whose caller has died soon ends
+T = TypeVar("T")
 
-# What the next receives must return first: a message that was fetched or given back, or a call
+LONGEST_POLL = 1.0  # seconds, so that an RPC whose caller has died soon ends
+
+# What the next receives must return first: a message that was fetched or given back, or an RPC
 # whose caller stopped waiting.
-Leftover = Received | Request[Bundle | None]
+Leftover = Received | Rpc[Frame | None]
+# A call or a group to release: its key, the RPC that may yet make it, and whether it went unseen.
+Unreleased = tuple[Key, Rpc[Any] | None, bool]
+
+
+class Held:
+    """A call or a group that the owner holds for this process. Freeing this releases that."""
+
+    value = None  # as for a `native.Group` whose requests were not stacked
+    has_returned = False
+
+    def __init__(self, key: Key, unreleased: list[Unreleased]) -> None:
+        self.key, self._unreleased = key, unreleased
+        self.opening: Rpc[Any] | None = None  # the RPC that makes it, until that returns
+        self.requests: list[Received] = []
+        self.is_open, self.is_unseen = True, True
+
+    def hang_up(self) -> None:
+        # A finalizer must not call Ray, so this only leaves a note.
+        if self.is_open:
+            self.is_open = False
+            self._unreleased.append((self.key, self.opening, self.is_unseen))
+
+    __del__ = drop_all = hang_up
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    def reply(self, rows: Unstacker) -> bool:
+        """There is no quick way, as there is for a `native.Group`."""
+        return False
 
 
 class ProxyPort:
-    """A `Port` that works by copy."""
+    """A `ServicePort`, and so a `Port`, that works by copy."""
 
     def __init__(
         self,
-        home: KeeperClient[HomeCalls],
+        owner: KeeperClient[OwnerCalls],
         compression: Compression,
         on_leftover: Callable[[], None],
     ) -> None:
-        self._home, self._on_leftover = home, on_leftover
+        self._owner, self._on_leftover = owner, on_leftover
         self._compressor = Compressor(compression)
-        self._caller = secrets.randbits(63)
+        self._client: tuple[str, Keepalive] | None = None
+        self._numbers = itertools.count()
         self.leftovers: deque[Leftover] = deque()
+        self._unreleased: list[Unreleased] = []
         self._lock = threading.RLock()
-        self._watching: Request[bool] | None = None
+        self._watching: Rpc[bool | None] | None = None
 
     @property
     def arena(self) -> native.Arena:
         return NO_ARENA
 
-    def send(self, message: Message, deadline: Deadline) -> Steps[int]:
-        encoded = yield Copy(lambda: self._encode(message), message.size)
-        if encoded.data.nbytes > INLINE_LIMIT:
-            encoded = ray.put(encoded)  # once, however many calls it takes
-        while True:
-            seconds = _slice(deadline)
-            will_return = seconds == _LONGEST_CALL
-            request = self._home.ask(HomeCalls.send, encoded, seconds, self._caller, will_return)
-            try:
-                # We set no limit of our own, since only the keeper can say whether it was sent.
-                order = yield from request.answer()
-            except (asyncio.CancelledError, KeyboardInterrupt):
-                ray.cancel(request.ref)
-                raise
-            if order is not None:
-                return order
-            deadline.check()
+    def _client_id(self) -> Steps[str]:
+        if self._client is None:
+            client = yield from self._owner.ask(OwnerCalls.enroll).result()
+            self._client = self._client or client
+        return self._client[0]
 
     def _encode(self, message: Message) -> Encoded:
         return self._compressor.shrink(Encoded.of(message))
 
+    def _argument(self, message: Message) -> Steps[Any]:
+        """A message for an RPC that may be made many times. A large one is put only once."""
+        encoded = yield Copy(lambda: self._encode(message), message.size)
+        return ray.put(encoded) if encoded.data.nbytes > INLINE_LIMIT else encoded
+
+    # ---- Sending ----
+
+    def send(self, message: Message, deadline: Deadline) -> Steps[int]:
+        client, encoded = (yield from self._client_id()), (yield from self._argument(message))
+
+        def attempt(seconds: float) -> Steps[int | None]:
+            rpc = self._owner.ask(OwnerCalls.send, client, encoded, seconds)
+            try:
+                # We set no limit of our own, since only the owner can say whether it was sent.
+                return (yield from rpc.result())
+            except (asyncio.CancelledError, KeyboardInterrupt):
+                ray.cancel(rpc.ref)
+                raise
+
+        return (yield from _poll(attempt, deadline))
+
     def send_all(self, messages: Sequence[Message]) -> Steps[None]:
-        request = self._home.ask(HomeCalls.send_all, [self._encode(each) for each in messages])
-        if not (yield from request.answer()):
+        rpc = self._owner.ask(OwnerCalls.send_all, [self._encode(each) for each in messages])
+        if not (yield from rpc.result()):
             raise Expired
 
     def reserve(self, message: Message, deadline: Deadline) -> Steps[native.Lease | None]:
         yield from ()
         return None
+
+    # ---- Receiving ----
 
     def receive(self, deadline: Deadline) -> Steps[Received]:
         (message,) = yield from self.receive_some(1, deadline, None)
@@ -102,28 +157,24 @@ class ProxyPort:
             earlier = self.leftovers.popleft() if self.leftovers else None
             if isinstance(earlier, Received):  # another thread has just put it there
                 return self.leftovers.appendleft(earlier)
-        request = earlier or self._home.ask(HomeCalls.receive, limit)
+        rpc = earlier or self._owner.ask(OwnerCalls.receive, limit)
         try:
-            if (bundle := (yield from request.answer(_patience(deadline)))) is not None:
-                return self.unreceive((yield Copy(bundle.copies, sum(bundle.sizes))))
+            if (frame := (yield from rpc.result_by(deadline))) is not None:
+                return self.unreceive((yield from frame.copies()))
         except BaseException as error:
             if isinstance(error, Expired) or not isinstance(error, Exception):
-                self.unreceive([request])
+                self.unreceive([rpc])
             raise
         if earlier is None:
             deadline.check()
-            waiting = self._home.ask(HomeCalls.wait_for_message, _slice(deadline))
-            yield from waiting.answer(_patience(deadline))
+            waiting = self._owner.ask(OwnerCalls.wait_for_message, _poll_time(deadline))
+            yield from waiting.result_by(deadline)
         return None
 
     def receive_all(self, count: int) -> Steps[list[Received]]:
-        messages = yield from self._home.ask(HomeCalls.receive_all, count).answer()
-        if messages is None:
+        if (frame := (yield from self._owner.ask(OwnerCalls.receive_all, count).result())) is None:
             raise Expired
-        received = []
-        for encoded in messages:
-            received.append((yield from _private(encoded)))
-        return received
+        return (yield from frame.copies())
 
     def unreceive(self, messages: Sequence[Leftover]) -> None:
         with self._lock:
@@ -131,36 +182,111 @@ class ProxyPort:
         self._on_leftover()
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
-        while True:
-            request = self._home.ask(HomeCalls.newest, newer_than, _slice(deadline))
-            if (encoded := (yield from request.answer(_patience(deadline)))) is not None:
-                return (yield from _private(encoded))
-            deadline.check()
+        def attempt(seconds: float) -> Steps[Frame | None]:
+            return self._owner.ask(OwnerCalls.newest, newer_than, seconds).result_by(deadline)
+
+        frame = yield from _poll(attempt, deadline)
+        (newest,) = yield from frame.copies()
+        (newest.order,) = frame.labels
+        return newest
+
+    # ---- Looking ----
 
     def watch(self) -> Steps[Get | None]:
-        if self.leftovers or (yield from self._home.ask(HomeCalls.wait_for_message, 0).answer()):
+        if self.leftovers or (yield from self._owner.ask(OwnerCalls.wait_for_message, 0).result()):
             return None
         if self._watching is None or ray.wait([self._watching.ref], timeout=0)[0]:
-            self._watching = self._home.ask(HomeCalls.wait_for_message, _LONGEST_CALL)
+            self._watching = self._owner.ask(OwnerCalls.wait_for_message, LONGEST_POLL)
         return Get(self._watching.ref)
 
     def counts(self) -> Steps[Counts]:
-        return self._home.ask(HomeCalls.counts).answer()
+        return self._owner.ask(OwnerCalls.counts).result()
 
     def failure(self) -> Steps[bytes]:
-        return self._home.ask(HomeCalls.failure).answer()
+        return self._owner.ask(OwnerCalls.failure).result()
+
+    # ---- Calling and serving ----
+
+    def _hold(
+        self, ask: Callable[[Key, float], Rpc[T | None]], deadline: Deadline
+    ) -> Steps[tuple[Held, T]]:
+        """Have the owner make a call or take a group, which is released again after an error."""
+        held = Held(((yield from self._client_id()), next(self._numbers)), self._unreleased)
+
+        def attempt(seconds: float) -> Steps[T | None]:
+            held.opening = rpc = ask(held.key, seconds)
+            return rpc.result_by(deadline)
+
+        try:
+            result = yield from _poll(attempt, deadline)
+        except BaseException:
+            held.hang_up()
+            raise
+        held.opening = None
+        return held, result
+
+    def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[Held]:
+        request = yield from self._argument(message)
+
+        def ask(key: Key, seconds: float) -> Rpc[bool | None]:
+            return self._owner.ask(OwnerCalls.place, key, request, awaited, seconds)
+
+        ticket, _ = yield from self._hold(ask, deadline)
+        return ticket
+
+    def reply_to(self, ticket: Held, deadline: Deadline) -> Steps[Reply]:
+        def attempt(seconds: float) -> Steps[Frame | None]:
+            return self._owner.ask(OwnerCalls.reply_to, ticket.key, seconds).result_by(deadline)
+
+        frame = yield from _poll(attempt, deadline)
+        (message,) = yield from frame.copies()
+        ticket.hang_up()
+        return Reply(frame.labels[0], message)
+
+    def take(self, group: native.Group) -> Steps[Held]:
+        def ask(key: Key, seconds: float) -> Rpc[Frame | None]:
+            limits = group.most, group.wait, group.window
+            return self._owner.ask(OwnerCalls.take, key, *limits, seconds)
+
+        yield from self.tidy()  # so that the callers of a dropped group hear of it at once
+        held, frame = yield from self._hold(ask, Deadline(None))
+        held.requests = yield from frame.copies()
+        held.is_unseen = False
+        return held
+
+    def requests_in(self, group: Held) -> Steps[list[Received]]:
+        yield from ()
+        return group.requests
+
+    def keep_only(self, group: Held, indices: list[int]) -> Steps[None]:
+        if len(indices) < len(group):
+            group.requests, group.has_returned = [group.requests[i] for i in indices], True
+            yield from self._owner.ask(OwnerCalls.keep_only, group.key, indices).result()
+
+    def answer(self, group: Held, replies: Replies, *, failed: bool) -> Steps[None]:
+        encoded = [self._encode(replies[index]) for index in range(len(replies))]
+        yield from self._owner.ask(OwnerCalls.answer, group.key, encoded, failed).result()
+        group.is_open = False
+
+    @property
+    def is_tidy(self) -> bool:
+        return not self._unreleased
+
+    def tidy(self) -> Steps[None]:
+        with contextlib.suppress(IndexError):
+            while True:
+                key, opening, is_unseen = self._unreleased.pop(0)
+                with contextlib.suppress(Closed, TooLarge):  # then it opened nothing
+                    if opening is None or (yield from opening.result()):  # RPCs are not ordered
+                        self._owner.ask(OwnerCalls.release, key, is_unseen).ignore()
 
 
-def _private(encoded: Encoded) -> Steps[Received]:
-    """A copy, since keeping the original would pin Ray's store."""
-    buffer = private_buffer(encoded.size)
-    yield Copy(lambda: encoded.write(buffer), encoded.size)
-    return Received(buffer, encoded.handles, encoded.order)
+def _poll(attempt: Callable[[float], Steps[T | None]], deadline: Deadline) -> Steps[T]:
+    """Repeat an RPC that waits for so many seconds, until it has a result."""
+    while (result := (yield from attempt(_poll_time(deadline)))) is None:
+        deadline.check()
+    return result
 
 
-def _slice(deadline: Deadline) -> float:
-    return max(0.0, min(deadline.left(), _LONGEST_CALL))
-
-
-def _patience(deadline: Deadline) -> float:
-    return max(deadline.left(), 0) + ANSWER_GRACE
+def _poll_time(deadline: Deadline) -> float:
+    return max(0.0, min(deadline.left(), LONGEST_POLL))

@@ -7,8 +7,8 @@ cdef extern from "region/region.h" nogil:
     enum: OW_LAYOUT_VERSION, OW_DESTROYED, OW_MOVED
     enum: OW_WAITING, OW_WRITING, OW_QUEUED, OW_PARKED, OW_READING, OW_HELD, OW_STATES
     ctypedef enum ow_status:
-        OW_OK, OW_WAIT, OW_BUSY, OW_CLOSED, OW_BROKEN, OW_ELSEWHERE, OW_CRAMPED, OW_AWKWARD
-        OW_STALE, OW_FOREIGN, OW_CROWDED, OW_NO_GATES
+        OW_OK, OW_WAIT, OW_BUSY, OW_CLOSED, OW_BROKEN, OW_HAS_MOVED, OW_MUST_GROW, OW_UNFIT
+        OW_STALE, OW_FOREIGN, OW_NO_ROW, OW_NO_GATES
 
     ctypedef struct ow_header:
         uint32_t version
@@ -30,19 +30,22 @@ cdef extern from "region/region.h" nogil:
     void ow_forget(ow_region*)
     bint ow_has_peer(ow_region*, uint32_t pid)
     uint32_t ow_flags(ow_region*)
-    ow_status ow_fate(uint32_t flags)
+    ow_status ow_end_status(uint32_t flags)
     void ow_raise_flags(ow_region*, uint32_t flags)
     void ow_sleep(ow_region*, ow_wait*, uint64_t nanoseconds)
+    uint32_t ow_rings(ow_region*, uint32_t bell)
     void ow_ring_for_one(ow_region*, uint32_t bell)
     void ow_wake_all(ow_region*)
     const char* ow_fatal_step
 
     uint64_t ow_os_now()
     void ow_os_nap(uint64_t nanoseconds)
+    bint ow_os_make_private(char* start, uint64_t size)
     void ow_os_on_fork(void (*in_child)() noexcept nogil)
 
 cdef extern from "queue/queue.h" nogil:
-    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_DESERTED, OW_ARRIVAL_BELL, OW_QUORUM_BELL
+    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_NO_SERVER, OW_ARRIVAL_BELL, OW_QUORUM_BELL
+    enum: OW_ABANDONED_BELL
     ctypedef enum ow_pattern:
         OW_STREAM, OW_LATEST, OW_SERVICE
     ctypedef enum ow_on_full:
@@ -58,10 +61,10 @@ cdef extern from "queue/queue.h" nogil:
         uint64_t offset, size, order, token, backlog
     ctypedef struct ow_glimpse:
         uint64_t offset, size, order, token
-    ctypedef struct ow_peer_census:
+    ctypedef struct ow_peer_stats:
         uint32_t pid, held, waiting
         uint64_t sent, received, held_bytes, held_time, blocked_time
-    ctypedef struct ow_census:
+    ctypedef struct ow_stats:
         uint64_t sent, received, dropped, copied, lost, pickled, blocked_time
         uint64_t count[OW_STATES]
         uint64_t bytes[OW_STATES]
@@ -92,16 +95,16 @@ cdef extern from "queue/queue.h" nogil:
     ow_status ow_end_if_unused(ow_region*, ow_wait*)
     ow_status ow_reap(ow_region*, ow_wait*)
     ow_status ow_move(ow_region* source, ow_region* target, ow_wait*)
-    ow_status ow_count(ow_region*, bint force, ow_census*, ow_peer_census*, ow_wait*)
-    ow_status ow_weigh(ow_region*, ow_load*, ow_wait*)
+    ow_status ow_count(ow_region*, bint force, ow_stats*, ow_peer_stats*, ow_wait*)
+    ow_status ow_measure_load(ow_region*, ow_load*, ow_wait*)
     ow_status ow_tokens(ow_region*, uint64_t* tokens, uint32_t* found, ow_wait*)
 
 cdef extern from "queue/call.h" nogil:
     ctypedef enum ow_stage:
         OW_NO_CALL, OW_PENDING, OW_ABANDONED, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_ORPHANED
-    ctypedef enum ow_parting:
+    ctypedef enum ow_release_as:
         OW_HANG_UP, OW_DROP_CALL, OW_ORPHAN_CALL, OW_RETURN_CALL
-    ctypedef enum ow_haste:
+    ctypedef enum ow_when:
         OW_AT_ONCE, OW_WITH_QUORUM, OW_OVERDUE
 
     ctypedef struct ow_call:
@@ -112,15 +115,15 @@ cdef extern from "queue/call.h" nogil:
     ctypedef struct ow_taken:
         ow_call call
         ow_contents request
-        uint32_t caller
 
     ow_status ow_place_call(ow_region*, ow_claim*, bint awaited, ow_call*, ow_wait*)
     ow_status ow_await_call(ow_region*, ow_call*, ow_wait*)
     ow_status ow_listen(ow_region*, ow_call*, ow_stage*, ow_contents* reply, ow_wait*)
-    ow_status ow_let_go(ow_region*, ow_call*, ow_parting, ow_wait*)
-    ow_status ow_take_calls(ow_region*, ow_taken*, uint32_t room, uint32_t most, ow_haste,
+    ow_status ow_release_call(ow_region*, ow_call*, ow_release_as, ow_wait*)
+    ow_status ow_take_calls(ow_region*, ow_taken*, uint32_t room, uint32_t most, ow_when,
                             uint32_t* taken, ow_wait*)
     ow_status ow_acquire_reply(ow_region*, ow_call*, ow_claim*, ow_wait*)
     ow_status ow_answer(ow_region*, ow_call*, ow_claim*, bint failed, uint32_t* bells, ow_wait*)
     void ow_ring_callers(ow_region*, uint32_t* bells)
     bint ow_is_abandoned(ow_region*, ow_call*)
+    bint ow_is_serving(ow_region*)

@@ -3,21 +3,31 @@
 cdef uint64_t SHORT_GATHERING = 2 * OW_SECOND  # in a longer wait, a Ray task gives up its CPU
 
 
+cdef inline uint64_t sender_at(const char* message) noexcept:
+    cdef const Preamble* head = <const Preamble*>message
+    return <uint64_t>(<const uint32_t*>head.sender.node)[0] << 32 | head.sender.pid
+
+
+def sender_of(Buffer message not None):
+    """A number that is the same for the messages of one process, on whichever node it is."""
+    return sender_at(message.data)
+
+
 @cython.final
 @cython.no_gc
 cdef class Group:
     """Calls that one server has taken. Those without a reply are dropped when this is freed.
 
     It starts empty. It takes up to `most` calls, and waits `wait` seconds for more than the first.
+    It looks at no more than the first `window` in the queue.
     """
 
-    def __init__(self, list strays not None, uint32_t most, double wait):
-        self.strays, self.most, self.wait = strays, most, min(wait, 1e9)
+    def __init__(self, list unreleased not None, uint32_t most, double wait, uint32_t window):
+        self.unreleased, self.most, self.wait = unreleased, most, min(wait, 1e9)
+        self.window, self.stacks = min(window, most), True
 
     def __dealloc__(self):
-        cdef uint32_t index
-        for index in range(self.count):
-            self.part_with(index, OW_DROP_CALL)
+        self.drop_all()
         PyMem_Free(self.calls)
 
     def __len__(self):
@@ -34,13 +44,13 @@ cdef class Group:
 
     cdef ow_status attempt(self, ow_wait* wait) except *:
         cdef ow_region* region = self.arena.checked()
-        cdef uint32_t room = min(self.most, ow_queued(region) + TAKEN_AT_ONCE)
+        cdef uint32_t room = min(self.window, ow_queued(region) + TAKEN_AT_ONCE)
         cdef uint64_t now = ow_os_now() if self.wait else 0
-        cdef ow_haste haste = OW_WITH_QUORUM if self.wait else OW_AT_ONCE
+        cdef ow_when when = OW_WITH_QUORUM if self.wait else OW_AT_ONCE
         if self.deadline and now >= self.deadline:
-            haste = OW_OVERDUE
+            when = OW_OVERDUE
         self.make_room(room)
-        cdef ow_status status = ow_take_calls(region, self.calls, room, self.most, haste,
+        cdef ow_status status = ow_take_calls(region, self.calls, room, self.most, when,
                                               &self.count, wait)
         if status == OW_WAIT and wait.bell != OW_QUORUM_BELL:
             self.deadline = 0
@@ -54,36 +64,47 @@ cdef class Group:
         cdef ow_wait wait
         cdef ow_status status
         cdef uint64_t deadline = 0
-        if self.strays or not arena.is_usable():
+        if self.unreleased or not arena.is_usable():
             return False
         self.arena = arena
         while (status := self.attempt(&wait)) != OW_OK:
             if not arena.sleep_briefly(status, &wait, FIRST_WAIT, &deadline):
                 return False
-        self.read(True)
+        self.read(0)
         return True
 
-    def take(self, Arena arena not None, bint stacks):
-        """Take calls, and set `value` if they are plain and `stacks` is true, or else `messages`."""
+    def take(self, Arena arena not None, uint64_t copy_limit):
+        """Take calls, and set `value` if they are plain, or else `messages`.
+
+        With a `copy_limit` it sets `messages`, and takes only the requests that fit in those bytes.
+        """
         cdef ow_wait wait
         self.arena = arena
         cdef ow_status status = self.attempt(&wait)
         if status == OW_OK:
-            self.read(stacks)
+            self.read(copy_limit)
         return arena.outcome(status, &wait)
 
-    cdef int read(self, bint stacks) except -1:
+    cdef int read(self, uint64_t copy_limit) except -1:
         cdef Arena arena = self.arena
         cdef uint32_t index
+        cdef uint64_t room = copy_limit or NO_LIMIT
         arena.calls += 1  # a large copy releases the GIL
         try:
-            if not (stacks and self.stack()):
-                self.messages = []
-                for index in range(self.count):
-                    self.messages.append((copy_of(arena, &self.calls[index].request),
-                                          self.calls[index].request.token))
+            if self.stacks and not copy_limit and self.stack():
+                return 0
+            messages = []
+            for index in range(self.count):
+                if self.calls[index].request.size > room:
+                    self.next_size = self.calls[index].request.size
+                    self.keep_only(range(index))
+                    break
+                room -= self.calls[index].request.size
+                messages.append((copy_of(arena, &self.calls[index].request),
+                                 self.calls[index].request.token))
+            self.messages = messages
         except BaseException:
-            self.keep_only([])
+            self.keep_only(())
             raise
         finally:
             arena.end_call()
@@ -92,45 +113,44 @@ cdef class Group:
     cdef bint stack(self) except -1:
         """Stack the calls that are like the first, and return the others to the queue."""
         cdef Stacker stacker = new_stacker(self.count, 0, None)
-        cdef ow_taken* taken
+        cdef const char* request
         cdef uint32_t index
         cdef set passed_over = None  # callers whose later calls must wait, to keep their order
+        cdef list kept = None
         for index in range(self.count):
-            taken = &self.calls[index]
-            if passed_over is None or taken.caller not in passed_over:
-                if stacker.add(self.arena.base + taken.request.offset, taken.request.size):
+            request = self.arena.base + self.calls[index].request.offset
+            if kept is None or sender_at(request) not in passed_over:
+                if stacker.add(request, self.calls[index].request.size):
+                    if kept is not None:
+                        kept.append(index)
                     continue
-                if index == 0:
+                if index == 0 or self.is_lenient:
                     return False
-            passed_over = passed_over or set()
-            passed_over.add(taken.caller)
-            self.part_with(index, OW_RETURN_CALL)
-        if passed_over is not None:
-            self.close_gaps()
+            if kept is None:
+                passed_over, kept = set(), list(range(index))
+            passed_over.add(sender_at(request))
+        if kept is not None:
+            self.keep_only(kept)
         self.value = stacker.result()
         return True
 
-    cdef void part_with(self, uint32_t index, ow_parting parting) noexcept:
+    cdef void release_at(self, uint32_t index, ow_release_as how) noexcept:
         if self.calls[index].call.name:
-            let_go(self.arena, self.strays, &self.calls[index].call, parting)
+            release_call(self.arena, self.unreleased, &self.calls[index].call, how)
 
-    cdef void close_gaps(self) noexcept:
-        cdef uint32_t index, kept = 0
+    def keep_only(self, indices):
+        """Return all the other calls to the queue, and number these from 0."""
+        cdef uint32_t index, count = 0
+        kept = set(indices)
+        for index in reversed(range(self.count)):  # each then goes to the head, with no search
+            if index not in kept:
+                self.release_at(index, OW_RETURN_CALL)
+                self.has_returned = True
         for index in range(self.count):
             if self.calls[index].call.name:
-                self.calls[kept] = self.calls[index]
-                kept += 1
-        self.count = kept
-
-    def keep_only(self, list indices not None):
-        """Return all the other calls to the queue, and number these from 0."""
-        cdef uint32_t index
-        kept = set(indices)
-        for index in range(self.count):
-            if index not in kept:
-                self.part_with(index, OW_RETURN_CALL)
-        self.close_gaps()
-        self.messages = None
+                self.calls[count] = self.calls[index]
+                count += 1
+        self.count, self.messages = count, None
 
     # ---- Looking ----
 
@@ -143,10 +163,6 @@ cdef class Group:
     def is_gathering(self):
         """Whether there is a call to take, and it is waiting for more."""
         return self.deadline != 0
-
-    def caller(self, uint32_t index):
-        """A number that is the same for the calls of one process."""
-        return self.at(index).caller
 
     def is_open(self, uint32_t index):
         """Whether the call has yet to be answered or dropped."""
@@ -239,7 +255,13 @@ cdef class Group:
     def drop(self, uint32_t index, bint orphaned=False):
         """Tell a caller that no reply will come. It is `orphaned` if its real server has died."""
         self.at(index)
-        self.part_with(index, OW_ORPHAN_CALL if orphaned else OW_DROP_CALL)
+        self.release_at(index, OW_ORPHAN_CALL if orphaned else OW_DROP_CALL)
+
+    cpdef void drop_all(self) noexcept:
+        """Tell the callers that have no reply yet that none will come."""
+        cdef uint32_t index
+        for index in range(self.count):
+            self.release_at(index, OW_DROP_CALL)
 
 
 cdef inline bint is_over(ow_call* call, ow_status status) noexcept:

@@ -4,11 +4,10 @@ import atexit
 import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +16,9 @@ from obswire import _ray
 from obswire._codec.native import set_sender
 from obswire._errors import Broken
 from obswire._memory import admission
-from obswire._transport import native
-from obswire._transport.states import Fate
-
-_WATCH_EVERY = 0.2
-
-
-class Watched(Protocol):
-    def tend(self) -> bool:
-        """Let go of what has ended, and return whether anything is left to watch."""
+from obswire._transport import forking, native
+from obswire._transport.background import Watcher
+from obswire._transport.states import EndReason
 
 
 @dataclass(eq=False)
@@ -36,10 +29,9 @@ class Session:
     connections: MutableMapping[str, Any] = field(default_factory=weakref.WeakValueDictionary)
     # The keeper that this process has started on each node.
     keepers: dict[str | None, Any] = field(default_factory=dict)
+    arenas: weakref.WeakSet[native.Arena] = field(default_factory=weakref.WeakSet)
     lock: threading.RLock = field(default_factory=threading.RLock)
-    _arenas: weakref.WeakSet[native.Arena] = field(default_factory=weakref.WeakSet)
-    _watched: set[Watched] = field(default_factory=set)
-    _has_watcher: bool = False
+    watcher: Watcher = field(default_factory=Watcher)
 
     @functools.cached_property
     def node(self) -> str | None:
@@ -50,41 +42,30 @@ class Session:
 
     def check(self) -> None:
         if self is not _session:
-            raise Broken(Fate.RAY_SHUT_DOWN)
+            raise Broken(EndReason.RAY_SHUT_DOWN)
 
     def join(self, name: str, memory: NDArray[np.uint8], leftovers: list[Any]) -> native.Arena:
         """Take a place in an arena, which is given up when the session ends at the latest."""
         with self.lock:
             self.check()
             arena = native.Arena(memory, leftovers)
-            self._arenas.add(arena)
+            self.arenas.add(arena)
             admission.record_mapping(name, memory)
         return arena
 
-    def watch(self, connection: Watched) -> None:
-        """Keep a connection, and tend it five times a second for as long as it asks."""
+    def joined_arenas(self) -> list[native.Arena]:
         with self.lock:
-            self._watched.add(connection)
-            if not self._has_watcher:
-                self._has_watcher = True
-                threading.Thread(target=self._tend, name="obswire-watch", daemon=True).start()
-
-    def _tend(self) -> None:
-        while True:
-            time.sleep(_WATCH_EVERY)
-            with self.lock:
-                self._watched = {each for each in self._watched if each.tend()}
-                if not self._watched:
-                    self._has_watcher = False
-                    return
+            return list(self.arenas)
 
     def end(self) -> None:
         """Stop writing: once Ray has disconnected, the store may give our arenas to others."""
-        with self.lock:
-            self._watched.clear()
-            self.keepers.clear()
-        for arena in list(self._arenas):
-            arena.abandon(Fate.RAY_SHUT_DOWN)
+        self.watcher.stop()
+        self.keepers.clear()
+        arenas = self.joined_arenas()
+        for arena in arenas:  # all of them first, since leaving one may raise
+            arena.detach(EndReason.RAY_SHUT_DOWN)
+        for arena in arenas:
+            arena.abandon(EndReason.RAY_SHUT_DOWN)
 
 
 _session = Session()
@@ -103,6 +84,7 @@ def _install_hooks() -> None:
     _ray.before_disconnect(_end_session)
     atexit.register(_end_session)
     if hasattr(os, "register_at_fork"):
+        forking.keep_views_across_forks(lambda: _session.joined_arenas())
         os.register_at_fork(after_in_child=_begin_in_child)
 
 

@@ -1,8 +1,8 @@
 """Sleeping on an arena's bells: in a thread, in an event loop, or in a Ray task.
 
 A Ray task that sleeps keeps its CPU, and may so keep the very task that it waits for from
-starting. So after a while it *dozes* instead: it has the keeper sleep for it, and waits for that
-call in `ray.get`, which gives the CPU up.
+starting. So after a while it has the keeper sleep for it, and waits for that RPC in `ray.get`,
+which gives the CPU up.
 """
 
 import concurrent.futures
@@ -23,10 +23,10 @@ T = TypeVar("T")
 
 # Even a timeout of 0 waits this long for the lock, whose holder may only have lost its CPU.
 LOCK_GRACE = 0.25
-LONGEST_DOZE = 1.5  # more than a slice, since a Ray call costs far more to repeat
+LONGEST_REMOTE_SLEEP = 1.5  # more than a slice, since a Ray call costs far more to repeat
 
 # Has the keeper sleep on a Wait for at most so many seconds, and returns the ref of that call.
-Doze = Callable[[native.Wait, float], ray.ObjectRef]
+RemoteSleep = Callable[[native.Wait, float], ray.ObjectRef]
 
 
 class LockExpired(Expired):
@@ -34,7 +34,7 @@ class LockExpired(Expired):
 
 
 class _CpuAllowance:
-    """The seconds that this process's task may still sleep before it dozes.
+    """The seconds that this process's task may still sleep before it sleeps remotely.
 
     They are counted across calls, so a task that polls with short timeouts gives up its CPU too.
     """
@@ -49,7 +49,7 @@ class _CpuAllowance:
         self.left -= time.monotonic() - start
 
     def is_spent(self) -> bool:
-        """Whether it is time to doze. If so, the allowance starts anew."""
+        """Whether it is time to sleep remotely. If so, the allowance starts anew."""
         spent = self.left <= 0
         if spent:
             self.left = self.FULL
@@ -57,65 +57,67 @@ class _CpuAllowance:
 
 
 _allowance = _CpuAllowance()
-_naps: dict[object, Future[None]] = {}
+_sleeps: dict[object, Future[None]] = {}
 
 
 @dataclass(slots=True)
-class Nap:
+class Sleep:
     """Sleep until a bell rings, for no longer than `seconds`. It may end sooner."""
 
     wait: native.Wait
     seconds: float
-    doze: Doze | None = None
+    remote_sleep: RemoteSleep | None = None
 
     def block(self) -> None:
-        if self.doze is None or self.wait.is_short or not _ray.holds_task_cpu():
+        if self.remote_sleep is None or self.wait.is_short or not _ray.holds_task_cpu():
             self.wait.sleep(min(self.seconds, SLICE))
         elif not _allowance.is_spent():
             with _allowance.spending():
                 self.wait.sleep(min(self.seconds, _allowance.left))
         else:
-            seconds = min(self.seconds, LONGEST_DOZE)
+            seconds = min(self.seconds, LONGEST_REMOTE_SLEEP)
             try:
-                Get(self.doze(self.wait, seconds), seconds).block()
+                Get(self.remote_sleep(self.wait, seconds), seconds).block()
             except Expired:
                 pass
             except ray.exceptions.RayError:  # the next attempt will soon find out why
                 self.wait.sleep(min(self.seconds, SLICE))
 
     async def wait_async(self) -> None:
-        nap = self.in_thread()
+        sleep = self.in_thread()
         try:
-            await Await(nap, min(self.seconds, SLICE)).wait_async()
+            await Await(sleep, min(self.seconds, SLICE)).wait_async()
         except BaseException as error:
             # The thread sleeps on. A message may wake it rather than a receiver that still waits.
             wait = self.wait
-            nap.add_done_callback(lambda _: wait.pass_on())
+            sleep.add_done_callback(lambda _: wait.pass_on())
             if not isinstance(error, Expired):
                 raise
 
     def in_thread(self) -> Future[None]:
         """One slice of this sleep, in a thread that all who wait for the same thing share."""
         key = self.wait.key
-        if (nap := _naps.get(key)) is None or nap.done():
-            nap = _naps[key] = threads.submit(self.wait.sleep, SLICE)
-            nap.add_done_callback(lambda _: _naps.pop(key, None))
-        return nap
+        if (sleep := _sleeps.get(key)) is None or sleep.done():
+            sleep = _sleeps[key] = threads.submit(self.wait.sleep, SLICE)
+            sleep.add_done_callback(lambda _: _sleeps.pop(key, None))
+        return sleep
 
 
 def persist(
-    attempt: Callable[[], T | native.Wait], deadline: Deadline, doze: Doze | None = None
+    attempt: Callable[[], T | native.Wait],
+    deadline: Deadline,
+    remote_sleep: RemoteSleep | None = None,
 ) -> Steps[T]:
-    """Repeat an attempt until it has an answer. Waiting for the lock alone needs no `doze`."""
+    """Repeat an attempt until it has an answer."""
     while isinstance(outcome := attempt(), native.Wait):
         left = deadline.left(LOCK_GRACE if outcome.for_lock else 0)
         if left <= 0:
             raise LockExpired if outcome.for_lock else Expired
-        yield Nap(outcome, left, doze)
+        yield Sleep(outcome, left, remote_sleep)
     return outcome
 
 
-def sleep_until_any(signs: Sequence[Nap | Get], seconds: float) -> None:
+def sleep_until_any(signs: Sequence[Sleep | Get], seconds: float) -> None:
     """Sleep until one of the bells rings or one of the objects is ready. It may end sooner."""
     if not _ray.holds_task_cpu():
         _sleep_in_threads(signs, min(seconds, SLICE))
@@ -123,12 +125,16 @@ def sleep_until_any(signs: Sequence[Nap | Get], seconds: float) -> None:
         with _allowance.spending():
             _sleep_in_threads(signs, min(seconds, _allowance.left))
     else:
-        seconds = min(seconds, LONGEST_DOZE)
+        seconds = min(seconds, LONGEST_REMOTE_SLEEP)
         refs = {sign.ref for sign in signs if isinstance(sign, Get)}
-        refs |= {s.doze(s.wait, seconds) for s in signs if isinstance(s, Nap) and s.doze}
+        refs |= {
+            s.remote_sleep(s.wait, seconds)
+            for s in signs
+            if isinstance(s, Sleep) and s.remote_sleep
+        }
         ray.wait(list(refs), timeout=max(seconds, 0.001))
 
 
-def _sleep_in_threads(signs: Sequence[Nap | Get], seconds: float) -> None:
-    futures = [s.in_thread() if isinstance(s, Nap) else s.ref.future() for s in signs]
+def _sleep_in_threads(signs: Sequence[Sleep | Get], seconds: float) -> None:
+    futures = [s.in_thread() if isinstance(s, Sleep) else s.ref.future() for s in signs]
     concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)

@@ -35,14 +35,14 @@ class Flag(enum.IntFlag):
     SHUT = 4  # senders are refused, unless they relay for another node
     SEALED = 8  # nothing more will come
     FAILED = 16  # it was closed because a task given to `close_after` failed
-    DESERTED = 32  # it is a closed service, and its servers have stopped answering
+    NO_SERVER = 32  # it is a closed service, and its servers have stopped answering
 
 
 class Outcome(enum.Enum):
     """How an attempt ended, if it need not be repeated."""
 
     DONE = enum.auto()
-    CRAMPED = enum.auto()  # there is no room, and the channel should grow
+    MUST_GROW = enum.auto()  # there is no room, and the channel should grow
     UNFIT = enum.auto()  # a message is larger than the caller's limit, or than the room left
     STALE = enum.auto()  # a message was replaced while it was read
 
@@ -57,28 +57,27 @@ class Ending(enum.IntEnum):
     ORPHANED = 6  # its server died
 
 
-class Fate(enum.StrEnum):
-    """Why an arena cannot be used. Each is also the text of the error that says so."""
+class EndReason(enum.StrEnum):
+    """Why a channel, a `Latest` or a service cannot be used. Each is also its error's text."""
 
-    NOT_JOINED = "This process has not joined the channel."
-    MOVED = "The channel has moved to memory of another size."
-    FORKED = "A forked child cannot use its parent's channel. Use a Ray task or actor."
+    NOT_JOINED = "This process has not joined its shared memory."
+    MOVED = "It has moved to memory of another size."
+    FORKED = "A forked child cannot use its parent's handle. Use a Ray task or actor."
     CLOSED = (
-        "The channel was closed, by `close()` or `close_after()`: nothing can be sent, and nothing "
-        "comes after what it held then. To go on, make a new one."
+        "It was closed, by `close()` or `close_after()`: nothing can be sent, and nothing comes "
+        "after what it held then. To go on, make a new one."
     )
     DESTROYED = (
-        "The channel was destroyed, by `destroy()` or by the end of its creator's `with` block. To "
-        "let receivers finish first, use `close()`."
+        "It was destroyed, by `destroy()` or by the end of its creator's `with` block. To let "
+        "receivers finish first, use `close()`."
     )
     KEEPER_GONE = (
-        "The channel is gone: it was destroyed, or the process that created it ended, or its "
-        "keeper actor or that actor's node died. Create channels in a process that outlives their "
-        "users."
+        "It is gone: it was destroyed, or the process that created it ended, or its keeper actor "
+        "or that actor's node died. Create it in a process that outlives its users."
     )
     RAY_SHUT_DOWN = (
-        "This channel belongs to a Ray that this process has since left with `ray.shutdown()`, or "
-        "to the parent of this forked process. Create a new channel."
+        "It belongs to a Ray that this process has since left with `ray.shutdown()`, or to the "
+        "parent of this forked process. Create a new one."
     )
 
 
@@ -86,5 +85,9 @@ class Moved(Exception):
     """The arena has been replaced, and nothing was done. A port joins the new one and goes on."""
 
 
-class Crowded(Exception):
+class Rerouted(Exception):
+    """This node can have no arena any more, and nothing was done. The proxy takes over."""
+
+
+class NoRow(Exception):
     """The arena has no row for another process."""

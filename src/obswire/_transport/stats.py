@@ -97,7 +97,7 @@ Rows = dict[int, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Census:
+class NodeStats:
     """One node's share of the figures."""
 
     totals: defaultdict[str, Any] = field(default_factory=lambda: defaultdict(int))
@@ -105,7 +105,7 @@ class Census:
     lost_nodes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, node: str, totals: dict[str, Any], rows: Rows) -> "Census":
+    def of(cls, node: str, totals: dict[str, Any], rows: Rows) -> "NodeStats":
         """From a keeper's count of its arenas, leaving out the keeper itself."""
         # Only the row counts a wait that a move cut short, so it may be more than the total.
         own = rows.pop(os.getpid())["blocked_seconds"]
@@ -120,7 +120,7 @@ def _process_name(pid: int) -> str:
     return "?"
 
 
-def add_up(capacity: int, max_capacity: int, shares: Iterable[Census]) -> Stats:
+def add_up(capacity: int, max_capacity: int, shares: Iterable[NodeStats]) -> Stats:
     totals: defaultdict[str, Any] = defaultdict(int, processes=(), lost_nodes=())
     for share in shares:
         totals["processes"] += share.processes

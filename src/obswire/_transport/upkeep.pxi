@@ -47,11 +47,11 @@ def reap(Arena arena not None):
     return arena.outcome(ow_reap(arena.checked(), &wait), &wait)
 
 
-def weigh(Arena arena not None):
+def load(Arena arena not None):
     """The blocks and the bytes in use, and the largest message since the last call."""
     cdef ow_wait wait
     cdef ow_load load
-    cdef ow_status status = ow_weigh(arena.checked(), &load, &wait)
+    cdef ow_status status = ow_measure_load(arena.checked(), &load, &wait)
     if status != OW_OK:
         return arena.outcome(status, &wait)
     return load.blocks, load.bytes, load.largest
@@ -67,13 +67,13 @@ def tokens(Arena arena not None):
     return set(found[:count].tolist()) if status == OW_OK else arena.outcome(status, &wait)
 
 
-def census(Arena arena not None, bint force):
+def stats(Arena arena not None, bint force):
     """Totals, and a row for each process by its id. With `force`, it does without a busy lock."""
     cdef ow_wait wait
-    cdef ow_census whole
+    cdef ow_stats whole
     cdef uint32_t row, count = arena.checked().peer_count
-    rows = np.zeros(count * sizeof(ow_peer_census), np.uint8)
-    cdef ow_peer_census* peers = <ow_peer_census*>PyArray_BYTES(<PyArrayObject*>rows)
+    rows = np.zeros(count * sizeof(ow_peer_stats), np.uint8)
+    cdef ow_peer_stats* peers = <ow_peer_stats*>PyArray_BYTES(<PyArrayObject*>rows)
     cdef ow_status status = ow_count(arena.checked(), force, &whole, peers, &wait)
     if status != OW_OK:
         return arena.outcome(status, &wait)

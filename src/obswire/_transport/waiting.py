@@ -7,7 +7,6 @@ the step's result, or has the step's exception thrown in. `run` and `run_async` 
 import asyncio
 import concurrent.futures
 import math
-import threading
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -170,18 +169,3 @@ async def run_async(steps: Steps[T]) -> T:
                 step = steps.send(result)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-
-
-def run_in_background(steps: Steps[T]) -> Future[T]:
-    """Run work in a thread of its own, which no caller can cancel and which delays no exit."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        # An event loop, since Ray logs a warning if any thread of an async actor calls `ray.get`.
-        try:
-            future.set_result(asyncio.run(run_async(steps)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="obswire-background", daemon=True).start()
-    return future

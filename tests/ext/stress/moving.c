@@ -44,13 +44,13 @@ static void join_live(worker *self) {
 static bool again(worker *self, ow_status status, const ow_wait *wait, ow_claim *claim) {
     if (status == OW_WAIT || status == OW_BUSY) {
         ow_sleep(&self->region, wait, OW_MILLISECOND);
-    } else if (status == OW_ELSEWHERE) {
+    } else if (status == OW_HAS_MOVED) {
         if (claim) ow_release(&self->region, claim);
         while (kept[ow_load32(&live)].header == self->region.header) ow_os_yield();
         ow_leave(&self->region);
         join_live(self);
     }
-    return status == OW_WAIT || status == OW_BUSY || status == OW_ELSEWHERE;
+    return status == OW_WAIT || status == OW_BUSY || status == OW_HAS_MOVED;
 }
 
 static uint64_t *words_of(worker *self, const ow_claim *claim) {
@@ -66,8 +66,8 @@ static void send_one(worker *self, uint64_t id) {
         CHECK(status == OW_OK);
         for (unsigned i = 0; i < WORDS; i++) words_of(self, &claim)[i] = id;
         do status = ow_commit(&self->region, &claim, &wait);
-        while (again(self, status, &wait, &claim) && status != OW_ELSEWHERE);
-    } while (status == OW_ELSEWHERE);
+        while (again(self, status, &wait, &claim) && status != OW_HAS_MOVED);
+    } while (status == OW_HAS_MOVED);
     CHECK(status == OW_OK);
     was_sent[id] = true;
 }

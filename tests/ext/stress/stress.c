@@ -104,7 +104,7 @@ static uint64_t any_size(worker *self) {
 
 /* ---- Keeping blocks ---- */
 
-static void let_go(worker *self, unsigned slot) {
+static void release_call(worker *self, unsigned slot) {
     ow_claim claim = self->kept[slot];
     self->kept[slot] = self->kept[--self->kept_count];
     CHECK(id_of_whole(words_at(claim.offset), claim.size) == claim.token);
@@ -119,7 +119,7 @@ static void keep_or_release(worker *self, ow_claim *claim) {
     }
     CHECK(self->kept_count < MAX_KEPT);
     self->kept[self->kept_count++] = *claim;
-    if (!plan->hoarding && self->kept_count > 3) let_go(self, below(self, self->kept_count));
+    if (!plan->hoarding && self->kept_count > 3) release_call(self, below(self, self->kept_count));
 }
 
 /* ---- Senders ---- */
@@ -176,8 +176,8 @@ static void receive_all(worker *self) {
         ow_status status;
         while (slept(self, status = ow_take(region, &claim, mode, limit, &wait), &wait)) continue;
         if (status == OW_CLOSED) return;
-        CHECK(status == (claim.size > limit ? OW_AWKWARD : OW_OK));
-        if (status == OW_AWKWARD) continue;
+        CHECK(status == (claim.size > limit ? OW_UNFIT : OW_OK));
+        if (status == OW_UNFIT) continue;
 
         uint64_t id = id_of_whole(words_at(claim.offset), claim.size);
         CHECK(id == claim.token);
@@ -221,7 +221,7 @@ static void read_newest(worker *self) {
 
 static void join(worker *self) {
     ow_status status;
-    while ((status = ow_join(&self->region, memory, plan->capacity)) == OW_CROWDED) ow_os_yield();
+    while ((status = ow_join(&self->region, memory, plan->capacity)) == OW_NO_ROW) ow_os_yield();
     CHECK(status == OW_OK);
 }
 
@@ -282,7 +282,7 @@ static void check_accounts(const ow_region *keeper, const worker *workers) {
 
 static void check_all_comes_free(ow_region *keeper, worker *workers) {
     for (unsigned i = 0; i < SENDERS + plan->receivers; i++)
-        while (workers[i].kept_count) let_go(&workers[i], 0);
+        while (workers[i].kept_count) release_call(&workers[i], 0);
     ow_collect(keeper);
     audit(keeper);
     const ow_header *header = keeper->header;

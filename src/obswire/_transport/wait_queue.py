@@ -13,7 +13,7 @@ from obswire._transport.waiting import Deadline, Steps, limit_of
 T = TypeVar("T")
 
 
-class Turnstile:
+class WaitQueue:
     """Only the first waiter listens to the arena, so a message costs the same however many wait.
 
     Threads share one line, and each event loop has its own. If they shared one, a blocking call in
@@ -37,22 +37,22 @@ class Turnstile:
 
 @dataclass(slots=True)
 class _Turn:
-    """Get the turnstile's lock, or None if `seconds` pass first."""
+    """Get the line's lock, or None if `seconds` pass first."""
 
-    turnstile: Turnstile
+    line: WaitQueue
     seconds: float
 
     def block(self) -> "threading.Lock | None":
         # The main thread goes ahead: it must answer Ctrl-C, and in a task it must give up the CPU.
         if self.seconds <= 0 or threading.current_thread() is threading.main_thread():
             return None
-        lock = self.turnstile.for_threads
+        lock = self.line.for_threads
         return lock if lock.acquire(timeout=limit_of(self.seconds) or -1) else None
 
     async def wait_async(self) -> asyncio.Lock | None:
         if self.seconds <= 0:
             return None
-        lock = self.turnstile.for_loops.setdefault(id(asyncio.get_running_loop()), asyncio.Lock())
+        lock = self.line.for_loops.setdefault(id(asyncio.get_running_loop()), asyncio.Lock())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit_of(self.seconds)):
                 await lock.acquire()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from obswire._memory.native import is_alive
-from obswire._transport.stats import Census, Rows
+from obswire._transport.stats import NodeStats, Rows
 
 Count = tuple[dict[str, Any], Rows]
 
@@ -15,7 +15,7 @@ _IN_USE = ("held", "held_bytes", "busy_bytes")
 _BLANK_ROW = dict.fromkeys([*_HISTORY, "held", "held_bytes", "held_seconds"], 0)
 
 
-class Tally:
+class Counters:
     """Remembers what each living process did in the arenas that have been retired."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Tally:
         _add(history, rows, _HISTORY)
         self._history = history
 
-    def census(self, node: str, live: Count, retired: Iterable[Count]) -> Census:
+    def node_stats(self, node: str, live: Count, retired: Iterable[Count]) -> NodeStats:
         totals, rows = live
         _add(rows, {pid: r for pid, r in self._history.items() if is_alive(pid, 0)}, _HISTORY)
         for old_totals, old_rows in retired:
@@ -36,7 +36,7 @@ class Tally:
             _add(rows, old_rows, ("held", "held_bytes"))
             for pid, old in old_rows.items():
                 rows[pid]["held_seconds"] = max(rows[pid]["held_seconds"], old["held_seconds"])
-        return Census.of(node, totals, rows)
+        return NodeStats.of(node, totals, rows)
 
 
 def _add(sums: Rows, rows: Rows, names: Iterable[str]) -> None:

@@ -3,88 +3,37 @@
 import contextlib
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from obswire._errors import Closed
 from obswire._transport import native
-from obswire._transport.calls import Rerouted
-from obswire._transport.local import Host, LocalPort
+from obswire._transport.host import Host
+from obswire._transport.local import LocalPort
 from obswire._transport.messages import Message, Received
-from obswire._transport.sleeping import persist
-from obswire._transport.states import Ending, Moved, Outcome
-from obswire._transport.turnstile import Turnstile
+from obswire._transport.replies import Replies, Reply
+from obswire._transport.sleeping import Sleep, persist
+from obswire._transport.states import Ending, Outcome, Rerouted
 from obswire._transport.waiting import SLICE, Copy, Deadline, Pause, Steps
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Reply:
-    """How a call ended, with the server's answer or error if it sent one."""
-
-    ending: Ending
-    message: Received | None
-
-
-class Replies(Protocol):
-    """A message for each call of a group. Each must be used before another is asked for."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Message: ...
-
-
-class Desk(Protocol):
-    """What a process can do with a service. Each kind has its own tickets and groups.
-
-    A caller hangs up with `ticket.hang_up()`, or by freeing the ticket. Freeing a group drops its
-    open calls.
-    """
-
-    def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[Any]:
-        """Make a call, and return its ticket. It is `awaited` if `reply_to` follows at once."""
-
-    def reply_to(self, ticket: Any, deadline: Deadline) -> Steps[Reply]: ...
-
-    def take(self, group: native.Group) -> Steps[Any]:
-        """Take the calls that an empty group asks for, and return the group that has them."""
-
-    def requests_in(self, group: Any) -> Steps[list[Received]]:
-        """Copies of the requests of a group that has no `value`."""
-
-    def keep_only(self, group: Any, indices: list[int]) -> Steps[None]:
-        """Return the group's other calls to the queue."""
-
-    def answer(self, group: Any, replies: Replies, *, failed: bool) -> Steps[None]:
-        """Give the group's calls their replies, passing over those that have one."""
-
-    @property
-    def is_tidy(self) -> bool:
-        """Whether `tidy` has nothing to do."""
-
-    def tidy(self) -> Steps[None]:
-        """Do what must not wait for this process's next use of the service."""
-
-
-class LocalDesk(LocalPort):
-    """A `Desk` for a process that maps the arena."""
+class LocalServicePort(LocalPort):
+    """A `ServicePort` for a process that maps the arena."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.strays: list[tuple[int, int]] = []
-        # Calls that nobody may be listening to. Their replies must not fill the arena.
-        self.unattended: set[weakref.ref[native.Ticket]] = set()
-        self._servers = Turnstile()
+        self.unreleased, self.unattended = host.unreleased, host.unattended
 
     def look_after(self, ticket: native.Ticket) -> None:
+        """Have `tidy` copy the call's reply out of the arena."""
         self.unattended.add(weakref.ref(ticket, self.unattended.discard))
 
     @property
     def is_tidy(self) -> bool:
-        return not self.strays and not self.unattended
+        return not self.unreleased and not self.unattended
 
     def tidy(self) -> Steps[None]:
         def work(arena: native.Arena) -> Steps[None]:
@@ -100,17 +49,19 @@ class LocalDesk(LocalPort):
                 if (ticket := reference()) and ticket.poll(arena, False) is not Outcome.DONE:
                     continue
             self.unattended.discard(reference)
-        native.settle(arena, self.strays)
+        native.release_calls(arena, self.unreleased)
 
-    def _settled(self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline) -> Steps[T]:
-        """`on_arena`, after letting go of the calls that a move or a busy lock has left over."""
+    def _after_releasing(
+        self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline
+    ) -> Steps[T]:
+        """`on_arena`, after releasing the calls that a move or a busy lock has left over."""
 
-        def settle_first(arena: native.Arena) -> Steps[T]:
-            if self.strays:
-                yield from persist(partial(native.settle, arena, self.strays), deadline)
+        def release_first(arena: native.Arena) -> Steps[T]:
+            if self.unreleased:
+                yield from persist(partial(native.release_calls, arena, self.unreleased), deadline)
             return (yield from work(arena))
 
-        return self.on_arena(settle_first, deadline)
+        return self.on_arena(release_first, deadline)
 
     # ---- Calling ----
 
@@ -118,7 +69,7 @@ class LocalDesk(LocalPort):
         self, message: Message, deadline: Deadline, *, awaited: bool, relayed: bool = False
     ) -> Steps[native.Ticket]:
         def work(arena: native.Arena) -> Steps[native.Ticket]:
-            ticket = native.Ticket(arena, self.strays)
+            ticket = native.Ticket(arena, self.unreleased)
             lease = yield from self._acquire(arena, message, deadline, relayed)
             try:
                 yield Copy(partial(message.write, lease), message.size)
@@ -132,7 +83,7 @@ class LocalDesk(LocalPort):
 
         if self.unattended:  # this process's own replies may be what takes the room
             yield from self.tidy()
-        return (yield from self._settled(work, deadline))
+        return (yield from self._after_releasing(work, deadline))
 
     def reply_to(self, ticket: native.Ticket, deadline: Deadline) -> Steps[Reply]:
         def work(arena: native.Arena) -> Steps[Outcome]:
@@ -140,32 +91,50 @@ class LocalDesk(LocalPort):
 
         if not ticket.has_ended:
             try:
-                yield from self._settled(work, deadline)
+                yield from self._after_releasing(work, deadline)
             except Rerouted:
                 return Reply(Ending.LOST, None)
-        handles = (yield from self._host.pinned(ticket.token, deadline)) if ticket.token else None
+        handles = (yield from self.host.pinned(ticket.token, deadline)) if ticket.token else None
         ticket.hang_up()
         message = None if ticket.reply is None else Received(ticket.reply, handles)
         return Reply(ticket.ending, message)
 
+    def poll(
+        self, tickets: Mapping[int, native.Ticket]
+    ) -> Steps[tuple[list[int], list[native.Wait]]]:
+        """The keys of the calls that have ended, and the few things that the others wait on."""
+
+        def work(arena: native.Arena) -> Steps[tuple[list[int], list[native.Wait]]]:
+            yield from ()
+            ended, waits = [], {}
+            for key, ticket in tickets.items():
+                with contextlib.suppress(Closed):  # its caller is told too, and hangs up
+                    if isinstance(outcome := ticket.poll(arena, True), native.Wait):
+                        waits[outcome.key] = outcome
+                    else:
+                        ended.append(key)
+            return ended, list(waits.values())
+
+        return self.on_arena(work, Deadline(None))
+
     # ---- Serving ----
 
     def take(
-        self, group: native.Group, deadline: Deadline | None = None, *, stacks: bool = True
+        self, group: native.Group, deadline: Deadline | None = None, *, copy_limit: int = 0
     ) -> Steps[native.Group]:
         deadline = deadline or Deadline(None)
 
         def work(arena: native.Arena) -> Steps[Outcome]:
-            taking = self.persist(partial(group.take, arena, stacks), deadline)
-            return self._servers.in_turn(taking, deadline)
+            taking = self.persist(partial(group.take, arena, copy_limit), deadline)
+            return self._receivers.in_turn(taking, deadline)
 
-        yield from self._settled(work, deadline)
+        yield from self._after_releasing(work, deadline)
         return group
 
     def requests_in(self, group: native.Group) -> Steps[list[Received]]:
         requests = []
         for buffer, token in group.messages or ():
-            handles = (yield from self._host.pinned(token, Deadline(None))) if token else None
+            handles = (yield from self.host.pinned(token, Deadline(None))) if token else None
             requests.append(Received(buffer, handles))
         return requests
 
@@ -190,25 +159,33 @@ class LocalDesk(LocalPort):
             acquire = partial(group.acquire, index, lease, reply.size, token)
             try:
                 while reply.size > arena.max_message_size:
-                    yield from self._host.grow(arena, reply.size, deadline)
+                    yield from self.host.grow(arena, reply.size, deadline)
                     arena.check()
                     yield Pause(SLICE)  # the store has no room for it yet
-                while (room := (yield from persist(acquire, deadline))) is Outcome.CRAMPED:
-                    yield from self._host.grow(arena, reply.size, deadline)
+                while (room := (yield from persist(acquire, deadline))) is Outcome.MUST_GROW:
+                    yield from self.host.grow(arena, reply.size, deadline)
                 if room is Outcome.DONE:
                     if reply.handles:
-                        yield from self._host.pin(token, reply.handles, deadline)
+                        yield from self.host.pin(token, reply.handles, deadline)
                     yield Copy(partial(reply.write, lease), reply.size)
                     yield from persist(partial(group.answer, index, lease, failed), deadline)
             finally:
                 lease.free()
 
         if group.is_open(index):
-            yield from self._settled(work, deadline)
+            yield from self._after_releasing(work, deadline)
 
-    def abandoned_in(self, group: native.Group) -> Sequence[int]:
-        """The open calls of a group whose callers are known to have gone."""
-        with contextlib.suppress(Moved):
-            group.follow(self.arena)
-            return [i for i in range(len(group)) if group.is_open(i) and group.is_abandoned(i)]
-        return []
+    def abandoned(self, calls: Mapping[int, tuple[native.Group, int]]) -> Steps[list[int]]:
+        """The keys of the taken calls whose callers have gone. If none have, it first waits."""
+
+        def work(arena: native.Arena) -> Steps[list[int]]:
+            wait, found = arena.until_abandoned(), []
+            for key, (group, index) in calls.items():
+                group.follow(arena)
+                if group.is_abandoned(index):
+                    found.append(key)
+            if not found:
+                yield Sleep(wait, SLICE)
+            return found
+
+        return self.on_arena(work, Deadline(None))

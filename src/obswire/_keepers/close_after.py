@@ -1,10 +1,9 @@
 """Waiting for the tasks that were given to `close_after`."""
 
 import ray
-import ray.cloudpickle
 
 from obswire import _ray
-from obswire._keepers.site import in_thread
+from obswire._transport.background import in_thread
 
 _SLICE = 1.0  # so that the thread soon ends when the channel does
 
@@ -26,11 +25,3 @@ def _next_ended(refs: list[ray.ObjectRef]) -> tuple[list[ray.ObjectRef], list[ra
         return first, rest
     more, rest = ray.wait(rest, num_returns=len(rest), timeout=0, fetch_local=False)
     return first + more, rest
-
-
-def pickled(error: BaseException) -> bytes:
-    """An error's text and its pickle. They go as bytes, since Ray raises an error that it gets."""
-    try:
-        return bytes(ray.cloudpickle.dumps((str(error), ray.cloudpickle.dumps(error))))
-    except Exception:
-        return bytes(ray.cloudpickle.dumps((str(error), b"")))

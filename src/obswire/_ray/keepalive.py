@@ -10,7 +10,7 @@ import ray._private.worker
 _pinned: dict[str, ray.ObjectRef] = {}
 
 
-class Tether:
+class Keepalive:
     """An object ref that a keeper owns and that handles hold, so that Ray counts them for us."""
 
     def __init__(self, ref: ray.ObjectRef | None) -> None:
@@ -21,7 +21,7 @@ class Tether:
         """Only plain `pickle` comes here. It would write a ref that has lost its owner."""
         if self.ref is not None:
             _pinned[self.ref.hex()] = self.ref
-        return Tether, (None,)
+        return Keepalive, (None,)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -29,7 +29,9 @@ class Tether:
 
 @functools.cache
 def _register_with_ray() -> None:
-    ray.util.register_serializer(Tether, serializer=lambda tether: tether.ref, deserializer=Tether)
+    ray.util.register_serializer(
+        Keepalive, serializer=lambda keepalive: keepalive.ref, deserializer=Keepalive
+    )
 
 
 def refs_in_scope() -> set[str]:

@@ -1,20 +1,17 @@
-"""Standing in an arena's line of blocked senders, on behalf of senders that are elsewhere."""
+"""Sending on behalf of processes that are elsewhere, with their places in the line of senders."""
 
-import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Callable
 
 from obswire._transport import native
-from obswire._transport.local import Host, LocalPort
-from obswire._transport.messages import Encoded, Message
+from obswire._transport.host import Host
+from obswire._transport.local import LocalPort
+from obswire._transport.messages import Message
 from obswire._transport.states import Outcome
-from obswire._transport.waiting import Deadline, Expired, Steps, run_async
-
-_TIME_TO_RETURN = 0.5  # seconds that a place is kept between two calls of a proxy
+from obswire._transport.waiting import Deadline, Expired, Steps
 
 
-class StandIn(LocalPort):
+class DelegatePort(LocalPort):
     """A port that may have several places in line, and that keeps them between two sends.
 
     A place belongs to no message: whichever is served first takes the next message, so the order
@@ -63,36 +60,5 @@ class StandIn(LocalPort):
             self.leave()
             raise
         if message.handles:
-            yield from self._host.pin(token, message.handles, deadline)
+            yield from self.host.pin(token, message.handles, deadline)
         return served.pop()
-
-
-class ProxiedSenders:
-    """Gives each process that sends by proxy a place in line, as each local process has."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._stand_ins: dict[int, StandIn] = {}
-        self._calls: Counter[int] = Counter()
-
-    async def send(
-        self, message: Encoded, seconds: float, caller: int, will_return: bool
-    ) -> int | None:
-        if caller not in self._stand_ins:
-            self._stand_ins[caller] = StandIn(self._host)
-        self._calls[caller] += 1
-        try:
-            return await run_async(self._stand_ins[caller].send(message, Deadline(seconds)))
-        except Expired:
-            if will_return:
-                self._calls[caller] += 1
-                asyncio.get_running_loop().call_later(_TIME_TO_RETURN, self._end_call, caller)
-            return None
-        finally:
-            self._end_call(caller)
-
-    def _end_call(self, caller: int) -> None:
-        self._calls[caller] -= 1
-        if not self._calls[caller]:
-            del self._calls[caller]
-            self._stand_ins.pop(caller).leave()

@@ -1,21 +1,21 @@
 /* Looking at what is in a region. Counting reads descriptors only, and follows no links. */
 #include "internal.h"
 
-static void count_blocks(const ow_region *region, ow_census *census, ow_peer_census *peers) {
+static void count_blocks(const ow_region *region, ow_stats *stats, ow_peer_stats *peers) {
     uint64_t now = ow_os_now();
     for (uint32_t index = OW_FIRST_BLOCK; index < region->header->descriptors_touched; index++) {
         const ow_block *block = &region->blocks[index];
         uint32_t tag = ow_tag(block), state = tag & OW_STATE_MASK;
         if (state == OW_FREE || (tag & OW_RELEASED)) continue;
-        census->count[state]++;
-        census->bytes[state] += block->size;
+        stats->count[state]++;
+        stats->bytes[state] += block->size;
 
-        ow_peer_census *owner = &peers[tag >> OW_OWNER_SHIFT];
+        ow_peer_stats *owner = &peers[tag >> OW_OWNER_SHIFT];
         uint64_t age = now > block->since ? now - block->since : 0;
         if (state == OW_WAITING) {
             owner->waiting++;
             owner->blocked_time += age;
-            census->blocked_time += age;
+            stats->blocked_time += age;
         } else if (state == OW_HELD) {
             owner->held++;
             owner->held_bytes += block->size;
@@ -24,27 +24,27 @@ static void count_blocks(const ow_region *region, ow_census *census, ow_peer_cen
     }
 }
 
-ow_status ow_count(ow_region *region, bool force, ow_census *census, ow_peer_census *peers,
+ow_status ow_count(ow_region *region, bool force, ow_stats *stats, ow_peer_stats *peers,
                    ow_wait *wait) {
     const ow_queue *queue = ow_queue_in(region);
     bool locked = ow_lock(region, wait);
     if (!locked && !force) return OW_BUSY;
-    *census = (ow_census){.sent = queue->sent, .received = queue->received,
+    *stats = (ow_stats){.sent = queue->sent, .received = queue->received,
                           .dropped = queue->dropped, .copied = queue->copied,
                           .lost = queue->lost, .pickled = queue->pickled,
                           .blocked_time = queue->blocked_time};
     for (uint32_t row = 0; row < region->peer_count; row++) {
         const ow_peer *peer = &region->peers[row];
-        peers[row] = (ow_peer_census){.pid = ow_load32(&peer->pid),
+        peers[row] = (ow_peer_stats){.pid = ow_load32(&peer->pid),
                                       .sent = peer->sent, .received = peer->received,
                                       .blocked_time = peer->blocked_time};
     }
-    count_blocks(region, census, peers);
+    count_blocks(region, stats, peers);
     if (locked) ow_unlock(region);
     return OW_OK;
 }
 
-ow_status ow_weigh(ow_region *region, ow_load *load, ow_wait *wait) {
+ow_status ow_measure_load(ow_region *region, ow_load *load, ow_wait *wait) {
     const ow_header *header = region->header;
     ow_queue *queue = ow_queue_in(region);
     if (!ow_lock(region, wait)) return OW_BUSY;

@@ -1,0 +1,150 @@
+"""What a keeper holds and does for one channel on its node."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from obswire import _ray
+from obswire._errors import Broken
+from obswire._keepers.arenas import Arenas
+from obswire._memory.native import this_process
+from obswire._relay.budget import Budget
+from obswire._transport import native
+from obswire._transport.address import ArenaRef, Settings
+from obswire._transport.background import Tasks, in_thread
+from obswire._transport.compression import Compressor
+from obswire._transport.host import Leftover
+from obswire._transport.keeper_calls import EndpointCalls
+from obswire._transport.local_calls import LocalServicePort
+from obswire._transport.states import EndReason, Flag, Moved
+from obswire._transport.stats import NodeStats
+from obswire._transport.waiting import Await, Deadline, Pause, Steps, run_async, threads
+
+# Has the keeper end the endpoint of this name, because of this error.
+OnError = Callable[[str, Exception], None]
+
+
+class OwnHost:
+    """The `Host` of a keeper's own ports."""
+
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self.leftovers: list[Leftover] = []
+        self.unreleased: list[tuple[int, int]] = []
+        self.unattended: set[weakref.ref[native.Ticket]] = set()
+        self.arenas = Arenas(settings, self.leftovers, budget)
+        # The object refs and actor handles of live messages, held so that Ray keeps them.
+        self.pins: dict[int, list[Any]] = {}
+
+    @property
+    def arena(self) -> native.Arena:
+        return self.arenas.live.arena
+
+    def join(self, deadline: Deadline) -> Steps[native.Arena]:
+        while Flag.MOVED in self.arena.flags:  # another thread is just finishing the move
+            yield Pause(0.001)
+        return self.arena
+
+    def can_replace(self, arena: native.Arena, error: Moved | Broken) -> bool:
+        return isinstance(error, Moved)
+
+    def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
+        if (live := self.arenas.live).arena is arena:
+            yield Await(threads.submit(self.arenas.grow, live.number, size))
+
+    def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
+        self.pins[token] = handles
+        yield from ()
+
+    def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
+        yield from ()
+        return self.pins.get(token)
+
+    def failure(self) -> Steps[bytes]:
+        yield from ()
+        return b""
+
+    def remote_sleeper(self) -> None:
+        """A keeper has no CPU to give up."""
+
+    def on_crowded(self, arena: native.Arena) -> None:
+        """A keeper keeps no views."""
+
+
+class Endpoint(EndpointCalls):
+    """The base of `Owner` and `Replica`. Making one admits its arena, which blocks."""
+
+    def __init__(
+        self, name: str, settings: Settings, on_error: OnError, in_flight: int = 0
+    ) -> None:
+        """`in_flight` is the bytes to set aside at once for frames."""
+        self.name, self.settings = name, settings
+        self.has_ended = False
+        self._node = str(_ray.node_id())
+        self._on_error = on_error
+        self._tasks = Tasks(self._fail)
+        self._budget = Budget(settings, self._tasks, in_flight)
+        self._host = OwnHost(settings, self._budget)
+        self._arenas = self._host.arenas
+        self._port = LocalServicePort(self._host)
+        self._compressor = Compressor(settings.compression)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def _fail(self, error: Exception) -> None:
+        self._on_error(self.name, error)
+
+    def tend(self) -> bool:
+        """This runs in the watcher's thread, so a busy event loop cannot delay recovery."""
+        with contextlib.suppress(Broken, Moved):  # it has just ended, or moved
+            self._tend()
+        return not self.has_ended
+
+    def _tend(self) -> None:
+        self._arenas.tend()
+        self._port.tidy_at_once(self._port.arena)
+        known = set(self._host.pins)
+        if known and (live := self._arenas.tokens()) is not None:
+            for token in known - live:
+                self._host.pins.pop(token, None)
+
+    async def arena_ref(self) -> ArenaRef:
+        live, keeper = self._arenas.live, ray.get_runtime_context().current_actor
+        if self.has_ended:
+            raise Broken(EndReason.DESTROYED)
+        return ArenaRef(live.memory, live.number, this_process(), keeper, self.name)
+
+    async def sees(self, generation: int, pid: int) -> bool:
+        live = self._arenas.live
+        return generation != live.number or live.arena.has_peer(pid)
+
+    async def grow(self, generation: int, size: int) -> bool:
+        return await in_thread(self._arenas.grow, generation, size)
+
+    async def pin(self, token: int, handles: list[Any]) -> None:
+        self._host.pins[token] = handles
+
+    async def pinned(self, token: int) -> list[Any] | None:
+        return self._host.pins.get(token)
+
+    async def sleep(
+        self, generation: int, bell: tuple[int, int, bool, int], seconds: float
+    ) -> None:
+        if (live := self._arenas.live).number == generation:
+            await in_thread(native.Wait(live.arena, bell).sleep, seconds)
+
+    async def raise_flags(self, flags: Flag) -> None:
+        await in_thread(self._arenas.raise_flags, flags)
+
+    async def node_stats(self) -> NodeStats:
+        return await run_async(self._arenas.node_stats(self._node))
+
+    async def destroy(self) -> None:
+        self.has_ended = True
+        self._tasks.cancel()
+        await in_thread(self._arenas.end)
+        self._budget.release()
+        self._host.pins.clear()

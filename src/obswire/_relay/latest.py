@@ -1,0 +1,75 @@
+"""The policy of a `Latest`: the newest version goes from the owner to a replica.
+
+The owner puts a version in Ray's store once, for all nodes, and a frame carries only its ref.
+"""
+
+import asyncio
+import weakref
+from typing import NamedTuple
+
+import ray
+
+from obswire._relay.policy import Context, Sink, Source
+from obswire._transport.background import Tasks, in_thread
+from obswire._transport.compression import Compressor
+from obswire._transport.frames import Frame
+from obswire._transport.local import LocalPort
+from obswire._transport.messages import Encoded
+from obswire._transport.rpc import Rpc
+from obswire._transport.waiting import Deadline, run_async
+
+
+class Version(NamedTuple):
+    number: int = 0
+    ref: ray.ObjectRef | None = None  # of the `Encoded` message
+    nbytes: int = 0
+
+
+class _Newest:
+    """The newest version as a Ray object. The sources of all nodes share it."""
+
+    def __init__(self, context: Context) -> None:
+        self.port = LocalPort(context.host)
+        self._compressor, self._budget = Compressor(context.settings.compression), context.budget
+        self._version, self._turn = Version(), asyncio.Lock()
+
+    async def get(self) -> Version:
+        async with self._turn:
+            if (await run_async(self.port.counts())).sent > self._version.number:
+                newest = await run_async(self.port.newest(self._version.number, Deadline(None)))
+                message = await in_thread(self._compressor.shrink, newest.encoded())
+                self._budget.ask_for(message.data.nbytes)
+                ref = await in_thread(ray.put, message)
+                self._version = Version(newest.order, ref, message.data.nbytes)
+            return self._version
+
+
+_newest_by_id: weakref.WeakValueDictionary[str, _Newest] = weakref.WeakValueDictionary()
+
+
+class VersionSource(Source):
+    def __init__(self, context: Context, tasks: Tasks) -> None:
+        super().__init__(context, tasks)
+        self._newest = _newest_by_id.setdefault(context.settings.id, _Newest(context))
+        self._sent: int | None = None
+
+    async def take(self, credit: int, deadline: Deadline) -> Frame:
+        if self._sent is not None:  # the first frame goes at once, since a reader waits for it
+            await run_async(self._newest.port.wait_for_newer(self._sent, deadline))
+        version = await self._newest.get()
+        self._sent = version.number
+        return Frame(labels=[version] if version.number else [])
+
+    def stop(self) -> None:
+        self._newest = _Newest(self.context)  # so that the shared one goes with its last source
+
+
+class VersionSink(Sink):
+    window = 1  # so that a slow node skips versions
+
+    async def put(self, frame: Frame) -> None:
+        port, budget = LocalPort(self.context.host), self.context.budget
+        for number, ref, nbytes in frame.labels:
+            budget.ask_for(nbytes)
+            message = await run_async(Rpc[Encoded](ref).result())
+            await run_async(port.send(message, Deadline(None), relayed=True, order=number))

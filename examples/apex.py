@@ -1,13 +1,15 @@
-"""Ape-X: actors send single steps to a learner that keeps them in prioritized n-step replay.
+"""Ape-X: actors and learners around a shared, prioritized n-step replay.
 
-Each environment explores at a rate of its own, and the learner's weights go back by a `Latest`.
-It plays CartPole, or an Atari game with `--atari pong`, whose frames are stored once, compressed.
+Each environment explores at a rate of its own. The learners share the draws, and their weights go
+back by a `Latest`. It plays CartPole, or an Atari game with `--atari pong`.
 """
 
 import argparse
 import collections
 import contextlib
 import copy
+import uuid
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +20,6 @@ from torch import nn
 import obswire as ow
 
 ENVS_PER_ACTOR = 4
-STEPS_PER_UPDATE = 16
 N_STEP = ow.NStep(5, gamma=0.99)
 NEARLY_GREEDY = 0.02  # Only the episodes that explore less than this are scored.
 
@@ -53,121 +54,117 @@ class QNetwork(nn.Module):
 
 
 @ray.remote(num_cpus=0)
-class Actor:
-    def __init__(self, index, args):
-        torch.set_num_threads(1)
-        self.envs, self.seed = make_envs(args.atari), 1000 * args.seed + 100 * index
-        self.network = QNetwork(self.envs)
-        self.stride = args.actors * ENVS_PER_ACTOR
-        self.numbers = index + args.actors * np.arange(ENVS_PER_ACTOR)
-        self.epsilons = 0.4 ** (1 + 7 * self.numbers / (self.stride - 1))
-
-    def run(self, channel, latest):
-        rng, version = np.random.default_rng(self.seed), 0
-        obs, _ = self.envs.reset(seed=self.seed)
-        # An environment's episode ids go up by the number of environments, so no two share one.
-        episode, t, score = self.numbers, np.zeros_like(self.numbers), np.zeros(ENVS_PER_ACTOR)
-        resets = np.zeros(ENVS_PER_ACTOR, bool)
-        with contextlib.suppress(ow.Closed), torch.no_grad():
-            while True:
-                with contextlib.suppress(ow.Empty):
-                    version, weights = latest.get(newer_than=version, timeout=0)
-                    self.network.load_state_dict(weights)
-                action = self.network(obs).argmax(dim=1).numpy()
-                explores = rng.random(ENVS_PER_ACTOR) < self.epsilons
-                action[explores] = rng.integers(self.envs.single_action_space.n, size=sum(explores))
-                next_obs, reward, terminated, truncated, _ = self.envs.step(action)
-                ended, score = terminated | truncated, np.where(resets, 0, score + reward)
-                for i in np.flatnonzero(~resets):  # After an episode's end, a step only resets.
-                    step = {
-                        "episode": episode[i],
-                        "t": t[i],
-                        "obs": obs[i],
-                        "action": action[i],
-                        "reward": np.float32(reward[i]),
-                        "next_obs": next_obs[i],
-                        "terminated": terminated[i],
-                    }
-                    is_scored = ended[i] and self.epsilons[i] < NEARLY_GREEDY
-                    channel.send({"step": step, "score": score[i] if is_scored else np.nan})
-                episode, t = episode + self.stride * resets, np.where(resets, 0, t + 1)
-                obs, resets = next_obs, ended
+def act(index, args, replay, latest, scores):
+    envs, rng = make_envs(args.atari), np.random.default_rng([args.seed, index])
+    network, version = QNetwork(envs), 0
+    ranks = np.linspace(0, 1, args.actors * ENVS_PER_ACTOR)[index :: args.actors]
+    epsilons = 0.4 ** (1 + 7 * ranks)
+    obs, _ = envs.reset(seed=int(rng.integers(2**30)))
+    # With this life's id, no episode clashes with another actor's, or with one in a checkpoint.
+    life, episode = np.full(ENVS_PER_ACTOR, uuid.uuid4().int >> 65), np.arange(ENVS_PER_ACTOR)
+    t, score, resets = np.zeros_like(episode), 0, np.zeros(ENVS_PER_ACTOR, bool)
+    with contextlib.suppress(ow.Closed), torch.no_grad():
+        while True:
+            with contextlib.suppress(ow.Empty):
+                version, weights = latest.get(newer_than=version, timeout=0)
+                network.load_state_dict(weights)
+            explores = rng.random(ENVS_PER_ACTOR) < epsilons
+            random = rng.integers(envs.single_action_space.n, size=ENVS_PER_ACTOR)
+            action = np.where(explores, random, network(obs).argmax(dim=1))
+            next_obs, reward, terminated, truncated, _ = envs.step(action)
+            steps = {"life": life, "episode": episode, "t": t, "obs": obs, "action": action}
+            steps |= {"reward": reward.astype("f4"), "next_obs": next_obs, "terminated": terminated}
+            # After an episode's end, a step only resets.
+            replay.extend({key: rows[~resets] for key, rows in steps.items()})
+            ended, score = terminated | truncated, np.where(resets, 0, score + reward)
+            for total in score[ended & (epsilons < NEARLY_GREEDY)]:
+                scores.send(total)
+            episode, t = episode + ENVS_PER_ACTOR * resets, np.where(resets, 0, t + 1)
+            obs, resets = next_obs, ended
 
 
-class Learner:
-    """Double Q-learning."""
-
-    def __init__(self, atari):
-        self.network = QNetwork(make_envs(atari))
-        self.target = copy.deepcopy(self.network)
-        self.optimizer = torch.optim.Adam(self.network.parameters(), 1e-4 if atari else 1e-3)
-        self.target_period, self.updates = 500 if atari else 25, 0
-
-    def update(self, drawn):
-        """Take one gradient step, and return the new priorities of the drawn steps."""
-        step = {key: torch.from_numpy(column) for key, column in drawn.value.items()}
+@ray.remote(num_cpus=0)
+def learn(args, replay, latest):
+    """Double Q-learning. Every 10 updates, it averages its weights with another learner's."""
+    network = QNetwork(make_envs(args.atari))
+    version, weights = latest.get()
+    network.load_state_dict(weights)
+    target = copy.deepcopy(network)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-4 if args.atari else 1e-3)
+    for update, drawn in enumerate(replay.draws(args.batch, beta=0.4, n_step=N_STEP), 1):
+        step = (drawn := drawn.to_torch()).value
         with torch.no_grad():
-            best = self.network(step["next_obs"]).argmax(dim=1, keepdim=True)
-            ahead = self.target(step["next_obs"]).gather(1, best)[:, 0] * ~step["terminated"]
-            target = step["reward"] + torch.from_numpy(drawn.discounts) * ahead
-        errors = self.network(step["obs"]).gather(1, step["action"][:, None])[:, 0] - target
-        self.optimizer.zero_grad()
-        (torch.from_numpy(drawn.weights) * errors**2).mean().backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), 10)
-        self.optimizer.step()
-        self.updates += 1
-        if self.updates % self.target_period == 0:
-            self.target.load_state_dict(self.network.state_dict())
-        return errors.abs() + 1e-3
+            best = network(step["next_obs"]).argmax(dim=1, keepdim=True)
+            ahead = target(step["next_obs"]).gather(1, best)[:, 0] * ~step["terminated"]
+        values = network(step["obs"]).gather(1, step["action"][:, None])[:, 0]
+        errors = values - step["reward"] - drawn.discounts * ahead
+        optimizer.zero_grad()
+        (drawn.weights * errors**2).mean().backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 10)
+        optimizer.step()
+        replay.update_priorities(drawn.ids, errors.abs() + 1e-3)
+        if update % 10 == 0:
+            with contextlib.suppress(ow.Empty):
+                _, weights = latest.get(newer_than=version, timeout=0)
+                for key, own in network.state_dict().items():
+                    own.lerp_(weights[key], 0.5)
+            version = latest.publish(dict(network.state_dict()))
+        if update % (500 if args.atari else 25) == 0:
+            target.load_state_dict(network.state_dict())
 
 
-def make_replay(args):
-    options = {"steps": args.replay, "alpha": 0.6, "order": ("episode", "t"), "seed": args.seed}
-    if args.atari:
-        return ow.ReplayBuffer(**options, frames={"obs": 0, "next_obs": 0}, compress=True)
-    return ow.ReplayBuffer(**options)
+def start(args):
+    """The replay and the first weights."""
+    if args.resume:
+        replay = ow.SharedReplay.load(args.checkpoint / "replay", shards=args.shards)
+        return replay, torch.load(args.checkpoint / "weights")
+    options = {"steps": args.replay, "alpha": 0.6, "order": (["life", "episode"], "t")}
+    options |= {"frames": {"obs": 0, "next_obs": 0}, "compress": True} if args.atari else {}
+    options |= {"min_steps": args.warm_up, "samples_per_insert": 8, "shards": args.shards or 1}
+    return ow.SharedReplay(**options), dict(QNetwork(make_envs(args.atari)).state_dict())
 
 
 def main(args):
-    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    # The actors wait when they are `maxsize` steps ahead, so they play with fresh weights.
-    with ow.Channel(maxsize=256) as channel, ow.Latest() as latest:
-        actors = [Actor.remote(index, args) for index in range(args.actors)]
-        channel.close_after([actor.run.remote(channel, latest) for actor in actors])
-        learner, replay = Learner(args.atari), make_replay(args)
-        scores, steps = collections.deque(maxlen=20), 0
-        for messages in channel.stacked(STEPS_PER_UPDATE):
-            replay.extend(messages["step"])
-            scores.extend(messages["score"][~np.isnan(messages["score"])])
-            steps += len(messages["score"])
-            if steps >= args.warm_up:
-                beta = 0.4 + 0.6 * steps / args.steps
-                drawn = replay.draw(args.batch, beta=beta, n_step=N_STEP)
-                replay.update_priorities(drawn.ids, learner.update(drawn))
-                if learner.updates % 10 == 1:
-                    latest.publish(dict(learner.network.state_dict()))
-            mean = np.mean(scores) if scores else np.nan
-            is_done = steps >= args.steps or (len(scores) == scores.maxlen and mean >= args.goal)
-            if is_done or steps % 4000 == 0:
-                print(f"{steps:,} steps, {learner.updates:,} updates,", end=" ")
-                print(f"mean return {mean:.0f}, {replay}", flush=True)
-            if is_done:
-                break
+    replay, weights = start(args)
+    with replay, ow.Latest() as latest, ow.Channel() as scores:
+        latest.publish(weights)
+        tasks = [act.remote(index, args, replay, latest, scores) for index in range(args.actors)]
+        tasks += [learn.remote(args, replay, latest) for _ in range(args.learners)]
+        scores.close_after(tasks)
+        recent, is_done = collections.deque(maxlen=20), False
+        while not is_done:
+            with contextlib.suppress(ow.Empty):
+                recent.extend(scores.receive_stacked(10**6, wait=args.period, timeout=args.period))
+            stats, mean = replay.stats(), np.mean(recent) if recent else np.nan
+            if args.checkpoint:
+                replay.save(args.checkpoint / "replay")
+                torch.save(latest.get()[1], new := args.checkpoint / "weights.new")
+                new.replace(args.checkpoint / "weights")
+            print(f"{stats.added:,} steps, {stats.drawn // args.batch:,} updates,", end=" ")
+            print(f"mean return {mean:.0f}, replay of {stats.nbytes:,} bytes", flush=True)
+            is_done = stats.added >= args.steps or (len(recent) == 20 and mean >= args.goal)
+        replay.close()
+        ray.get(tasks)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--atari", metavar="GAME", help="such as pong or ms_pacman")
     parser.add_argument("--actors", type=int, default=2, help=f"of {ENVS_PER_ACTOR} environments")
-    parser.add_argument("--steps", type=int, default=400_000, help="the most to play")
+    parser.add_argument("--learners", type=int, default=1)
+    parser.add_argument("--shards", type=int, help="of the replay; 1, or as in the checkpoint")
+    parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="where to save")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")
+    parser.add_argument("--period", type=float, default=2, help="seconds between reports and saves")
+    parser.add_argument("--steps", type=int, default=400_000, help="stop after this many")
     parser.add_argument("--goal", type=float, default=400, help="stop at this mean of 20 returns")
     parser.add_argument("--replay", type=int, default=100_000, help="steps that the replay holds")
     parser.add_argument("--warm-up", type=int, default=1000, help="steps before the first update")
     parser.add_argument("--batch", type=int, default=128, help="steps in a draw")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if min(args.actors, args.steps, args.replay, args.batch) < 1:
-        parser.error("--actors, --steps, --replay and --batch must be at least 1")
+    if min(args.actors, args.learners, args.batch) < 1 or (args.resume and not args.checkpoint):
+        parser.error("give at least 1 actor, learner and step a draw; --resume needs --checkpoint")
     ray.init("local", object_store_memory=200 * 2**20)
     main(args)

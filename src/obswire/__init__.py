@@ -25,6 +25,8 @@ from obswire._errors import (
 from obswire._memory.admission import safe_capacity, safe_store_size
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.draws import Draw, NStep
+from obswire._shared_replay.messages import ReplayStats
+from obswire._shared_replay.replay import SharedReplay
 from obswire._transport.stats import ProcessStats, Stats
 from obswire._values.sequences import Sequences
 from obswire._values.tensors import to_torch
@@ -44,10 +46,12 @@ __all__ = [
     "ProcessStats",
     "Released",
     "ReplayBuffer",
+    "ReplayStats",
     "RetentionWarning",
     "Sequences",
     "Service",
     "ShapeError",
+    "SharedReplay",
     "Slot",
     "Stats",
     "TooLarge",

@@ -140,3 +140,12 @@ def test_each_way_gives_the_steps_or_an_error(seeds):
                 wrong.append((seed, way, has_first, map_leaves(np.shape, steps)))
     assert not wrong
     assert stored > 5 * refused > 0
+
+
+@pytest.mark.parametrize(
+    "ids", [[1, 2**63], [2**64 - 1, 0], [np.int64(1), np.uint64(2**63 + 1)], [[1, 2**63], [3, 4]]]
+)
+def test_a_list_of_random_64_bit_ids_is_exact(ids):
+    steps = extended({"id": ids, "t": np.arange(2)})
+    assert [step["id"].tolist() for step in steps] == ids
+    assert steps[0]["id"].dtype == np.uint64

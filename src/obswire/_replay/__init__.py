@@ -11,6 +11,8 @@ whose parts native.pxd shows. The other modules are what happens around that tab
   the table that layout, and `adding` stores them.
 - Reading: `draws` makes a `Draw`, `windows` reads an `NStep`, and `values` nests the columns.
 - Copies: `saving` has the stored formats, `streams` pickles their bytes, and `processes` forks.
+- For a replay in other processes: `schema` checks steps without a buffer, and `shards` draws from
+  several buffers as from one.
 
 This package may import `_values` and the parts of `_memory` that need no Ray. It imports no Ray.
 """

@@ -300,7 +300,7 @@ cdef class Selector:
 cdef class Prioritized(Selector):
     cdef readonly SumTree tree
     cdef double alpha
-    cdef readonly double highest
+    cdef public double highest
 
     cdef void replace(
         self, Py_ssize_t start, Py_ssize_t evicted, const double* priorities, Py_ssize_t count

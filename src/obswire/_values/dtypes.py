@@ -116,9 +116,18 @@ def list_as_array(entries: Sequence[Any], name: str) -> NDArray[Any]:
     rows = [list_as_array(e, name) if isinstance(e, list | tuple) else as_array(e) for e in entries]
     if len({row.shape for row in rows}) > 1:
         raise ShapeError(f"{name} is a list of uneven entries: give them all one shape")
+    if _need_uint64(rows):
+        return np.stack([row.astype(np.uint64) for row in rows])
     dtype: np.dtype[Any] | None = rows[0].dtype
     for row in rows:
         dtype = None if dtype is None else common_dtype(dtype, row.dtype)
     if dtype is None or not all(is_exact(row, dtype) for row in rows):
         raise ShapeError(f"{name} is a list whose entries no one dtype holds: convert some of them")
     return np.stack(rows)
+
+
+def _need_uint64(rows: Sequence[NDArray[Any]]) -> bool:
+    """Whether `rows` are ints that only uint64 holds, such as random ids. numpy makes floats."""
+    if not all(row.dtype.kind in "iu" and row.size for row in rows):
+        return False
+    return max(int(row.max()) for row in rows) >= 2**63 and all(row.min() >= 0 for row in rows)

@@ -39,6 +39,10 @@ cdef class Table:
         self.store(NULL if priorities is None else doubles(priorities), count)
         return True
 
+    def fits(self, value, bint batched):
+        """How many steps `value` has, if the columns can take it as it is; otherwise -1."""
+        return -1 if self.storage.stage(value, batched) is None else self.storage.staged
+
     def put_each(self, list steps not None, cnp.ndarray priorities=None):
         """Store each of `steps`. If any does not fit, store none."""
         cdef Py_ssize_t i, key, count = len(steps), checked = 0

@@ -1,0 +1,138 @@
+"""What passes between the users of a shared replay and its stores."""
+
+import contextlib
+import enum
+import pickle
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray.cloudpickle
+
+from obswire._api.channel import Channel
+from obswire._api.latest import Latest
+from obswire._api.requests import Requests
+from obswire._api.service import Service
+from obswire._replay.options import Options
+from obswire._replay.shards import Masses
+from obswire._shared_replay.limiter import Rate
+
+# A message in a shard's channel is `(kind, writer, steps in it, value, priorities)`. The kinds:
+STEP, COLUMNS, LIST = range(3)  # Steps, as `append` or `extend` takes them.
+UPDATE = 3  # New priorities for the ids in `value`.
+MARK = 4  # A number, which shows when all that its writer sent before has taken effect.
+
+NO_MORE_STEPS = "This shared replay was closed, so it takes no more steps."
+POLL = 0.25
+"""The most seconds that a store holds a call. A caller that still lives then calls again."""
+
+
+class Outcome(enum.IntEnum):
+    """A reply is a pair of one of these, as an int, and a value."""
+
+    DONE = 0
+    FAILED = 1  # The value is a pickled error.
+    LATER = 2  # The value says what the call is waiting for.
+
+
+class Shard(NamedTuple):
+    steps: Channel
+    calls: Service
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All that a handle to a shared replay has.
+
+    Attributes:
+        refusals: The writers for which the coordinator has an error.
+        closing: Carries nothing. It is closed by the user's `close` or `close_after`.
+        deaths: Carries nothing. It breaks, with Ray's error, when a store dies.
+    """
+
+    id: str
+    options: Options
+    rate: Rate
+    shards: list[Shard]
+    refusals: Latest
+    closing: Channel
+    deaths: Channel
+
+    def with_first_service(self, calls: Service) -> "Parts":
+        return replace(self, shards=[Shard(self.shards[0].steps, calls), *self.shards[1:]])
+
+    def destroy(self) -> None:
+        self.deaths.destroy()
+        for shard in self.shards:
+            shard.calls.destroy()
+            shard.steps.destroy()
+        self.refusals.destroy()
+        self.closing.destroy()
+
+
+class Totals(NamedTuple):
+    """The figures of one shard."""
+
+    added: int = 0
+    refused: int = 0
+    held: int = 0
+    nbytes: int = 0
+    masses: Masses = Masses()
+    has_ended: bool = False  # Its channel is closed and empty.
+
+
+class Report(NamedTuple):
+    """A shard's totals, and what has come from each writer since its last report."""
+
+    totals: Totals
+    arrived: dict[int, int]
+    refusals: dict[int, bytes]
+    marks: list[int]
+
+
+@dataclass(frozen=True)
+class ReplayStats:
+    """A `SharedReplay`'s figures over all shards. The first four count steps."""
+
+    __module__ = "obswire"
+
+    added: int
+    held: int
+    drawn: int  # with each step of a sequence, and with draws that were made ahead
+    refused: int  # by a store, after their call had returned
+    nbytes: int
+    writers_waited_seconds: float  # in which the limiter held at least one writer
+    learners_waited_seconds: float  # in which it held at least one draw
+
+
+class Request:
+    """A call with handles in it, which Ray must pickle. Other calls go as bytes, which is faster.
+
+    A service stacks either into a column of one object, and so leaves it as it is.
+    """
+
+    def __init__(self, method: str, *args: Any) -> None:
+        self.contents = method, args
+
+
+def request(method: str, *args: Any) -> bytes:
+    return pickle.dumps((method, args), 5)
+
+
+def opened(call: Requests) -> tuple[str, tuple[Any, ...]]:
+    """The name of the method that is called, and its arguments."""
+    value = call.value[0]
+    method, args = value.contents if isinstance(value, Request) else pickle.loads(value)
+    return method, args
+
+
+def reply(call: Requests, outcome: Outcome, value: Any) -> None:
+    column = np.empty(1, object)
+    column[0] = int(outcome), value
+    call.reply(column)
+
+
+def pickled(error: BaseException) -> bytes:
+    with contextlib.suppress(Exception):
+        return bytes(ray.cloudpickle.dumps(error))
+    return pickle.dumps(RuntimeError(repr(error)))

@@ -49,7 +49,9 @@ def test_a_dead_store_is_broken_with_rays_cause(cluster, tmp_path, shards, dies)
 @pytest.mark.exhaustive
 def test_memory_is_flat_over_ten_times_the_capacity(cluster):
     step = {"obs": np.zeros(256, np.float32), "t": 0}
-    with ow.SharedReplay(steps=20_000, alpha=1, samples_per_insert=1, shards=2) as replay:
+    with ow.SharedReplay(
+        steps=20_000, alpha=1, samples_per_insert=1, slack=500, shards=2
+    ) as replay:
         sizes = []
         for _ in range(11):
             for _ in range(200):

@@ -36,6 +36,11 @@ def fields(drawn):
     return drawn.value, drawn.ids, drawn.weights, drawn.discounts
 
 
+class Unreadable(float):
+    def __reduce__(self):
+        return divmod, (1, 0)
+
+
 @ray.remote(num_cpus=0)
 def call(replay, method, *args):
     getattr(replay, method)(*args)
@@ -94,6 +99,9 @@ def test_a_bad_step_fails_its_own_writer_alone(shards):
         with pytest.raises(ValueError, match="give the ids of one of its draws"):
             replay.flush()
         replay.flush()
+        replay.append(step(0, 1, reward=Unreadable(1)))
+        with pytest.raises(ZeroDivisionError):
+            replay.flush()
         assert len(replay) == 5
 
 

@@ -200,6 +200,7 @@ class Coordinator:
 
     def schema(self, offer: tuple[int, bytes] | None) -> tuple[int, bytes]:
         if offer is not None and offer[0] == self._schema[0] + 1:
+            pickle.loads(offer[1])  # A class that the stores lack must not become everyone's.
             self._schema = offer
         return self._schema
 

@@ -18,7 +18,7 @@ from obswire._replay.options import Options
 from obswire._shared_replay import checkpoint
 from obswire._shared_replay.client import Client
 from obswire._shared_replay.limiter import Rate
-from obswire._shared_replay.messages import Parts, Shard
+from obswire._shared_replay.messages import Parts, Shard, service_name
 from obswire._shared_replay.store import ReplayStore
 
 # Messages on each node. Priorities queue behind steps, so a longer queue would only delay them.
@@ -35,6 +35,7 @@ def launch(
     saved: checkpoint.Reader | None = None,
 ) -> Parts:
     """Start `count` stores, and return once all are ready. After an error nothing is left."""
+    name = None if name is None else service_name(name)
     _ray.ensure_started()
     nodes = _nodes(near, count)
     with contextlib.ExitStack() as made, contextlib.ExitStack() as pipes:

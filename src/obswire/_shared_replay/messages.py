@@ -115,6 +115,13 @@ class Request:
         self.contents = method, args
 
 
+def service_name(name: str) -> str:
+    """That of the first store's service, so that `named` never calls some other service."""
+    if not isinstance(name, str) or not name:
+        raise (ValueError if name == "" else TypeError)(f"name={name!r} must be a nonempty string.")
+    return f"SharedReplay {name}"
+
+
 def request(method: str, *args: Any) -> bytes:
     return pickle.dumps((method, args), 5)
 

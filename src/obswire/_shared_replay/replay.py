@@ -1,6 +1,5 @@
 """`SharedReplay`: the public class."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from typing import Any, Literal, Self
 import ray
 
 from obswire._api.service import Service
-from obswire._errors import Empty, Full, ShapeError
+from obswire._errors import Full, ShapeError
 from obswire._replay.draws import Draw, NStep, check_windows
 from obswire._replay.options import (
     Options,
@@ -24,7 +23,7 @@ from obswire._shared_replay.client import GONE, Client, NotYet
 from obswire._shared_replay.draws import Draws, Terms, draw
 from obswire._shared_replay.launch import launch
 from obswire._shared_replay.limiter import Rate
-from obswire._shared_replay.messages import Parts, ReplayStats, request
+from obswire._shared_replay.messages import Parts, ReplayStats, request, service_name
 from obswire._shared_replay.writer import Writer
 from obswire._transport.waiting import Deadline
 from obswire._values.lent import Lent
@@ -137,14 +136,13 @@ class SharedReplay:
         Raises:
             ValueError: There is none.
         """
-        service = Service.named(name)
-        reply = None
-        with contextlib.suppress(*GONE, Empty):
-            reply = service.call(request("parts"), timeout=60)
-        if not (type(reply) is tuple and len(reply) == 2 and isinstance(reply[1], Parts)):
-            raise ValueError(f"{name!r} names no living SharedReplay.")
+        service = Service.named(service_name(name))
+        try:
+            _, parts = service.call(request("parts"))
+        except GONE as error:
+            raise ValueError(f"The SharedReplay named {name!r} has ended.") from error
         replay = cls.__new__(cls)
-        replay.__setstate__(reply[1].with_first_service(service))
+        replay.__setstate__(parts.with_first_service(service))
         return replay
 
     def __getstate__(self) -> Parts:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from obswire._codec.batch import Batch
 from obswire._replay import shards
-from obswire._replay.adding import Priorities
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.windows import NStep
-from obswire._shared_replay.messages import MARK, STEP, UPDATE, Report, Totals, pickled
+from obswire._shared_replay.messages import LIST, MARK, STEP, UPDATE, Report, Totals, pickled
 
 
 class Buffer:
@@ -24,12 +24,22 @@ class Buffer:
         self.has_news, self.is_urgent, self.has_ended = True, False, False
         self._arrived: dict[int, int] = {}
         self._refusals: dict[int, bytes] = {}
+        self._unreadable: dict[Any, bytes] = {}  # By sender, until a message names its writer.
         self._marks: list[int] = []
         self._highest = 0.0  # Of the other shards.
 
-    def take(self, kind: int, writer: int, count: int, value: Any, priorities: Priorities) -> None:
+    def take(self, batch: Batch) -> None:
         """Apply a message. What the buffer refuses is kept for its writer alone."""
         self.has_news = True
+        try:
+            kind, writer, count, value, priorities = batch.value
+        except Exception as error:  # As for a class that cannot be imported here.
+            self.refused += 1
+            self._unreadable.setdefault(batch.sender, pickled(error))
+            return
+        if self._unreadable and batch.sender in self._unreadable:
+            self._refusals.setdefault(writer, self._unreadable.pop(batch.sender))
+            self.is_urgent = True
         if count:
             self._arrived[writer] = self._arrived.get(writer, 0) + count
             if priorities is None and self._highest and not self.added:
@@ -42,6 +52,8 @@ class Buffer:
             elif kind == MARK:
                 self._marks.append(value)
                 self.is_urgent = True
+            elif kind == LIST:  # Its writer has read it as steps, which a piece may not show.
+                self.replay._extend_by_list(value, priorities)
             else:
                 self.replay.extend(value, priorities=priorities)
         except Exception as error:

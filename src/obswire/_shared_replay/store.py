@@ -95,7 +95,7 @@ class Store:
         buffer, lock, coordinator = self._buffer, self._lock, self._coordinator
         for batch in self._steps:
             with lock:
-                buffer.take(*batch.value)
+                buffer.take(batch)
                 if coordinator is None or coordinator.held or buffer.is_urgent:
                     self._pass_on_news()
         with lock:

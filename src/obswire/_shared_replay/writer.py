@@ -27,6 +27,7 @@ from obswire._values.lent import Lent
 from obswire._values.tree import map_leaves
 
 _MESSAGE_BYTES = 2**21  # A larger `extend` goes in pieces.
+_NOT_ADDED = "No step was added within {:g} s, for want of {}."
 
 Rows = slice | NDArray[np.int64]
 
@@ -222,9 +223,7 @@ class Writer:
         try:
             granted = self._client.wait_for(deadline, "credit", arguments)
         except NotYet as reason:
-            raise Full(
-                f"No step was added within {deadline.timeout:g} s, for want of {reason}."
-            ) from None
+            raise Full(_NOT_ADDED.format(deadline.timeout, reason)) from None
         with own.credit_lock:
             own.credit += granted - count
             own.credit_ends = time.monotonic() + LEASE / 4
@@ -238,10 +237,13 @@ class Writer:
             raise Closed(NO_MORE_STEPS) from None
         except Broken as error:
             self._client.raise_broken(error)
-        except Full:
-            raise Full(
-                f"No step was added within {timeout:g} s, since the store's queue is full."
-            ) from None
+        except BaseException as error:
+            with self._own.credit_lock:
+                self._own.credit += message[2]  # Or the limiter would go on expecting these steps.
+            if isinstance(error, Full):
+                reason = "room in the store's queue"
+                raise Full(_NOT_ADDED.format(timeout, reason)) from None
+            raise
         self._own.sent = next(self._own.numbers)
 
     def _update(self, shard: int, ids: NDArray[np.int64], priorities: Priorities) -> None:

@@ -31,6 +31,12 @@ class Reader:
             self._version, self._weights = latest.get(newer_than=self._version)
             receipts.send(self._version)
 
+    def share(self, latest, receipts, count):
+        for _ in range(count):
+            batch = latest.receive(newer_than=self._version)
+            self._version, self._weights = batch.version, batch.value
+            receipts.send(self._version)
+
     def keep_views(self, new):
         self._weights = new
 
@@ -43,12 +49,12 @@ class Reader:
 
 
 @contextlib.contextmanager
-def through_latest(readers, value):
+def through_latest(method, readers, value):
     # `publish` does not wait, so the readers say through a channel when they have the weights.
     with ow.Latest() as latest, ow.Channel("1MiB") as receipts:
 
         def run(count):
-            calls = [reader.follow.remote(latest, receipts, count) for reader in readers]
+            calls = [getattr(each, method).remote(latest, receipts, count) for each in readers]
             for _ in range(count):
                 version = latest.publish(value)
                 for receipt in islice(receipts, len(readers)):
@@ -69,7 +75,8 @@ def through_calls(method, readers, value):
 
 
 PEERS = {
-    "obswire": through_latest,
+    "obswire": functools.partial(through_latest, "follow"),
+    "obswire, views": functools.partial(through_latest, "share"),
     "ray.put, deep copy": functools.partial(through_calls, "deep_copy"),
     "ray.put, copy in place": functools.partial(through_calls, "copy_in_place"),
     "ray.put, views": functools.partial(through_calls, "keep_views"),
@@ -92,3 +99,4 @@ def test_latest(harness, readers, peer, size):
         run(1)
         ray.get([reader.check.remote(SIZES[size]) for reader in readers])
         harness.time(f"latest/{size}", peer, run)
+    ray.get([reader.keep_views.remote(None) for reader in readers])  # they would pin the store

@@ -33,7 +33,8 @@ _ALL_STEPS = sorted(
 )
 MOVE_STEPS = [step for step in _ALL_STEPS if step.startswith("move")]
 CALL_STEPS = [step for step in _ALL_STEPS if step.startswith(("call", "serve"))]
-STEPS = [step for step in _ALL_STEPS if step not in MOVE_STEPS + CALL_STEPS]
+PIN_STEPS = [step for step in _ALL_STEPS if step.startswith("pin")]
+STEPS = [step for step in _ALL_STEPS if step not in MOVE_STEPS + CALL_STEPS + PIN_STEPS]
 
 
 def message(sender, number, nbytes):

@@ -13,7 +13,7 @@ static bool may_spin(const ow_region *region) {
 }
 
 /* A process is expected to wait for as many calls at once as it has before, and at least one. */
-static void count_caller(ow_region *region, bool awaited) {
+static void count_caller(ow_region *region, bool awaited, uint64_t now) {
     ow_queue *queue = ow_queue_in(region);
     ow_peer *me = &region->peers[region->me];
     if (awaited) me->awaited++, queue->awaited++;
@@ -21,7 +21,7 @@ static void count_caller(ow_region *region, bool awaited) {
         me->expected++;
         ow_store32(&queue->expected, queue->expected + 1);
     }
-    if (!awaited || me->awaited == me->expected) me->last_seen = ow_os_now();
+    if (!awaited || me->awaited == me->expected) me->last_seen = now;
 }
 
 static void unlock_and_tell_servers(ow_region *region) {
@@ -37,7 +37,8 @@ ow_status ow_place_call(ow_region *region, ow_claim *claim, bool awaited, ow_cal
     ow_status status = ow_enter(region, wait);
     if (status != OW_OK) return status;
     uint32_t index = claim->block;
-    uint32_t turn = ow_queue_in(region)->takes + ow_queued(region) / CALLS_PER_BELL;
+    uint64_t now = ow_tally_calls(region);
+    uint32_t turn = (uint32_t)ow_queue_in(region)->history.groups + ow_queued(region) / CALLS_PER_BELL;
     ow_record record = {.word = 0};
     record.caller = (uint16_t)region->me, record.stage = OW_PENDING;
     record.bell = OW_TURN_BELL + turn % (OW_BELLS - OW_TURN_BELL), record.awaited = awaited;
@@ -47,7 +48,7 @@ ow_status ow_place_call(ow_region *region, ow_claim *claim, bool awaited, ow_cal
         return status;
     }
     *call = (ow_call){claim->order + ow_queue_in(region)->name_base, index};
-    count_caller(region, awaited);
+    count_caller(region, awaited, now);
     unlock_and_tell_servers(region);
     OW_STEP("call: placed");
     ow_ring_for_one(region, OW_ARRIVAL_BELL);
@@ -77,7 +78,7 @@ ow_status ow_await_call(ow_region *region, ow_call *call, ow_wait *wait) {
     if (record.stage == OW_PENDING && !record.awaited) {
         record.awaited = true;
         ow_set_record(block, record);
-        count_caller(region, true);
+        count_caller(region, true, ow_os_now());
     }
     unlock_and_tell_servers(region);
     return OW_OK;
@@ -106,6 +107,8 @@ ow_status ow_listen(ow_region *region, ow_call *call, ow_stage *stage, ow_conten
 
 uint32_t ow_end_call(ow_region *region, uint32_t index, ow_stage stage, uint32_t reply) {
     ow_record record = ow_record_of(&region->blocks[index]);
+    ow_tally_calls(region);
+    if (ow_state_of(&region->blocks[index]) == OW_PARKED) ow_queue_in(region)->serving--;
     if (record.awaited) region->peers[record.caller].awaited--, ow_queue_in(region)->awaited--;
     record.reply = reply, record.stage = stage, record.awaited = false;
     ow_set_record(&region->blocks[index], record);
@@ -139,6 +142,8 @@ ow_status ow_release_call(ow_region *region, ow_call *call, ow_release_as how, o
         stage = how == OW_DROP_CALL ? OW_DROPPED : OW_ORPHANED;
         bell = ow_end_call(region, call->block, stage, OW_NONE);
     } else if (stage == OW_PENDING) {
+        ow_tally_calls(region);
+        ow_queue_in(region)->serving--, ow_queue_in(region)->history.returned++;
         ow_untake(region, call->block);
         bell = OW_ARRIVAL_BELL;
     }

@@ -39,6 +39,14 @@ static inline bool ow_has_quorum(const ow_region *region, uint32_t most) {
     return ow_queued(region) >= most || queue->awaited >= queue->expected || is_full;
 }
 
+/* Call this before changing how many calls are queued or served. Returns the time. */
+static inline uint64_t ow_tally_calls(ow_region *region) {
+    ow_queue *queue = ow_queue_in(region);
+    uint64_t now = ow_os_now();
+    ow_add_call_times(region, &queue->history, now);
+    return queue->tallied_at = now;
+}
+
 /* ---- call.c ---- */
 
 /* Take the lock and find the call. Unless this returns OW_OK, the lock is not held. */

@@ -6,10 +6,13 @@ static uint32_t server_of(const ow_block *call) { return ow_tag(call) >> OW_OWNE
 static void recount_callers(ow_region *region) {
     ow_queue *queue = ow_queue_in(region);
     for (uint32_t row = 0; row < region->peer_count; row++) region->peers[row].awaited = 0;
+    queue->serving = 0;
     for (uint32_t index = OW_FIRST_BLOCK; index < region->header->descriptors_touched; index++) {
         ow_record record = ow_record_of(&region->blocks[index]);
-        if (ow_is_call(&region->blocks[index]) && record.awaited)
-            region->peers[record.caller].awaited++;
+        if (!ow_is_call(&region->blocks[index])) continue;
+        if (record.awaited) region->peers[record.caller].awaited++;
+        if (ow_state_of(&region->blocks[index]) == OW_PARKED && record.stage == OW_PENDING)
+            queue->serving++;
     }
     uint32_t awaited = 0, expected = 0;
     for (uint32_t row = 0; row < region->peer_count; row++) {
@@ -38,6 +41,8 @@ static void reap_call(ow_region *region, uint32_t index) {
 
 void ow_reap_calls(ow_region *region) {
     if (ow_queue_in(region)->pattern != OW_SERVICE) return;
+    recount_callers(region); /* a death may have left the counts that the next lines lower too low */
+    ow_tally_calls(region);
     for (uint32_t index = OW_FIRST_BLOCK; index < region->header->descriptors_touched; index++) {
         const ow_block *block = &region->blocks[index];
         if (ow_is_call(block)) {
@@ -96,6 +101,7 @@ bool ow_copy_calls(const ow_region *from, ow_region *to) {
     ow_queue_in(to)->messages = ow_gather(to, OW_QUEUED, OW_QUEUED, offsetof(ow_block, order));
     ow_queue_in(to)->name_base = ow_queue_in(from)->name_base;
     ow_queue_in(to)->answered = ow_queue_in(from)->answered;
+    ow_queue_in(to)->tallied_at = ow_queue_in(from)->tallied_at;
     recount_callers(to);
     return true;
 }

@@ -39,14 +39,13 @@ static inline void ow_ring_arrival(const ow_region *region) {
 /* What a receiver that found nothing should do. It read `seen` and `flags` before it looked. */
 static inline ow_status ow_nothing_yet(uint32_t flags, uint32_t seen, bool watching,
                                        ow_wait *wait) {
-    *wait = (ow_wait){.bell = OW_ARRIVAL_BELL, .seen = seen, .spin = true, .watching = watching};
+    *wait = (ow_wait){.bell = OW_ARRIVAL_BELL, .seen = seen, .spin = true, .watching = watching,
+                      .starving = true};
     return flags & OW_SEALED ? OW_CLOSED : OW_WAIT;
 }
 
 /* ---- send.c ---- */
 
-/* The block after which `size` bytes can go, or OW_NONE. */
-OW_API uint32_t ow_find_room(const ow_region *region, uint64_t size);
 OW_API void ow_drop(ow_region *region, uint32_t index);
 /* The part of ow_commit that needs the lock. */
 OW_API ow_status ow_enqueue(ow_region *region, ow_claim *claim);
@@ -72,11 +71,24 @@ OW_API void ow_reap_calls(ow_region *region);
 /* Copy every call, with its reply. False if they do not fit. */
 OW_API bool ow_copy_calls(const ow_region *from, ow_region *to);
 OW_API void ow_free_parked(ow_region *region);
+/* Add to `history` the time that the calls have been queued and served since the last tally. */
+static inline void ow_add_call_times(const ow_region *region, ow_history *history, uint64_t now) {
+    const ow_queue *queue = ow_queue_in(region);
+    uint64_t elapsed = queue->tallied_at && now > queue->tallied_at ? now - queue->tallied_at : 0;
+    history->queued_time += elapsed * ow_queued(region);
+    history->served_time += elapsed * queue->serving;
+}
 
 /* ---- latest.c ---- */
 
-/* As ow_find_room, after dropping the versions that have been replaced. */
-OW_API uint32_t ow_drop_replaced_for_room(ow_region *region, uint64_t size);
+/* A pin is a HELD descriptor without bytes. Its `before` is the version that it keeps in place. */
+static inline bool ow_is_pin(const ow_block *block) {
+    return ow_state_of(block) == OW_HELD && !block->size;
+}
+
+/* Drop the versions that have been replaced, and find room for `claim->size` bytes. Returns the
+ * block after which they go, at `claim->offset`; or OW_NONE. */
+OW_API uint32_t ow_make_room_for_version(ow_region *region, ow_claim *claim);
 
 /* ---- line.c ---- */
 

@@ -30,6 +30,13 @@ enum {
     OW_ABANDONED_BELL = OW_DRAIN_BELL, /* a caller has given up a call that a server has */
 };
 
+/* The counters of OW_SERVICE and of OW_LATEST. A move takes them along. */
+typedef struct {
+    uint64_t groups, returned;         /* takes, and calls that went back to the queue after one */
+    uint64_t queued_time, served_time; /* summed over calls */
+    uint64_t reads, refused_pins;
+} ow_history;
+
 typedef struct {
     /* In the lock's cache line. */
     ow_list messages, line;
@@ -50,9 +57,13 @@ typedef struct {
     /* A service's. The first two are the sums of those of the peers. */
     uint32_t awaited, expected; /* `expected` is atomic */
     uint32_t wanted;            /* the calls that a sleeping server waits for, or 0 */
-    uint32_t takes;
+    uint32_t serving;           /* the calls that servers have, and have yet to answer */
     uint64_t answered;
     uint64_t name_base; /* random, and kept in a move, so that a call's name fits no other service */
+    uint64_t tallied_at; /* when the calls' times in `history` were last brought up to date */
+
+    uint64_t starved_time; /* of processes that are gone; the others have theirs in their rows */
+    ow_history history;
 } ow_queue;
 
 _Static_assert(sizeof(ow_queue) <= OW_TENANT_WORDS * sizeof(uint64_t), "the queue's header fits");

@@ -36,7 +36,7 @@ ow_status ow_move(ow_region *from, ow_region *to, ow_wait *wait) {
         return OW_UNFIT;
     }
     new->sent = old->sent, new->received = old->received, new->lost = old->lost;
-    new->copied = old->copied, new->pickled = old->pickled, new->blocked_time = old->blocked_time;
+    new->copied = old->copied, new->pickled = old->pickled, new->history = old->history;
     new->dropped = old->dropped + ow_queued(from) - ow_queued(to);
     ow_store32(&to->header->flags, ow_flags(from));
     OW_STEP("move: copied");
@@ -63,7 +63,7 @@ ow_status ow_requeue(ow_region *region, const void *message, uint64_t size, ow_w
         block->order = head ? region->blocks[head].order - 1 : queue->sent;
         queue->received--;
         if (queue->copied) queue->copied--;
-        if (me->received) me->received--;
+        me->received--;
         ow_set_state(region, block, OW_QUEUED);
         block->link = head;
         queue->messages.head = index;

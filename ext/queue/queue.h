@@ -31,6 +31,8 @@ typedef struct {
 
 /* ---- upkeep.c: for the keeper ---- */
 
+/* The largest message that a queue of this capacity takes. */
+OW_API uint64_t ow_max_message(uint64_t capacity, ow_pattern pattern);
 /* Make an empty queue of zeroed memory. A `maxsize` of 0 sets no limit. */
 OW_API void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern pattern,
                             ow_on_full on_full, uint64_t maxsize);
@@ -74,6 +76,7 @@ OW_API ow_status ow_watch(ow_region *region, uint64_t order, ow_wait *wait);
 typedef struct {
     uint32_t block;
     uint64_t offset, size, order, token, time;
+    bool relayed; /* set by the caller after ow_peek: this is for another node, and is no read */
 } ow_glimpse;
 
 /* Find the newest message without owning it. What was read counts only if ow_confirm agrees. */
@@ -81,6 +84,10 @@ OW_API ow_status ow_peek(ow_region *region, uint64_t newer_than, ow_glimpse *gli
                          ow_wait *wait);
 /* OW_OK if the message is still there. Unless `finished`, ask senders to spare it for longer. */
 OW_API ow_status ow_confirm(ow_region *region, ow_glimpse *glimpse, bool finished, ow_wait *wait);
+
+/* Keep the newest message in place until ow_release, as any number may at once. OW_UNFIT if that
+ * could leave a sender without room. */
+OW_API ow_status ow_pin(ow_region *region, uint64_t newer_than, ow_claim *claim, ow_wait *wait);
 
 /* ---- release.c ---- */
 
@@ -101,11 +108,13 @@ OW_API ow_status ow_requeue(ow_region *region, const void *message, uint64_t siz
 
 typedef struct {
     uint32_t pid, held, waiting;
-    uint64_t sent, received, held_bytes, held_time, blocked_time;
+    int64_t received; /* below 0 if it has put back what it took before a move */
+    uint64_t sent, held_bytes, held_time, blocked_time, starved_time, version;
 } ow_peer_stats;
 
 typedef struct {
-    uint64_t sent, received, dropped, copied, lost, pickled, blocked_time;
+    uint64_t sent, received, dropped, copied, lost, pickled, blocked_time, starved_time;
+    ow_history history;
     uint64_t count[OW_STATES], bytes[OW_STATES];
 } ow_stats;
 

@@ -92,7 +92,7 @@ void ow_untake(ow_region *region, uint32_t index) {
     ow_block *block = &region->blocks[index];
     ow_peer *me = &region->peers[region->me];
     queue->received--;
-    if (me->received) me->received--; /* it may have been taken before a move */
+    me->received--;
     ow_set_state(region, block, OW_QUEUED);
 
     uint32_t *link = &queue->messages.head;

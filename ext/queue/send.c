@@ -33,12 +33,12 @@ static bool within_counts(const ow_region *region, uint32_t queued) {
 /* A message in the reserve zone costs its receiver a copy. So it goes there only when the queue
  * cannot grow, and kept blocks leave senders less than one largest message's worth of room. */
 static bool may_use_reserve(const ow_region *region, uint64_t passing, uint64_t size) {
-    if (ow_queue_in(region)->pattern == OW_LATEST) return true; /* its readers always copy */
     return region->header->count[OW_HELD] && passing + size <= region->max_message &&
            !ow_may_grow(region);
 }
 
-uint32_t ow_find_room(const ow_region *region, uint64_t size) {
+/* The block after which `size` bytes can go, or OW_NONE. */
+static uint32_t find_room(const ow_region *region, uint64_t size) {
     if (!within_counts(region, region->header->count[OW_QUEUED])) return OW_NONE;
     uint32_t before = ow_find_gap(region, OW_MAIN, size);
     if (before || !may_use_reserve(region, ow_passing_bytes(region->header), size)) return before;
@@ -64,20 +64,20 @@ static bool dropping_would_help(const ow_region *region, uint64_t size) {
 
 static uint32_t drop_oldest_for_room(ow_region *region, uint64_t size) {
     const ow_list *messages = &ow_queue_in(region)->messages;
-    uint32_t before = ow_find_room(region, size);
+    uint32_t before = find_room(region, size);
     if (before || !dropping_would_help(region, size)) return before;
     while (!before && messages->head && !ow_growth_would_help(region)) {
         ow_drop(region, messages->head);
-        before = ow_find_room(region, size);
+        before = find_room(region, size);
     }
     return before;
 }
 
-static uint32_t make_room(ow_region *region, uint64_t size) {
+static uint32_t make_room(ow_region *region, ow_claim *claim) {
     const ow_queue *queue = ow_queue_in(region);
-    if (queue->pattern == OW_LATEST) return ow_drop_replaced_for_room(region, size);
-    if (queue->on_full == OW_DROP_OLDEST) return drop_oldest_for_room(region, size);
-    return ow_find_room(region, size);
+    if (queue->pattern == OW_LATEST) return ow_make_room_for_version(region, claim);
+    if (queue->on_full == OW_DROP_OLDEST) return drop_oldest_for_room(region, claim->size);
+    return find_room(region, claim->size);
 }
 
 /* Whether a sender that found no room should ask for more, rather than wait. A stream whose
@@ -98,9 +98,9 @@ static void allocate(ow_region *region, ow_claim *claim, uint32_t before) {
         ow_line_leave(region, claim->block);
         ow_free(region, claim->block);
     }
-    claim->block = ow_allocate(region, before, claim->size, claim->token);
+    if (queue->pattern != OW_LATEST) claim->offset = ow_end_of(&region->blocks[before]);
+    claim->block = ow_allocate_at(region, before, claim->offset, claim->size, claim->token);
     const ow_block *block = &region->blocks[claim->block];
-    claim->offset = block->offset;
     claim->backlog = header->bytes[OW_QUEUED];
     /* Receivers may keep half of the descriptors, so senders must be able to keep only fewer. */
     claim->lendable = !ow_in_reserve(region, block) &&
@@ -140,7 +140,7 @@ ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     bool freed = used != ow_passing_bytes(header) + header->bytes[OW_HELD];
 
     bool admitted = ow_line_admits(region, claim->block);
-    before = admitted ? make_room(region, claim->size) : OW_NONE;
+    before = admitted ? make_room(region, claim) : OW_NONE;
     if (before) {
         allocate(region, claim, before);
     } else if (admitted && should_grow(region, claim->block)) {

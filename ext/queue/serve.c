@@ -21,7 +21,7 @@ static ow_taken take_head(ow_region *region) {
     ow_set_state(region, block, OW_PARKED);
     OW_STEP("serve: taken");
     ow_remove(region, &queue->messages, index);
-    queue->received++;
+    queue->received++, queue->serving++;
     region->peers[region->me].received++;
     return (ow_taken){{block->order + queue->name_base, index},
                       {block->offset, block->size, block->token}};
@@ -35,13 +35,14 @@ ow_status ow_take_calls(ow_region *region, ow_taken *calls, uint32_t room, uint3
     if (status != OW_OK) return status;
     if (when == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_SHUT)) {
         if (!queue->wanted || most < queue->wanted) queue->wanted = most;
-        *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = true};
+        *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = true, .starving = true};
         status = OW_WAIT;
     } else {
         if (when == OW_OVERDUE) forget_the_absent(region);
+        ow_tally_calls(region);
         for (*taken = 0; *taken < room && queue->messages.head; ++*taken)
             calls[*taken] = take_head(region);
-        queue->takes++;
+        queue->history.groups++;
     }
     ow_unlock(region);
     return status;

@@ -7,8 +7,9 @@ static void count_blocks(const ow_region *region, ow_stats *stats, ow_peer_stats
         const ow_block *block = &region->blocks[index];
         uint32_t tag = ow_tag(block), state = tag & OW_STATE_MASK;
         if (state == OW_FREE || (tag & OW_RELEASED)) continue;
+        uint64_t size = ow_is_pin(block) ? region->blocks[block->before].size : block->size;
         stats->count[state]++;
-        stats->bytes[state] += block->size;
+        stats->bytes[state] += size;
 
         ow_peer_stats *owner = &peers[tag >> OW_OWNER_SHIFT];
         uint64_t age = now > block->since ? now - block->since : 0;
@@ -18,7 +19,7 @@ static void count_blocks(const ow_region *region, ow_stats *stats, ow_peer_stats
             stats->blocked_time += age;
         } else if (state == OW_HELD) {
             owner->held++;
-            owner->held_bytes += block->size;
+            owner->held_bytes += size;
             if (age > owner->held_time) owner->held_time = age;
         }
     }
@@ -32,12 +33,17 @@ ow_status ow_count(ow_region *region, bool force, ow_stats *stats, ow_peer_stats
     *stats = (ow_stats){.sent = queue->sent, .received = queue->received,
                           .dropped = queue->dropped, .copied = queue->copied,
                           .lost = queue->lost, .pickled = queue->pickled,
-                          .blocked_time = queue->blocked_time};
+                          .blocked_time = queue->blocked_time,
+                          .starved_time = queue->starved_time, .history = queue->history};
+    ow_add_call_times(region, &stats->history, ow_os_now());
     for (uint32_t row = 0; row < region->peer_count; row++) {
         const ow_peer *peer = &region->peers[row];
         peers[row] = (ow_peer_stats){.pid = ow_load32(&peer->pid),
-                                      .sent = peer->sent, .received = peer->received,
-                                      .blocked_time = peer->blocked_time};
+                                      .sent = peer->sent, .received = (int64_t)peer->received,
+                                      .blocked_time = peer->blocked_time,
+                                      .starved_time = ow_load64(&peer->starved_time),
+                                      .version = queue->pattern == OW_LATEST ? peer->version : 0};
+        stats->starved_time += peers[row].starved_time;
     }
     count_blocks(region, stats, peers);
     if (locked) ow_unlock(region);

@@ -1,9 +1,20 @@
 /* What only the keeper does to a queue: making it, and repairing it after a death. */
 #include "internal.h"
 
+/* OW_LATEST has few blocks however large it is, so nearly all of its bytes can go to versions. */
+static uint32_t most_blocks(ow_pattern pattern) {
+    return pattern == OW_LATEST ? 8192 : OW_MAX_DESCRIPTORS;
+}
+
+uint64_t ow_max_message(uint64_t capacity, ow_pattern pattern) {
+    ow_region region;
+    ow_measure(&region, capacity, most_blocks(pattern));
+    return region.max_message;
+}
+
 void ow_format_queue(void *memory, uint64_t capacity, uint64_t name, ow_pattern pattern,
                      ow_on_full on_full, uint64_t maxsize) {
-    ow_format(memory, capacity, name);
+    ow_format(memory, capacity, most_blocks(pattern), name);
     ow_queue *queue = (ow_queue *)((ow_header *)memory)->tenant;
     queue->pattern = pattern;
     queue->on_full = on_full;
@@ -38,7 +49,14 @@ static void rebuild_lists(ow_region *region) {
     queue->lost = queue->sent - queue->received - queue->dropped - ow_queued(region);
 }
 
+static void reap(ow_region *region) {
+    for (uint32_t row = 0; row < region->peer_count; row++)
+        if (ow_is_reaped(region, row))
+            ow_queue_in(region)->starved_time += ow_load64(&region->peers[row].starved_time);
+    ow_reap_calls(region);
+}
+
 ow_status ow_reap(ow_region *region, ow_wait *wait) {
-    static const ow_tenant queue = {ow_line_leave, rebuild_lists, ow_reap_calls};
+    static const ow_tenant queue = {ow_line_leave, rebuild_lists, reap};
     return ow_recover(region, &queue, wait);
 }

@@ -8,7 +8,8 @@
  *
  *   FREE -> (WAITING) -> WRITING -> QUEUED -> HELD, READING or PARKED -> FREE
  *
- * Blocks in the reserve zone are never lent, so that zone comes free whatever receivers keep.
+ * A descriptor whose size is 0 has no bytes, and no place among the blocks.
+ * A stream never lends from the reserve zone, so that comes free whatever receivers keep.
  * A new region is all zeros, except for what ow_format writes.
  */
 #ifndef OW_REGION_LAYOUT_H
@@ -17,11 +18,11 @@
 #include <stdint.h>
 
 #define OW_MAGIC 0x0065726977736f62ull
-#define OW_LAYOUT_VERSION 2u
+#define OW_LAYOUT_VERSION 3u
 #define OW_LINE 64u /* a cache line, and the alignment of every block */
 #define OW_MAX_DESCRIPTORS (1u << 18)
 #define OW_BELLS 18u
-#define OW_TENANT_WORDS 20
+#define OW_TENANT_WORDS 29
 
 #ifdef _MSC_VER
 #define OW_OWN_LINE __declspec(align(64))
@@ -69,10 +70,16 @@ typedef struct {
     uint32_t presence;        /* atomic */
     uint64_t start_time;      /* atomic */
     uint64_t sent, received, blocked_time;
+    uint64_t starved_time; /* atomic: its process adds to it without the lock */
     /* Of a caller: the calls that it waits for, the most that it has, and when that last was. */
     uint32_t awaited, expected;
-    uint64_t last_seen;
+    union {
+        uint64_t last_seen;
+        uint64_t version; /* of a reader of OW_LATEST: the last that it read */
+    };
 } ow_peer;
+
+_Static_assert(sizeof(ow_peer) == OW_LINE, "a row is one cache line");
 
 /* Something to sleep on. The low half counts rings, and is the word that the system waits on.
  * The high half counts sleepers, so that a ring with none makes no system call. */
@@ -93,7 +100,7 @@ enum {
 typedef struct {
     /* This group never changes, and its first two fields keep their place in every version. */
     uint64_t magic;
-    uint32_t version;
+    uint32_t version, most_blocks;
     uint64_t capacity, name;
 
     OW_OWN_LINE uint32_t flags; /* atomic; bits are set, and never cleared */

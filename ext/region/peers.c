@@ -9,32 +9,34 @@ static uint64_t hint_bytes(const ow_region *region) {
     return ow_padded((region->descriptor_count + 63) / 64 * sizeof(uint64_t));
 }
 
-void ow_measure(ow_region *region, uint64_t capacity) {
+void ow_measure(ow_region *region, uint64_t capacity, uint32_t most_blocks) {
     memset(region, 0, sizeof *region);
     region->peer_count = (uint32_t)clamp(capacity / 8192, 64, 4096);
     /* Besides those for messages, there is a descriptor for each process to wait in line with. */
     uint32_t others = OW_FIRST_BLOCK + region->peer_count;
     region->block_limit = (uint32_t)clamp(capacity / 1024, 64, OW_MAX_DESCRIPTORS - others);
+    if (region->block_limit > most_blocks) region->block_limit = most_blocks;
     region->descriptor_count = region->block_limit + others;
     region->data_offset = sizeof(ow_header) + region->peer_count * sizeof(ow_peer) +
                           hint_bytes(region) + region->descriptor_count * sizeof(ow_block);
     region->max_message = (capacity - region->data_offset) / 3 / OW_LINE * OW_LINE;
 }
 
-static void lay_out(ow_region *region, void *memory, uint64_t capacity) {
-    ow_measure(region, capacity);
+static void lay_out(ow_region *region, void *memory, uint64_t capacity, uint32_t most_blocks) {
+    ow_measure(region, capacity, most_blocks);
     region->header = memory;
     region->peers = (ow_peer *)(region->header + 1);
     region->hints = (uint64_t *)(region->peers + region->peer_count);
     region->blocks = (ow_block *)((char *)region->hints + hint_bytes(region));
 }
 
-void ow_format(void *memory, uint64_t capacity, uint64_t name) {
+void ow_format(void *memory, uint64_t capacity, uint32_t most_blocks, uint64_t name) {
     ow_region region;
-    lay_out(&region, memory, capacity);
+    lay_out(&region, memory, capacity, most_blocks);
     ow_header *header = region.header;
     header->magic = OW_MAGIC;
     header->version = OW_LAYOUT_VERSION;
+    header->most_blocks = most_blocks;
     header->capacity = capacity;
     header->name = name;
     header->descriptors_touched = OW_FIRST_BLOCK;
@@ -80,7 +82,7 @@ ow_status ow_join(ow_region *region, void *memory, uint64_t capacity) {
     if (capacity < sizeof *header || header->magic != OW_MAGIC ||
         header->version != OW_LAYOUT_VERSION || header->capacity != capacity)
         return OW_FOREIGN;
-    lay_out(region, memory, capacity);
+    lay_out(region, memory, capacity, header->most_blocks);
     ow_status status = !open_gates(region) ? OW_NO_GATES : !take_row(region) ? OW_NO_ROW : OW_OK;
     if (status != OW_OK) ow_forget(region);
     return status;

@@ -78,6 +78,7 @@ static void rebuild(ow_region *region, const ow_tenant *tenant) {
     uint32_t last[OW_ZONES] = {OW_MAIN_EDGE, OW_RESERVE_EDGE};
     uint32_t index = ow_gather(region, OW_WRITING, OW_HELD, offsetof(ow_block, offset)).head;
     for (; index; index = region->blocks[index].link) {
+        if (!region->blocks[index].size) continue;
         uint32_t *before = &last[ow_in_reserve(region, &region->blocks[index])];
         ow_place(region, index, *before);
         *before = index;
@@ -129,7 +130,8 @@ ow_status ow_recover(ow_region *region, const ow_tenant *tenant, ow_wait *wait) 
     for (uint32_t row = 0; row < region->peer_count; row++) {
         ow_peer *peer = &region->peers[row];
         if (!ow_is_reaped(region, row)) continue;
-        peer->sent = peer->received = peer->blocked_time = 0;
+        peer->sent = peer->received = peer->blocked_time = peer->version = 0;
+        ow_store64(&peer->starved_time, 0);
         ow_store64(&peer->start_time, 0);
         ow_store32(&peer->presence, OW_PRESENT);
         ow_store32(&peer->pid, 0); /* [row] */

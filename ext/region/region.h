@@ -49,6 +49,7 @@ typedef struct {
     uint32_t bell, seen;
     bool spin;      /* the answer may come sooner than a sleep would end */
     bool watching;  /* the sleeper will take nothing, so waking it must not spare another */
+    bool starving;  /* it waits for a message, so the time counts as starved */
     uint32_t delay; /* do not look at the bell for this long, so that several rings gather */
     uint64_t limit; /* try again after this long at the latest; 0 for no limit */
 } ow_wait;
@@ -60,10 +61,10 @@ OW_API extern const char *ow_fatal_step;
 
 /* ---- peers.c: none of these needs the lock ---- */
 
-/* Fill in the sizes and counts of `region`, which follow from the capacity alone. */
-OW_API void ow_measure(ow_region *region, uint64_t capacity);
+/* Fill in the sizes and counts of `region`, which follow from these two alone. */
+OW_API void ow_measure(ow_region *region, uint64_t capacity, uint32_t most_blocks);
 /* `memory` is zeroed and 64-byte aligned. `name` is random. */
-OW_API void ow_format(void *memory, uint64_t capacity, uint64_t name);
+OW_API void ow_format(void *memory, uint64_t capacity, uint32_t most_blocks, uint64_t name);
 OW_API ow_status ow_join(ow_region *region, void *memory, uint64_t capacity);
 /* Give up this process's row and all its blocks. Nothing may be written afterwards. */
 OW_API void ow_leave(ow_region *region);
@@ -101,6 +102,12 @@ OW_API void ow_ring_for_one(const ow_region *region, uint32_t bell);
 OW_API void ow_wake_all(const ow_region *region);
 OW_API void ow_sleep(const ow_region *region, const ow_wait *wait, uint64_t nanoseconds);
 
+/* Add to the time that this process has waited for a message, from one thread at a time. */
+static inline void ow_count_starved(const ow_region *region, uint64_t nanoseconds) {
+    uint64_t *total = &region->peers[region->me].starved_time;
+    ow_store64(total, ow_load64(total) + nanoseconds);
+}
+
 static inline uint32_t ow_rings(const ow_region *region, uint32_t bell) {
     return (uint32_t)ow_load64(&region->header->bells[bell].word); /* [bell] */
 }
@@ -109,6 +116,10 @@ static inline uint32_t ow_rings(const ow_region *region, uint32_t bell) {
 
 static inline uint64_t ow_padded(uint64_t size) { return (size + OW_LINE - 1) / OW_LINE * OW_LINE; }
 static inline uint32_t ow_tag(const ow_block *block) { return ow_load32(&block->tag); /* [tag] */ }
+
+static inline uint64_t ow_end_of(const ow_block *block) {
+    return block->offset + ow_padded(block->size);
+}
 
 static inline ow_state ow_state_of(const ow_block *block) {
     return (ow_state)(ow_tag(block) & OW_STATE_MASK);
@@ -153,8 +164,16 @@ OW_API uint32_t ow_new_descriptor(ow_region *region);
 OW_API uint32_t ow_find_gap(const ow_region *region, unsigned zone, uint64_t size);
 /* Whether `zone` would have such a gap if nothing were queued. */
 OW_API bool ow_gap_behind_queue(const ow_region *region, unsigned zone, uint64_t size);
-/* Make a block, in the state WRITING, in the gap after the block `before`. */
-OW_API uint32_t ow_allocate(ow_region *region, uint32_t before, uint64_t size, uint64_t token);
+/* Make a block, in the state WRITING, at `offset` in the gap after the block `before`. */
+OW_API uint32_t ow_allocate_at(ow_region *region, uint32_t before, uint64_t offset, uint64_t size,
+                               uint64_t token);
+
+/* The same, at the start of the gap. */
+static inline uint32_t ow_allocate(ow_region *region, uint32_t before, uint64_t size,
+                                   uint64_t token) {
+    return ow_allocate_at(region, before, ow_end_of(&region->blocks[before]), size, token);
+}
+
 /* Link a block, whose offset and size are set, into the gap after `before`. */
 OW_API void ow_place(ow_region *region, uint32_t index, uint32_t before);
 /* Free a block that is on none of the tenant's lists. */

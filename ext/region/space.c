@@ -8,10 +8,8 @@
 
 #define BIN_SEARCH 8 /* gaps to try in the one bin where some are too small */
 
-static uint64_t end_of(const ow_block *block) { return block->offset + ow_padded(block->size); }
-
 static uint64_t gap_after(const ow_region *region, const ow_block *block) {
-    return region->blocks[block->after].offset - end_of(block);
+    return region->blocks[block->after].offset - ow_end_of(block);
 }
 
 static void bin(ow_region *region, uint32_t index) {
@@ -70,7 +68,7 @@ bool ow_gap_behind_queue(const ow_region *region, unsigned zone, uint64_t size) 
     for (uint64_t start = block->offset; block != edge;) {
         block = &region->blocks[block->after];
         if (block->offset - start >= size) return true;
-        if (ow_state_of(block) != OW_QUEUED) start = end_of(block);
+        if (ow_state_of(block) != OW_QUEUED) start = ow_end_of(block);
     }
     return false;
 }
@@ -82,10 +80,11 @@ void ow_place(ow_region *region, uint32_t index, uint32_t before) {
     make_adjacent(region, index, after);
 }
 
-uint32_t ow_allocate(ow_region *region, uint32_t before, uint64_t size, uint64_t token) {
+uint32_t ow_allocate_at(ow_region *region, uint32_t before, uint64_t offset, uint64_t size,
+                        uint64_t token) {
     uint32_t index = ow_new_descriptor(region);
     ow_block *block = &region->blocks[index];
-    block->offset = end_of(&region->blocks[before]);
+    block->offset = offset;
     block->size = size;
     block->token = token;
     block->since = 0;
@@ -97,10 +96,9 @@ uint32_t ow_allocate(ow_region *region, uint32_t before, uint64_t size, uint64_t
 
 void ow_free(ow_region *region, uint32_t index) {
     ow_block *block = &region->blocks[index];
-    bool has_bytes = ow_state_of(block) != OW_WAITING;
     ow_set_state(region, block, OW_FREE);
     OW_STEP("free: committed");
-    if (has_bytes) {
+    if (block->size) {
         unbin(region, block->before);
         unbin(region, index);
         make_adjacent(region, block->before, block->after);

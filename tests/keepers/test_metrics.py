@@ -4,6 +4,8 @@ import pytest
 from arenas import in_keeper
 from support import eventually, run_program
 
+import obswire as ow
+
 
 def test_the_keeper_sets_a_gauge_for_each_number(channel):
     def record_gauges(endpoint):
@@ -26,6 +28,14 @@ def test_the_keeper_sets_a_gauge_for_each_number(channel):
     channel.export_metrics("rollouts", interval=0.05)
     channel.send(1)
     eventually(lambda: recorded().get(("obswire_sent", "rollouts")) == 1)
+    channel.receive().release()
+    with pytest.raises(ow.Empty):
+        channel.receive(timeout=0.05)
+    eventually(lambda: recorded()["obswire_starved_seconds", "rollouts"] > 0.02)
+    for number in range(100):
+        channel.send(number)
+    eventually(lambda: recorded()["obswire_bottleneck", "rollouts"] == 2)
+    assert recorded()["obswire_seconds", "rollouts"] >= 0.5
     assert recorded()["obswire_capacity", "rollouts"] == channel.stats().capacity
 
 

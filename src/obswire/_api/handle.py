@@ -22,6 +22,7 @@ from obswire._transport.port import NO_ARENA, Counts, ServicePort
 from obswire._transport.rpc import KeeperClient, Rpc
 from obswire._transport.sleeping import Sleep
 from obswire._transport.states import Compression, EndReason, Flag, Moved, OnFull, Pattern, Rerouted
+from obswire._transport.stats import Stats
 from obswire._transport.waiting import Deadline, Expired, Get, Steps, run
 from obswire._units import exact_size, format_size, parse_size
 
@@ -133,7 +134,20 @@ class Handle:
     @property
     def max_message_size(self) -> int:
         """The most bytes that one message may take within `capacity`, with its metadata."""
-        return native.max_message_size(self.capacity)
+        return native.max_message_size(self.capacity, self._pattern)
+
+    def stats(self) -> Stats:
+        """Its figures, over all nodes. This asks the keeper, so it takes a Ray call."""
+        return run(self._owner.ask(OwnerCalls.stats).result())
+
+    def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
+        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
+
+        Each number is a gauge `obswire_<field>`, whose tag `channel` is `name`.
+        """
+        if not 0 < interval < float("inf"):
+            raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
+        run(self._owner.ask(OwnerCalls.export_metrics, str(name), float(interval)).result())
 
     def close(self) -> None:
         """Refuse any more messages, on all nodes. What was sent can still be received."""

@@ -5,8 +5,11 @@ import operator
 from typing import Any, Literal
 
 from obswire._api.handle import Handle
-from obswire._codec.native import decode, pack
+from obswire._codec.batch import Batch
+from obswire._codec.native import batch_of, decode, pack
 from obswire._errors import Broken, Closed, Empty
+from obswire._transport.messages import Received
+from obswire._transport.port import Port
 from obswire._transport.states import EndReason, Pattern
 from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
 
@@ -54,7 +57,8 @@ class Latest(Handle):
 
         Raises:
             TooLarge: The value is too large for its capacity, or for the object store.
-            CapacityError: It must grow for the value, and other channels have taken the room.
+            CapacityError: It must grow for the value, and other channels have taken the room, or
+                views of earlier versions still hold it.
             Closed: `close` was called.
             Broken: It is gone.
         """
@@ -83,10 +87,41 @@ class Latest(Handle):
         await asyncio.sleep(0)
         return await run_async(self._get(newer_than, deadline))
 
+    def receive(self, *, newer_than: int = 0, timeout: float | None = None) -> Batch:
+        """`get` without its copy: a batch of read-only views, whose number is `batch.version`.
+
+        All readers on a node share those bytes. Keeping them never blocks `publish`: while too
+        many versions are kept, newer ones arrive as copies. Raises what `get` does.
+
+        Example:
+            >>> with weights.receive(newer_than=version) as batch:
+            ...     version = batch.version
+            ...     np.copyto(layer, batch["layer"])
+        """
+        return run(self._receive(newer_than, Deadline(timeout)))
+
+    async def receive_async(self, *, newer_than: int = 0, timeout: float | None = None) -> Batch:
+        """`receive`, without blocking the event loop."""
+        deadline = Deadline(timeout)
+        await asyncio.sleep(0)
+        return await run_async(self._receive(newer_than, deadline))
+
     def _get(self, newer_than: int, deadline: Deadline) -> Steps[tuple[int, Any]]:
+        newest = yield from self._newest(newer_than, deadline, shared=False)
+        return newest.order, decode(newest.buffer, newest.handles, _DETACH_BELOW)
+
+    def _receive(self, newer_than: int, deadline: Deadline) -> Steps[Batch]:
+        newest = yield from self._newest(newer_than, deadline, shared=True)
+        return batch_of(newest.buffer, newest.handles, False, newest.order, shared=True)
+
+    def _newest(self, newer_than: int, deadline: Deadline, *, shared: bool) -> Steps[Received]:
         floor = max(operator.index(newer_than), 0)
+
+        def read(port: Port) -> Steps[Received]:
+            return (port.share_newest if shared else port.newest)(floor, deadline)
+
         try:
-            newest = yield from self._reading(lambda port: port.newest(floor, deadline), deadline)
+            return (yield from self._reading(read, deadline))
         except Expired:
             raise Empty(
                 f"No version above {newer_than} could be read within {deadline.timeout:g} s. "
@@ -97,7 +132,6 @@ class Latest(Handle):
             if last is not None and last.was_closed and last.sent <= floor:  # nothing was missed
                 raise Closed(EndReason.CLOSED) from None
             raise
-        return newest.order, decode(newest.buffer, newest.handles, _DETACH_BELOW)
 
     @property
     def version(self) -> int:

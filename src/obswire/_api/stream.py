@@ -10,7 +10,6 @@ from obswire._errors import Broken, Closed, Empty
 from obswire._transport.keeper_calls import OwnerCalls
 from obswire._transport.port import ServicePort
 from obswire._transport.replies import unpickled_error
-from obswire._transport.stats import Stats
 from obswire._transport.waiting import Deadline, Expired, Steps, run
 
 T = TypeVar("T")
@@ -43,19 +42,6 @@ class Stream(Handle):
                 )
         if not run(self._owner.ask(OwnerCalls.close_after, tasks, on_failure == "ignore").result()):
             raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
-
-    def stats(self) -> Stats:
-        """Its figures, over all nodes. This asks the keeper, so it takes a Ray call."""
-        return run(self._owner.ask(OwnerCalls.stats).result())
-
-    def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
-        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from the keeper.
-
-        Each number is a gauge `obswire_<field>`, whose tag `channel` is `name`.
-        """
-        if not 0 < interval < float("inf"):
-            raise ValueError(f"interval={interval!r} must be a positive number of seconds.")
-        run(self._owner.ask(OwnerCalls.export_metrics, str(name), float(interval)).result())
 
     def _read(self, deadline: Deadline, work: Callable[[ServicePort], Steps[T]]) -> Steps[T]:
         try:

@@ -1,10 +1,12 @@
-"""What is amiss with a machine or a node, and how to fix it: pure functions of the facts."""
+"""What is amiss with a machine, a node or a channel, and how to fix it: pure functions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from obswire._memory import sizing
 from obswire._memory.facts import Machine, Node
+from obswire._transport import verdict
+from obswire._transport.stats import Stats
 from obswire._units import format_size
 
 
@@ -64,6 +66,12 @@ def of_trial(node: Node, capacity: int) -> Iterator[Finding]:
             f"{format_size(max(0, limit.nbytes))} available: {limit.cause}",
             limit.remedy,
         )
+
+
+def of_channel(name: str, stats: Stats) -> Iterator[Finding]:
+    """The side that holds up a channel or a service, if one does."""
+    if found := verdict.of(stats):
+        yield Finding(f"{name}: {found.symptom}", found.remedy)
 
 
 def _backing(node: Node) -> Iterator[Finding]:

@@ -100,6 +100,8 @@ def examine(address: str | None, trial_size: int | None) -> Report:
             if report.cluster:
                 _examine_nodes(report, trial_size)
                 report.channels = live_channels()
+                for name, stats in report.channels.items():
+                    report.findings += diagnosis.of_channel(name, stats)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         report.findings.append(
             Finding(
@@ -197,7 +199,7 @@ def _sections(report: Report) -> Iterator[str]:
     for node_id, node in report.nodes.items():
         yield _table(_node_title(node_id, node.host), _node_rows(node))
     for name, stats in report.channels.items():
-        yield f"Channel {name}\n{textwrap.indent(str(stats), '  ')}"
+        yield f"{stats.kind.title()} {name}\n{textwrap.indent(str(stats), '  ')}"
     for finding in report.findings:
         yield f"{_paragraph('Problem:', finding.problem)}\n{_paragraph('Fix:', finding.fix)}"
     if not report.findings:

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import ray
 
+from obswire._codec.native import private_buffer
 from obswire._errors import CapacityError, TooLarge
 from obswire._keepers import growth
 from obswire._keepers.counters import Count, Counters
@@ -25,6 +26,7 @@ from obswire._relay.budget import Budget
 from obswire._transport import native, session
 from obswire._transport.address import Settings
 from obswire._transport.host import Leftover
+from obswire._transport.messages import bytes_of
 from obswire._transport.sleeping import LOCK_GRACE, persist
 from obswire._transport.states import EndReason, Flag, Moved, Outcome, Pattern
 from obswire._transport.stats import NodeStats
@@ -37,6 +39,7 @@ _RETRY_AFTER = 1.0  # seconds after the store has refused a larger arena
 # Seconds of little use before a channel shrinks. This doubles each time, so that a channel which
 # is used in bursts soon stays as it is.
 _FIRST_QUIET_SPELL, _LONGEST_QUIET_SPELL = 3.0, 60.0
+_READERS_GRACE = 1.0  # seconds for readers to finish with a version, before a `Latest` grows
 _BUSY_STREAM = 8  # messages between two rounds of tending
 
 
@@ -45,7 +48,7 @@ class Generation:
     """One arena of a channel."""
 
     number: int
-    memory: ray.ObjectRef | None
+    memory: ray.ObjectRef | None  # None if it has ended, or is on the keeper's heap
     arena: native.Arena
 
 
@@ -57,12 +60,13 @@ class Arenas:
         self._changing = threading.Lock()  # held while messages or flags might be left behind
         self.live = self._make(0, growth.initial(settings), Urgency.NEEDED, budget.admitted)
         self._retired: list[native.Arena] = []
-        self._counters = Counters()
+        self._counters = Counters(settings.pattern)
         self._has_ended = False
         self._adjusting: Future[None] | None = None
         self._refused_until = 0.0
         self._quiet_spell, self._quiet_since = _FIRST_QUIET_SPELL, time.monotonic()
-        self._peak_need = self._sent_before = 0
+        self._peak_need = self._sent_before = self._refused_pins = 0
+        self._versions_kept = 1  # of a `Latest`: how many its readers should be able to share
         self._offer_growth()
 
     def grow(self, generation: int, size: int) -> bool:
@@ -84,11 +88,13 @@ class Arenas:
 
     def _for_stream(self, size: int) -> int:
         """No arena may take a message that the owner's store could not."""
-        return min(growth.for_stream(size, self._settings.capacity), self._settings.ceiling)
+        settings, size = self._settings, size * self._versions_kept
+        return min(growth.for_stream(size, settings.capacity, settings.pattern), settings.ceiling)
 
     def _grow_for_message(self, size: int) -> bool:
+        pattern = self._settings.pattern
         own_ceiling = growth.ceiling(admission.channels_share())
-        largest = native.max_message_size(min(own_ceiling, self._settings.ceiling))
+        largest = native.max_message_size(min(own_ceiling, self._settings.ceiling), pattern)
         if size > largest:
             whose = "this node" if own_ceiling <= self._settings.ceiling else "the receiver's node"
             raise TooLarge(
@@ -100,7 +106,9 @@ class Arenas:
             return True
         # What the channel has now must not keep it from the size that a new one could have.
         self._budget.release()
-        least, small = growth.least_for_message(size), growth.initial(self._settings)
+        least, small = growth.least_for_message(size, pattern), growth.initial(self._settings)
+        if pattern is Pattern.LATEST:
+            return self._grow_for_version(least)
         arena = self.live.arena
         if arena.capacity > small and arena.queued_bytes < small // 2:
             if self._try_moving(small, Urgency.NEEDED) and self._try_moving(least, Urgency.NEEDED):
@@ -108,12 +116,39 @@ class Arenas:
             # The small arena lies behind the old one, and may cut the free room in two. Now that
             # the old one is gone, another will take its place.
             self._try_moving(small, Urgency.NEEDED)
-        try:
-            return self._move(least, Urgency.NEEDED)
-        except CapacityError:
-            if self._settings.pattern is Pattern.LATEST:  # publishing never waits
-                raise
+        return self._try_moving(least, Urgency.NEEDED)
+
+    def _grow_for_version(self, capacity: int) -> bool:
+        """Publishing never waits for room, so this raises `CapacityError` if there is none.
+
+        The present version waits on the keeper's heap while the old arena makes way for the new.
+        """
+        before = self.live.arena.capacity
+        if before <= growth.initial(self._settings) or self._is_kept(self.live.arena):
+            return self._move(capacity, Urgency.NEEDED)
+        admission.check_room_in_place_of(self._settings.id, before, capacity)
+        if self.live.memory is not None and not self._move_to(self._make_on_heap(before)):
             return False
+        try:
+            return self._move(capacity, Urgency.NEEDED)
+        except CapacityError:
+            self._try_moving(before, Urgency.NEEDED)
+            raise
+
+    @staticmethod
+    def _is_kept(arena: native.Arena) -> bool:
+        """Whether readers keep views of it, so that leaving it would free nothing."""
+        deadline = Deadline(_READERS_GRACE)
+        while native.stats(arena, True)[0]["held"]:
+            if deadline.left() <= 0:
+                return True
+            time.sleep(0.01)
+        return False
+
+    def settle(self) -> None:
+        """Wait for any move that is under way."""
+        with self._changing:
+            pass
 
     def _try_moving(self, capacity: int, urgency: Urgency = Urgency.OPTIONAL) -> bool:
         with contextlib.suppress(CapacityError):
@@ -121,14 +156,16 @@ class Arenas:
         return False
 
     def _move(self, capacity: int, urgency: Urgency) -> bool:
-        old = self.live
-        new = self._make(old.number + 1, capacity, urgency, replacing=old.arena.capacity)
-        outcome = None
+        replacing = 0 if self.live.memory is None else self.live.arena.capacity
+        return self._move_to(self._make(self.live.number + 1, capacity, urgency, 0, replacing))
+
+    def _move_to(self, new: Generation) -> bool:
+        old, outcome = self.live, None
         with contextlib.suppress(Expired):  # a paused process has the lock
             outcome = run(persist(partial(native.move, old.arena, new.arena), Deadline(1)))
         if outcome is not Outcome.DONE:
             return False
-        self._counters.carry_over(native.stats(old.arena, True)[1])
+        self._counters.carry_over(native.stats(old.arena, True))
         self._retired.append(old.arena)
         self.live = new
         self._refused_until, self._peak_need, self._quiet_since = 0, 0, time.monotonic()
@@ -150,6 +187,15 @@ class Arenas:
         name = secrets.randbits(63)
         native.format_arena(view, name, settings.pattern, settings.on_full, settings.maxsize)
         return Generation(number, ref, session.current().join(settings.id, view, self._leftovers))
+
+    def _make_on_heap(self, capacity: int) -> Generation:
+        """An arena that takes nothing from the store, and that no other process can join."""
+        settings, memory = self._settings, bytes_of(private_buffer(capacity))
+        # Only what precedes the blocks must be zeros. Pages that are never touched take no memory.
+        memory[: capacity - 3 * native.max_message_size(capacity, settings.pattern)] = 0
+        name = secrets.randbits(63)
+        native.format_arena(memory, name, settings.pattern, settings.on_full, settings.maxsize)
+        return Generation(self.live.number + 1, None, native.Arena(memory, self._leftovers))
 
     def _offer_growth(self) -> None:
         settings, arena = self._settings, self.live.arena
@@ -183,7 +229,15 @@ class Arenas:
         if (load := _try_briefly(partial(native.load, arena))) is None:
             return None
         blocks, nbytes, largest = load
+        if self.live.memory is None:  # the store has refused to take it back from the heap
+            return arena.capacity if now >= self._refused_until else None
+        # A reader that keeps one version until it has the next needs room to share two.
+        is_crowded, self._refused_pins = arena.refused_pins > self._refused_pins, arena.refused_pins
+        if is_crowded:
+            self._versions_kept = 2
         for_stream = self._for_stream(largest)
+        if is_crowded and now >= self._refused_until and for_stream >= 1.5 * arena.capacity:
+            return for_stream
         is_busy = arena.sent - self._sent_before >= _BUSY_STREAM
         self._sent_before = arena.sent
         if is_busy and arena.growth_would_help and for_stream >= 1.5 * arena.capacity:
@@ -206,7 +260,7 @@ class Arenas:
         with self._changing:
             if generation != self.live.number or self._has_ended:
                 return
-            if capacity > self.live.arena.capacity:
+            if capacity > self.live.arena.capacity or self.live.memory is None:
                 if not self._try_moving(capacity):
                     self._refused_until = time.monotonic() + _RETRY_AFTER
             elif self._try_moving(capacity, Urgency.NEEDED):

@@ -117,6 +117,13 @@ class Endpoint(EndpointCalls):
             raise Broken(EndReason.DESTROYED)
         return ArenaRef(live.memory, live.number, this_process(), keeper, self.name)
 
+    async def arena_to_join(self) -> ArenaRef | None:
+        """None if the store has no room for the arena, so that only a proxy can reach it."""
+        if self._arenas.live.memory is None:
+            await in_thread(self._arenas.settle)
+        ref = await self.arena_ref()
+        return None if ref.memory is None else ref
+
     async def sees(self, generation: int, pid: int) -> bool:
         live = self._arenas.live
         return generation != live.number or live.arena.has_peer(pid)

@@ -1,10 +1,12 @@
 """Which size of arena a growing channel should have: a pure policy."""
 
 import bisect
+from functools import partial
 
 from obswire._memory.sizing import KiB, MiB
 from obswire._transport.address import Settings
 from obswire._transport.native import max_message_size
+from obswire._transport.states import Pattern
 
 SMALLEST = 1 * MiB
 _STEP = 4  # each arena is this many times the last, so all the smaller ones add up to a third
@@ -35,16 +37,19 @@ def for_backlog(capacity: int, limit: int) -> int:
     return larger
 
 
-def least_for_message(size: int) -> int:
+def least_for_message(size: int, pattern: Pattern) -> int:
     """The smallest capacity that takes such a message."""
     capacities = range(max(3 * size, SMALLEST), 4 * size + 2 * SMALLEST)
-    return capacities[bisect.bisect_left(capacities, size, key=max_message_size)]
+    largest_in = partial(max_message_size, pattern=pattern)
+    return capacities[bisect.bisect_left(capacities, size, key=largest_in)]
 
 
-def for_stream(size: int, limit: int) -> int:
+def for_stream(size: int, limit: int, pattern: Pattern) -> int:
     """The capacity for a stream of such messages. It passes `limit` only if a single one must."""
-    if size > max_message_size(limit):
-        return least_for_message(size + size // 16)  # the next may well be a little larger
+    if size > max_message_size(limit, pattern):
+        # The next message may well be a little larger, but a model's weights hardly change in size.
+        slack = size // (256 if pattern is Pattern.LATEST else 16)
+        return least_for_message(size + slack, pattern)
     return max(first(limit), min(_DEPTH * size, limit))
 
 

@@ -126,4 +126,6 @@ class Link:
             lost_nodes=(self.node,) if self.state is State.LOST else (),
         )
         share.totals.update(self.relay.policy.share_of_stats(self._known.totals, self.is_alive))
+        share.totals["held"] = sum(row.held for row in share.processes)
+        share.totals["held_bytes"] = sum(row.held_bytes for row in share.processes)
         return share

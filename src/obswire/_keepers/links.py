@@ -76,7 +76,7 @@ class Links:
         self._check_open()
         settings = self._settings
         name = f"{settings.id}-{secrets.token_hex(4)}"
-        in_flight = native.max_message_size(growth.initial(settings))
+        in_flight = native.max_message_size(growth.initial(settings), settings.pattern)
         await self._budget.admit(in_flight)
         owner = KeeperClient[RelayCalls](ray.get_runtime_context().current_actor, settings.id)
 

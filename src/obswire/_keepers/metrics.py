@@ -10,15 +10,25 @@ from ray.util.metrics import Gauge
 from obswire._transport.stats import Stats
 
 # These describe the present, so they return to 0 when a channel ends. The rest are totals.
-_LEVELS = ("capacity", "queued", "queued_bytes", "held", "held_bytes", "busy_bytes")
+_LEVELS = (
+    "capacity",
+    "queued",
+    "queued_bytes",
+    "held",
+    "held_bytes",
+    "busy_bytes",
+    "queued_elsewhere",
+    "bottleneck",
+)
+_SIDES = {None: 0, "senders": 1, "receivers": 2, "link": 3}
 
 
 @functools.cache
 def _gauges() -> dict[str, Gauge]:
+    numbers = [field.name for field in fields(Stats) if field.type in (int, float)]
     return {
-        field.name: Gauge(f"obswire_{field.name}", f"Stats.{field.name}", tag_keys=("channel",))
-        for field in fields(Stats)
-        if field.type in (int, float)
+        name: Gauge(f"obswire_{name}", f"Stats.{name}", tag_keys=("channel",))
+        for name in [*numbers, "mean_group_size", "bottleneck"]
     }
 
 
@@ -28,7 +38,8 @@ async def export(stats: Callable[[], Awaitable[Stats]], label: str, interval: fl
         while True:
             now = await stats()
             for name, gauge in _gauges().items():
-                gauge.set(getattr(now, name), {"channel": label})
+                value = _SIDES[now.bottleneck] if name == "bottleneck" else getattr(now, name)
+                gauge.set(value, {"channel": label})
             await asyncio.sleep(interval)
     finally:
         for name in _LEVELS:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Any
 
 import ray
@@ -32,7 +33,7 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
         self._links = Links(settings, pool, self._host, self._budget, self._tasks)
         self._closer: asyncio.Task[None] | None = None
         self._exporter: asyncio.Task[None] | None = None
-        self._is_shut = False
+        self._is_shut, self._opened_at = False, time.monotonic()
         self._failure = b""
         self._server_patience = Deadline(NO_SERVER_AFTER)
 
@@ -45,7 +46,7 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
     # ---- Other nodes ----
 
     async def arena_on(self, node: str) -> ArenaRef | None:
-        return await (self.arena_ref() if node == self._node else self._links.arena_on(node))
+        return await (self.arena_to_join() if node == self._node else self._links.arena_on(node))
 
     def _relay(self, name: str) -> Relay:
         if (link := self._links.by_name.get(name)) is None:
@@ -140,7 +141,8 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
         own = await self.node_stats()
         # Nothing is awaited here, or a message that arrived meanwhile would go uncounted.
         shares = self._links.shares_of_stats()
-        return add_up(self._arenas.capacity(), self.settings.capacity, [own, *shares])
+        seconds = time.monotonic() - self._opened_at
+        return add_up(self.settings, self._arenas.capacity(), seconds, [own, *shares])
 
     async def export_metrics(self, label: str, interval: float) -> None:
         if self._exporter is not None:

@@ -52,14 +52,14 @@ class Replica(Endpoint, RelayCalls):
             super()._fail(error)
 
     @repeatable
-    async def arena_for_user(self) -> ArenaRef:
+    async def arena_for_user(self) -> ArenaRef | None:
         """The arena, for a process that is about to join. A `Latest`'s has the newest version."""
         self._last_used, receiver = time.monotonic(), self._started().receiver
         if receiver is not None and self.settings.pattern is Pattern.LATEST:
             await receiver.has_begun.wait()
         if isinstance(self._error, ObswireError):
             raise self._error
-        return await self.arena_ref()
+        return await self.arena_to_join()
 
     async def fetch(
         self, relay: str, number: int, credit: int, acknowledged: int, link_speed: float

@@ -142,6 +142,18 @@ def allocate(
     return ref, view
 
 
+def check_room_in_place_of(name: str, present: int, capacity: int) -> None:
+    """Raise `CapacityError` unless `capacity` would fit if the arena of `present` were gone."""
+
+    def measure() -> Node:
+        node = measure_node()
+        own = [arena for arena in node.arenas if arena.name == name]
+        return sizing.without(node, [arena for arena in own if arena.capacity == present])
+
+    with _admitted(_ledger(), capacity, 0, _PATIENCE, measure):
+        pass
+
+
 def add_in_flight(name: str, nbytes: int) -> None:
     """See that the arena which this process keeps has `nbytes` for messages between nodes.
 
@@ -183,12 +195,18 @@ def _ledger() -> Ledger:
 
 
 @contextlib.contextmanager
-def _admitted(ledger: Ledger, capacity: int, in_flight: int, patience: float) -> Iterator[Node]:
+def _admitted(
+    ledger: Ledger,
+    capacity: int,
+    in_flight: int,
+    patience: float,
+    measure: Callable[[], Node] = lambda: measure_node(),
+) -> Iterator[Node]:
     """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
     deadline = None
     while True:
         with ledger.locked():
-            node = measure_node()
+            node = measure()
             try:
                 sizing.admit(node, capacity, in_flight)
             except CapacityError:

@@ -1,10 +1,11 @@
 """How much memory is safe to take: a pure policy over the facts in `facts`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from obswire._errors import CapacityError
-from obswire._memory.facts import Machine, Node, Usage
+from obswire._memory.facts import Arena, Machine, Node, Usage
 from obswire._units import exact_size, format_size
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
@@ -120,6 +121,16 @@ def admit(node: Node, capacity: int, in_flight: int = 0) -> None:
     limit = tightest_limit(node, capacity, in_flight)
     if capacity + in_flight > limit.nbytes:
         raise _refusal(capacity, in_flight, limit)
+
+
+def without(node: Node, gone: Collection[Arena]) -> Node:
+    """The node as it will be once these arenas have been given back."""
+    store = replace(
+        node.store,
+        pinned=max(node.store.pinned - sum(arena.capacity for arena in gone), 0),
+        pinned_objects=max(node.store.pinned_objects - len(gone), 0),
+    )
+    return replace(node, store=store, arenas=tuple(a for a in node.arenas if a not in gone))
 
 
 def admit_backlog(node: Node, capacity: int, replacing: int) -> None:

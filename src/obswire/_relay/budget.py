@@ -1,6 +1,7 @@
 """The room in a node's object store for one channel's frames, while they are in flight."""
 
 import asyncio
+import contextlib
 
 from obswire._errors import CapacityError
 from obswire._memory import admission
@@ -15,7 +16,8 @@ class Budget:
     """It counts toward the channels' share of the store, and grows with what is in flight."""
 
     def __init__(self, settings: Settings, tasks: Tasks, admitted: int = 0) -> None:
-        self.limit = native.max_message_size(settings.capacity)  # unless one message is larger
+        # It holds unless one message is larger.
+        self.limit = native.max_message_size(settings.capacity, settings.pattern)
         self.admitted = admitted
         self.receivers = 0  # which share it
         self._channel, self._tasks, self._taken = settings.id, tasks, 0
@@ -30,9 +32,10 @@ class Budget:
     async def admit(self, total: int) -> None:
         """See that `total` bytes are set aside. Raises `CapacityError`."""
         if self.admitted < total:
-            await in_thread(admission.add_in_flight, self._channel, total)
-            self.admitted = max(self.admitted, total)
-            self._changed.set()
+            with contextlib.suppress(LookupError):  # it has no arena in the store to count them for
+                await in_thread(admission.add_in_flight, self._channel, total)
+                self.admitted = max(self.admitted, total)
+                self._changed.set()
 
     def ask_for(self, total: int) -> None:
         """Begin to set `total` bytes aside, without waiting to see whether the store has them."""
@@ -40,9 +43,9 @@ class Budget:
             self._asking = self._tasks.spawn(self._ask(total))
 
     async def _ask(self, total: int) -> None:
-        try:
+        with contextlib.suppress(CapacityError):
             await self.admit(total)
-        except (CapacityError, LookupError):  # the second means that the channel has ended
+        if self.admitted < total:
             await asyncio.sleep(_RETRY_AFTER)
             self._changed.set()
 

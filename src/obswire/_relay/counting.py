@@ -66,6 +66,8 @@ class CountingSink(Sink):
             "lost": self._lost + on_replica - queued,
             "queued": self.waiting + queued,
             "queued_bytes": self._waiting_bytes + (replica["queued_bytes"] if queued else 0),
+            "queued_elsewhere": self.waiting + queued,
+            "elsewhere_seconds": replica["queued_seconds"] + replica["served_seconds"],
             "pickled": replica["pickled"],
             "blocked_seconds": replica["blocked_seconds"],
         }

@@ -5,7 +5,7 @@ The owner puts a version in Ray's store once, for all nodes, and a frame carries
 
 import asyncio
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 
@@ -36,7 +36,8 @@ class _Newest:
     async def get(self) -> Version:
         async with self._turn:
             if (await run_async(self.port.counts())).sent > self._version.number:
-                newest = await run_async(self.port.newest(self._version.number, Deadline(None)))
+                reading = self.port.newest(self._version.number, Deadline(None), relayed=True)
+                newest = await run_async(reading)
                 message = await in_thread(self._compressor.shrink, newest.encoded())
                 self._budget.ask_for(message.data.nbytes)
                 ref = await in_thread(ray.put, message)
@@ -59,6 +60,9 @@ class VersionSource(Source):
         version = await self._newest.get()
         self._sent = version.number
         return Frame(labels=[version] if version.number else [])
+
+    def share_of_stats(self, replica: dict[str, Any], is_alive: bool) -> dict[str, Any]:
+        return {name: replica[name] for name in ("received", "copied", "starved_seconds")}
 
     def stop(self) -> None:
         self._newest = _Newest(self.context)  # so that the shared one goes with its last source

@@ -87,6 +87,8 @@ cdef class Arena:
         if now >= deadline[0]:
             return False
         self.sleep(wait, deadline[0] - now)
+        if wait.starving and self.is_member():
+            ow_count_starved(&self.region, ow_os_now() - now)
         PyErr_CheckSignals()
         return self.is_usable()
 
@@ -230,13 +232,14 @@ cdef class Arena:
 
     # ---- Single attempts, which return a Wait if they should be made again ----
 
-    def copy_newest(self, uint64_t newer_than):
+    def copy_newest(self, uint64_t newer_than, bint relayed):
         """A private copy of the newest message, its order and its token; or STALE."""
         cdef ow_wait wait
         cdef ow_glimpse glimpse
         cdef ow_status status = ow_peek(self.checked(), newer_than, &glimpse, &wait)
         if status != OW_OK:
             return self.outcome(status, &wait)
+        glimpse.relayed = relayed
         cdef Buffer copy = private_buffer(glimpse.size, self.spares)
         cdef uint64_t part, done = 0
         while done < glimpse.size:
@@ -329,6 +332,11 @@ cdef class Arena:
     @property
     def dropped(self):
         return ow_queue_in(self.checked()).dropped
+
+    @property
+    def refused_pins(self):
+        """How often a reader was handed a copy because other versions were being kept."""
+        return ow_queue_in(self.checked()).history.refused_pins
 
     @property
     def queued(self):

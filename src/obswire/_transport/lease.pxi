@@ -115,6 +115,11 @@ cdef class Lease(Buffer):
         cdef ow_status status = ow_take(self.checked(False), &self.claim, mode, limit, &wait)
         return self.finish(status, &wait, True)
 
+    def pin(self, uint64_t newer_than):
+        """Share the newest message with its other readers. UNFIT if too many others are kept."""
+        cdef ow_wait wait
+        return self.finish(ow_pin(self.checked(False), newer_than, &self.claim, &wait), &wait, True)
+
     def put_back(self):
         """Return a message that was taken to its place in the queue."""
         cdef ow_wait wait

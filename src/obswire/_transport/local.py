@@ -225,12 +225,15 @@ class LocalPort:
             return _insist(partial(self.arena.requeue, buffer))
         return False
 
-    def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
+    def newest(
+        self, newer_than: int, deadline: Deadline, *, relayed: bool = False
+    ) -> Steps[Received]:
         def work(arena: native.Arena) -> Steps[Received]:
             while True:
                 # Waiting and copying are apart, so that an event loop can do each its own way.
                 yield from self.persist(partial(arena.watch, newer_than), deadline)
-                found = yield Copy(partial(arena.copy_newest, newer_than), arena.queued_bytes)
+                copying = partial(arena.copy_newest, newer_than, relayed)
+                found = yield Copy(copying, arena.queued_bytes)
                 if isinstance(found, tuple):
                     copy, order, token = found
                     handles = (yield from self.host.pinned(token, deadline)) if token else None
@@ -239,6 +242,22 @@ class LocalPort:
                 deadline.check(LOCK_GRACE)  # it was replaced while we read it
 
         return self.on_arena(work, deadline)
+
+    def share_newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
+        def work(arena: native.Arena) -> Steps[Received | None]:
+            lease = native.Lease(arena)
+            try:
+                if (
+                    yield from self.persist(partial(lease.pin, newer_than), deadline)
+                ) is Outcome.DONE:
+                    return (yield from self._claim(lease, deadline))
+            except BaseException:
+                lease.free()
+                raise
+            return None
+
+        shared = yield from self.on_arena(work, deadline)
+        return shared or (yield from self.newest(newer_than, deadline))
 
     # ---- Looking ----
 

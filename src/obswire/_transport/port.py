@@ -59,6 +59,9 @@ class Port(Protocol):
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         """A copy of the newest message, which stays where it is."""
 
+    def share_newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
+        """The newest message where it lies, or a copy if keeping that could block a sender."""
+
     def watch(self) -> Steps[Sleep | Get | None]:
         """None if a message is there, and otherwise what to sleep on until one may be."""
 

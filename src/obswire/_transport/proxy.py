@@ -190,6 +190,8 @@ class ProxyPort:
         (newest.order,) = frame.labels
         return newest
 
+    share_newest = newest
+
     # ---- Looking ----
 
     def watch(self) -> Steps[Get | None]:

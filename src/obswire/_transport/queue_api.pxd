@@ -1,6 +1,6 @@
 # The C core, in ext/region and ext/queue. Its headers say what each name means.
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 cdef extern from "region/region.h" nogil:
     const uint64_t OW_MILLISECOND, OW_SECOND
@@ -21,10 +21,9 @@ cdef extern from "region/region.h" nogil:
         uint64_t max_message
     ctypedef struct ow_wait:
         uint32_t bell, seen, delay
-        bint watching
+        bint watching, starving
         uint64_t limit
 
-    void ow_measure(ow_region*, uint64_t capacity)
     ow_status ow_join(ow_region*, void* memory, uint64_t capacity)
     void ow_leave(ow_region*)
     void ow_forget(ow_region*)
@@ -33,6 +32,7 @@ cdef extern from "region/region.h" nogil:
     ow_status ow_end_status(uint32_t flags)
     void ow_raise_flags(ow_region*, uint32_t flags)
     void ow_sleep(ow_region*, ow_wait*, uint64_t nanoseconds)
+    void ow_count_starved(ow_region*, uint64_t nanoseconds)
     uint32_t ow_rings(ow_region*, uint32_t bell)
     void ow_ring_for_one(ow_region*, uint32_t bell)
     void ow_wake_all(ow_region*)
@@ -53,7 +53,11 @@ cdef extern from "queue/queue.h" nogil:
     ctypedef enum ow_take_mode:
         OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
 
+    ctypedef struct ow_history:
+        uint64_t groups, returned, queued_time, served_time, reads, refused_pins
     ctypedef struct ow_queue:
+        ow_history history
+        uint32_t pattern
         uint64_t maxsize, sent, received, dropped, answered
     ctypedef struct ow_claim:
         uint32_t block
@@ -61,11 +65,14 @@ cdef extern from "queue/queue.h" nogil:
         uint64_t offset, size, order, token, backlog
     ctypedef struct ow_glimpse:
         uint64_t offset, size, order, token
+        bint relayed
     ctypedef struct ow_peer_stats:
         uint32_t pid, held, waiting
-        uint64_t sent, received, held_bytes, held_time, blocked_time
+        int64_t received
+        uint64_t sent, held_bytes, held_time, blocked_time, starved_time, version
     ctypedef struct ow_stats:
-        uint64_t sent, received, dropped, copied, lost, pickled, blocked_time
+        uint64_t sent, received, dropped, copied, lost, pickled, blocked_time, starved_time
+        ow_history history
         uint64_t count[OW_STATES]
         uint64_t bytes[OW_STATES]
     ctypedef struct ow_load:
@@ -86,9 +93,11 @@ cdef extern from "queue/queue.h" nogil:
     ow_status ow_watch(ow_region*, uint64_t order, ow_wait*)
     ow_status ow_peek(ow_region*, uint64_t newer_than, ow_glimpse*, ow_wait*)
     ow_status ow_confirm(ow_region*, ow_glimpse*, bint finished, ow_wait*)
+    ow_status ow_pin(ow_region*, uint64_t newer_than, ow_claim*, ow_wait*)
     void ow_release(ow_region*, ow_claim*)
     void ow_release_several(ow_region*, ow_claim*, uint32_t count)
 
+    uint64_t ow_max_message(uint64_t capacity, ow_pattern)
     void ow_format_queue(void* memory, uint64_t capacity, uint64_t name, ow_pattern, ow_on_full,
                          uint64_t maxsize)
     void ow_allow_growth(ow_region*, bint allowed)

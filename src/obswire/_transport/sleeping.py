@@ -113,12 +113,28 @@ def persist(
         left = deadline.left(LOCK_GRACE if outcome.for_lock else 0)
         if left <= 0:
             raise LockExpired if outcome.for_lock else Expired
-        yield Sleep(outcome, left, remote_sleep)
+        with _counting([outcome]):
+            yield Sleep(outcome, left, remote_sleep)
     return outcome
+
+
+@contextlib.contextmanager
+def _counting(waits: Sequence[native.Wait]) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        for wait in waits:
+            wait.count(time.monotonic() - start)
 
 
 def sleep_until_any(signs: Sequence[Sleep | Get], seconds: float) -> None:
     """Sleep until one of the bells rings or one of the objects is ready. It may end sooner."""
+    with _counting([sign.wait for sign in signs if isinstance(sign, Sleep)]):
+        _sleep_until_any(signs, seconds)
+
+
+def _sleep_until_any(signs: Sequence[Sleep | Get], seconds: float) -> None:
     if not _ray.holds_task_cpu():
         _sleep_in_threads(signs, min(seconds, SLICE))
     elif not _allowance.is_spent():

@@ -8,7 +8,7 @@ class Pattern(enum.Enum):
 
     CHANNEL = "channel"  # each message is lent to one receiver
     QUEUE = "queue"  # the same by copy, with one order and one size for all nodes
-    LATEST = "latest"  # every reader copies the newest message
+    LATEST = "latest"  # every reader copies or pins the newest message
     SERVICE = "service"  # each message is a call, which one server answers
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
 
-from obswire._units import format_size
+from obswire._transport import report, verdict
+from obswire._transport.address import Settings
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,19 @@ class ProcessStats:
     held_bytes: int
     held_seconds: float  # the age of the oldest of them
     blocked_seconds: float  # spent waiting for room
+    starved_seconds: float = 0.0  # spent waiting for a message
+    version: int = 0  # the newest that it has read of a `Latest`
+    lag: int = 0  # the versions that have been published since
 
 
 @dataclass(frozen=True)
 class Stats:
     """A channel's figures over all nodes. `sent == received + dropped + lost + queued`.
 
+    For a `Latest`, `sent` counts versions and `received` counts reads, so that sum does not hold.
+
     Example:
-        >>> print(channel.stats())  # a table, with a row for each process
+        >>> print(channel.stats())  # rates, a verdict, and a row for each process
     """
 
     __module__ = "obswire"
@@ -61,35 +67,30 @@ class Stats:
     processes: tuple[ProcessStats, ...] = ()
     max_capacity: int = 0  # how far a backlog grows it
 
+    starved_seconds: float = field(default=0.0, compare=False)  # summed over receivers
+    seconds: float = field(default=0.0, compare=False)  # since it was created
+    queued_elsewhere: int = 0  # the part of `queued` that is still on its way from other nodes
+    kind: str = "channel"  # or "latest", "service" or "queue"
+    # A service's. Its times are summed over calls.
+    groups: int = 0
+    passed_over: int = 0  # how often a call was left out of a group that it did not stack with
+    queued_seconds: float = 0.0
+    served_seconds: float = 0.0
+    elsewhere_seconds: float = 0.0  # from call to reply, for the calls from other nodes
+
+    @property
+    def mean_group_size(self) -> float:
+        """The calls that a service's servers have taken at a time; 0 before the first."""
+        return self.received / self.groups if self.groups else 0.0
+
+    @property
+    def bottleneck(self) -> verdict.Side | None:
+        """The side that the others have waited for, for much of the time since its creation."""
+        found = verdict.of(self)
+        return None if found is None else found.bottleneck
+
     def __str__(self) -> str:
-        grows = self.capacity < self.max_capacity
-        growth = f" (up to {format_size(self.max_capacity)})" if grows else ""
-        lines = [
-            f"capacity {format_size(self.capacity)}{growth}; "
-            f"queued {self.queued:,} ({format_size(self.queued_bytes)}); "
-            f"held {self.held:,} ({format_size(self.held_bytes)}); "
-            f"senders blocked {self.blocked_seconds:.1f} s",
-            f"sent {self.sent:,}; received {self.received:,}; dropped {self.dropped:,}; "
-            f"lost {self.lost:,}; copied {self.copied:,}; pickled {self.pickled:,}",
-        ]
-        lines += [f"lost node {node}" for node in self.lost_nodes]
-        if self.processes:
-            lines += _table([_HEADINGS, *map(_cells, self.processes)])
-        return "\n".join(lines)
-
-
-_HEADINGS = ("process", "pid", "node", "sent", "received", "held", "bytes", "oldest", "blocked")
-
-
-def _cells(row: ProcessStats) -> Sequence[str]:
-    counts = (f"{count:,}" for count in (row.sent, row.received, row.held))
-    times = (f"{seconds:.1f} s" for seconds in (row.held_seconds, row.blocked_seconds))
-    return row.name, str(row.pid), row.node_id[:8], *counts, format_size(row.held_bytes), *times
-
-
-def _table(rows: list[Sequence[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        return "\n".join(report.lines(self))
 
 
 # The fields of `ProcessStats` that an arena counts, by process id.
@@ -105,11 +106,14 @@ class NodeStats:
     lost_nodes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, node: str, totals: dict[str, Any], rows: Rows) -> "NodeStats":
+    def of(cls, node: str, totals: dict[str, Any], rows: Rows, is_latest: bool) -> "NodeStats":
         """From a keeper's count of its arenas, leaving out the keeper itself."""
-        # Only the row counts a wait that a move cut short, so it may be more than the total.
-        own = rows.pop(os.getpid())["blocked_seconds"]
-        totals["blocked_seconds"] = max(totals["blocked_seconds"] - own, 0.0)
+        own = rows.pop(os.getpid())
+        # A keeper waits for room on behalf of senders who are counted where they wait themselves.
+        # It waits for a channel's messages only as a proxy, so that time is a receiver's.
+        waits = ["blocked_seconds", "starved_seconds"] if is_latest else ["blocked_seconds"]
+        for name in waits:
+            totals[name] = max(totals[name] - own[name], sum(row[name] for row in rows.values()))
         processes = (ProcessStats(node, pid, _process_name(pid), **r) for pid, r in rows.items())
         return cls(defaultdict(int, totals), tuple(processes))
 
@@ -120,11 +124,16 @@ def _process_name(pid: int) -> str:
     return "?"
 
 
-def add_up(capacity: int, max_capacity: int, shares: Iterable[NodeStats]) -> Stats:
+def add_up(settings: Settings, capacity: int, seconds: float, shares: Iterable[NodeStats]) -> Stats:
     totals: defaultdict[str, Any] = defaultdict(int, processes=(), lost_nodes=())
     for share in shares:
         totals["processes"] += share.processes
         totals["lost_nodes"] += share.lost_nodes
         for name, amount in share.totals.items():
             totals[name] += amount
-    return Stats(capacity, max_capacity=max_capacity, **totals)
+    totals["processes"] = tuple(
+        replace(row, lag=max(totals["sent"] - row.version, 0)) if row.version else row
+        for row in totals["processes"]
+    )
+    kind = settings.pattern.value
+    return Stats(capacity, max_capacity=settings.capacity, seconds=seconds, kind=kind, **totals)

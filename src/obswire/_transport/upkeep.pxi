@@ -1,17 +1,19 @@
 # What only a keeper does to an arena. Those that take the lock may return a Wait.
 
-def max_message_size(uint64_t capacity):
+cdef ow_pattern pattern_of(pattern) noexcept:
+    if pattern is Pattern.SERVICE:
+        return OW_SERVICE
+    return OW_LATEST if pattern is Pattern.LATEST else OW_STREAM
+
+
+def max_message_size(uint64_t capacity, pattern):
     """The largest message that an arena of this capacity takes."""
-    cdef ow_region region
-    ow_measure(&region, capacity)
-    return region.max_message
+    return ow_max_message(capacity, pattern_of(pattern))
 
 
 def format_arena(memory, uint64_t name, pattern, on_full, uint64_t maxsize):
     """Make an empty arena of an array of zeros. `name` is random; a `maxsize` of 0 is no limit."""
-    cdef ow_pattern kind = OW_SERVICE if pattern is Pattern.SERVICE else OW_STREAM
-    ow_format_queue(address_of(memory), len(memory), name,
-                    OW_LATEST if pattern is Pattern.LATEST else kind,
+    ow_format_queue(address_of(memory), len(memory), name, pattern_of(pattern),
                     OW_DROP_OLDEST if on_full is OnFull.DROP_OLDEST else OW_BLOCK, maxsize)
 
 
@@ -84,13 +86,19 @@ def stats(Arena arena not None, bint force):
         held=whole.count[<int>OW_HELD], held_bytes=whole.bytes[<int>OW_HELD],
         busy_bytes=(whole.bytes[<int>OW_WRITING] + whole.bytes[<int>OW_READING]
                     + whole.bytes[<int>OW_PARKED]),
-        blocked_seconds=whole.blocked_time * 1e-9,
+        blocked_seconds=whole.blocked_time * 1e-9, starved_seconds=whole.starved_time * 1e-9,
+        groups=whole.history.groups, passed_over=whole.history.returned,
+        queued_seconds=whole.history.queued_time * 1e-9,
+        served_seconds=whole.history.served_time * 1e-9,
     )
+    if ow_queue_in(&arena.region).pattern == OW_LATEST:  # its versions are read, and never taken
+        totals.update(received=whole.history.reads, dropped=0, lost=0, queued=0, queued_bytes=0)
     return totals, {
         peers[row].pid: dict(
             sent=peers[row].sent, received=peers[row].received, held=peers[row].held,
             held_bytes=peers[row].held_bytes, held_seconds=peers[row].held_time * 1e-9,
             blocked_seconds=peers[row].blocked_time * 1e-9,
+            starved_seconds=peers[row].starved_time * 1e-9, version=peers[row].version,
         )
         for row in range(count) if peers[row].pid
     }

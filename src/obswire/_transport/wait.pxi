@@ -60,6 +60,11 @@ cdef class Wait:
         if self.arena.is_usable():
             self.arena.sleep(&self.wait, <uint64_t>(seconds * OW_SECOND))
 
+    def count(self, double seconds):
+        """Note that it has lasted this long. Senders' waits are counted in their line instead."""
+        if self.wait.starving and self.arena.is_member():
+            ow_count_starved(&self.arena.region, <uint64_t>(seconds * OW_SECOND))
+
     def pass_on(self):
         """Wake another receiver, in case a message woke this one after it had given up."""
         cdef ow_region* region = &self.arena.region

@@ -14,7 +14,7 @@ static void audit_tallies(const ow_region *region) {
         const ow_block *block = &region->blocks[index];
         ow_state state = ow_state_of(block);
         count[state]++, bytes[state] += ow_padded(block->size);
-        CHECK(state != OW_HELD || !ow_in_reserve(region, block));
+        CHECK(state != OW_HELD || ow_is_pin(block) || !ow_in_reserve(region, block));
     }
     for (ow_state state = OW_WAITING; state < OW_STATES; state++)
         CHECK(count[state] == header->count[state] && bytes[state] == header->bytes[state]);
@@ -38,7 +38,7 @@ static void audit_list(const ow_region *region, const ow_list *list, ow_state st
 }
 
 /* Blocks are aligned and do not overlap, nor cross an edge. Returns how many gaps there are. */
-static uint32_t audit_addresses(const ow_region *region) {
+static uint32_t audit_addresses(const ow_region *region, uint32_t pins) {
     uint32_t length = 0, gaps = 0;
     for (uint32_t index = OW_MAIN_EDGE; index != OW_END_EDGE; index = region->blocks[index].after) {
         const ow_block *block = &region->blocks[index], *next = &region->blocks[block->after];
@@ -47,7 +47,7 @@ static uint32_t audit_addresses(const ow_region *region) {
         CHECK(index < OW_FIRST_BLOCK || ow_state_of(block) > OW_WAITING);
         length++, gaps += gap_after(region, block) > 0;
     }
-    CHECK(length == OW_ZONES + ow_blocks_with_bytes(region->header));
+    CHECK(length + pins == OW_ZONES + ow_blocks_with_bytes(region->header));
     CHECK(region->blocks[OW_END_EDGE].offset <= region->header->capacity);
     return gaps;
 }
@@ -68,11 +68,30 @@ static void audit_bins(const ow_region *region, uint32_t gaps) {
     CHECK(gaps == 0);
 }
 
+/* No version straddles two thirds, and the pinned ones share one. Returns how many pins there are. */
+static uint32_t audit_pins(const ow_region *region) {
+    uint32_t pins = 0;
+    uint64_t pinned_third = 0;
+    if (ow_queue_in(region)->pattern != OW_LATEST) return 0;
+    for (uint32_t index = OW_FIRST_BLOCK; index < region->header->descriptors_touched; index++) {
+        const ow_block *block = &region->blocks[index];
+        if (ow_state_of(block) <= OW_WAITING) continue;
+        uint64_t start = block->offset - region->data_offset, third = start / region->max_message;
+        CHECK(start + block->size <= (third + 1) * region->max_message);
+        if (!ow_is_pin(block)) continue;
+        const ow_block *version = &region->blocks[block->before];
+        CHECK(ow_state_of(version) == OW_QUEUED && version->order == block->order);
+        CHECK(!pins++ || third == pinned_third);
+        pinned_third = third;
+    }
+    return pins;
+}
+
 void audit(const ow_region *region) {
     const ow_queue *queue = ow_queue_in(region);
     audit_tallies(region);
     audit_list(region, &queue->messages, OW_QUEUED);
     audit_list(region, &queue->line, OW_WAITING);
     CHECK(!queue->line.head == !ow_load32(&queue->front_bell));
-    audit_bins(region, audit_addresses(region));
+    audit_bins(region, audit_addresses(region, audit_pins(region)));
 }

@@ -39,6 +39,9 @@ static const scenario SCENARIOS[] = {
     {"drop, dying", OW_DROP_OLDEST, 128 * KiB, .receivers = 2, .mortal = true},
     {"newest", OW_BLOCK, 128 * KiB, .receivers = 4, .latest = true},
     {"newest, dying", OW_BLOCK, 128 * KiB, .receivers = 4, .latest = true, .mortal = true},
+    {"newest, hoarding", OW_BLOCK, 128 * KiB, .receivers = 4, .latest = true, .hoarding = true},
+    {"newest, hoarding descriptors", OW_BLOCK, 64 * KiB, .receivers = 4, .latest = true,
+     .hoarding = true, .tiny = true},
 };
 
 typedef struct worker {
@@ -198,10 +201,26 @@ static void copy_racing(uint64_t *target, const volatile uint64_t *source, uint6
     for (uint64_t i = 0; i < size / WORD; i++) target[i] = source[i];
 }
 
+/* Whether a version was pinned. It must stay whole for as long as it is kept. */
+static bool pin_newest(worker *self) {
+    ow_claim claim;
+    ow_wait wait;
+    ow_status status;
+    do status = ow_pin(&self->region, self->last_order, &claim, &wait);
+    while (slept(self, status, &wait));
+    if (status != OW_OK) return false;
+    CHECK(id_of_whole(words_at(claim.offset), claim.size) == claim.token);
+    check_order(self, claim.token, claim.order);
+    keep_or_release(self, &claim);
+    return true;
+}
+
 static void read_newest(worker *self) {
     ow_region *region = &self->region;
     uint64_t copy[region->max_message / WORD];
     for (;;) {
+        if (!plan->hoarding && self->kept_count && one_in(self, 4)) release_call(self, 0);
+        if (!one_in(self, 3) && pin_newest(self)) continue;
         ow_glimpse seen;
         ow_wait wait;
         ow_status status;
@@ -269,8 +288,9 @@ static void check_accounts(const ow_region *keeper, const worker *workers) {
     CHECK(queue->lost <= (queue->dropped ? sender_deaths : 0) + receiver_deaths);
     CHECK(plan->on_full != OW_BLOCK || plan->latest || queue->dropped == 0);
     CHECK(plan->latest || header->count[OW_QUEUED] == 0);
-    CHECK(!plan->hoarding || header->bytes[OW_HELD] > keeper->max_message ||
+    CHECK(!plan->hoarding || plan->latest || header->bytes[OW_HELD] > keeper->max_message ||
           header->count[OW_HELD] >= keeper->block_limit / 2);
+    CHECK(!plan->latest || queue->history.reads >= plan->receivers);
     CHECK(plan->mortal == (sender_deaths + receiver_deaths > 0));
     if (plan->latest)
         for (unsigned i = 0; i < plan->receivers; i++)

@@ -1,0 +1,56 @@
+"""Shared views and the verdict, across two nodes."""
+
+import asyncio
+
+import numpy as np
+import ray
+from arenas import in_keeper
+from support import MiB, eventually
+
+import obswire as ow
+from keepers.clusters import MARKS, send_until_closed
+
+pytestmark = MARKS
+
+
+def test_a_far_node_shares_its_own_copy_and_is_counted(far):
+    def read_twice(latest, newer_than):
+        first, second = (latest.receive(newer_than=newer_than) for _ in range(2))
+        assert first.zero_copy and first.value.ctypes.data == second.value.ctypes.data
+        return first.version, int(first.value.sum())
+
+    with ow.Latest() as latest:
+        for version in (1, 2):
+            latest.publish(np.full(MiB, version, "u1"))
+            assert ray.get(far(read_twice, latest, version - 1)) == (version, version * MiB)
+        latest.publish(None)
+        stats = latest.stats()
+        assert (stats.sent, stats.received, stats.copied) == (3, 4, 0)
+        assert [(row.received, row.lag) for row in stats.processes if row.received] == [(4, 1)]
+
+
+def test_a_slow_link_is_named(far):
+    def delay_frames(endpoint):
+        (link,) = endpoint._links.living()
+        put = link.relay.policy.put
+
+        async def put_late(frame):
+            await asyncio.sleep(0.1)
+            await put(frame)
+
+        link.relay.policy.put = put_late
+
+    ray.get(far(lambda: None))  # so that starting the actor is no part of the channel's life
+    with ow.Channel(maxsize=8) as channel:
+        ray.get(far(lambda channel: channel.send(0), channel))
+        in_keeper(channel, delay_frames)
+        sending = far(send_until_closed, channel, 1)
+
+        def verdict():
+            for _ in range(8):
+                channel.receive()
+            return channel.stats().bottleneck
+
+        eventually(lambda: verdict() == "link", within=60)
+        assert [verdict() for _ in range(3)] == ["link"] * 3
+    ray.get(sending)

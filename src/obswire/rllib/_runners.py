@@ -222,15 +222,22 @@ class RemoteRunners(Runners):
         )
 
 
+def _take_order(runner: Any, orders: Latest, seen: int) -> tuple[int, bool]:
+    """Load the next order's weights, and keep no view of them. Returns its version and kind."""
+    with orders.receive(newer_than=seen) as batch:
+        order = batch.value
+        if order.weights is not None:
+            runner.set_state(order.weights)
+        return batch.version or 0, order.is_pause
+
+
 def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int, verified: Parts) -> None:
     """Carry out orders in a remote runner until one is a pause."""
     # `Broken` means that the algorithm was stopped.
     with _shortcuts.for_runner(runner, verified), contextlib.suppress(Broken):
         while True:
-            seen, order = orders.get(newer_than=seen)
-            if order.weights is not None:
-                runner.set_state(order.weights)
-            if order.is_pause:
+            seen, is_pause = _take_order(runner, orders, seen)
+            if is_pause:
                 break
             episodes = runner.sample()
             if Part.REPLAY in verified:

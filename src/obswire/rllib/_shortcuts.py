@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from ray.rllib.algorithms.dqn import dqn_learner
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -93,13 +94,23 @@ def _quick_weights(module: Any) -> contextlib.AbstractContextManager[None]:
     def set_state(self: Any, state: Any) -> None:
         if self is module and state.keys() == places.keys():
             for key, place in places.items():
-                getattr(*place).detach().copy_(torch.as_tensor(state[key]))
+                _load(getattr(*place).detach(), state[key])
         else:
             TorchRLModule.set_state(self, state)
 
     return patched(
         module, get_state=MethodType(get_state, module), set_state=MethodType(set_state, module)
     )
+
+
+def _load(tensor: Any, source: Any) -> None:
+    """Copy into a tensor. The source may be a read-only array, about which torch would warn."""
+    if not isinstance(source, np.ndarray):
+        tensor.copy_(torch.as_tensor(source))
+    elif tensor.is_cpu and tensor.dtype != torch.bfloat16:
+        np.copyto(tensor.numpy(), source, casting="unsafe")
+    else:
+        tensor.copy_(torch.tensor(source))
 
 
 def _places(module: Any, state: dict[str, Any]) -> dict[str, Place] | None:

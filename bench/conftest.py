@@ -3,18 +3,20 @@
 import contextlib
 import os
 from importlib import metadata
+from multiprocessing.connection import Client
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
-from harness import Harness, wait_until_idle
+from harness import DRIVER_VARIABLE, DrivenHarness, Harness, wait_until_idle
 from senders import Actors
 
 from obswire._ray.offline import offline_environment
 
 STORE_SIZE = 2 * 2**30  # the smallest in which a channel gets its full default capacity
 TIMEOUT = 90  # seconds, after which a stuck case fails and the run goes on
+DRIVER = pytest.StashKey()
 PACKAGES = ("obswire", "ray", "numpy", "pyarrow", "iceoryx2", "faster-fifo", "cpprb")
 
 
@@ -27,11 +29,23 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: repeats another case, so --quick leaves it out")
     config.addinivalue_line("markers", "own_ray: shuts the shared cluster down, so it runs last")
+    address = os.environ.pop(DRIVER_VARIABLE, None)
+    config.stash[DRIVER] = address and Client(address)
     config.option.benchmark_quiet = True  # its table compares rounds of unequal numbers of messages
+
+
+def _name(item):
+    return f"{item.path.name}::{item.name}"
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if config.stash[DRIVER]:  # it decides the order, and how long a test waits for its turn
+        given = {name: position for position, name in enumerate(config.args)}
+        items.sort(key=lambda item: given.get(_name(item), 0))
+        for item in items:
+            item.add_marker(pytest.mark.timeout(0))
+        return
     items.sort(key=lambda item: item.get_closest_marker("own_ray") is not None)
     for item in items:
         item.add_marker(pytest.mark.timeout(TIMEOUT))
@@ -82,5 +96,7 @@ def actors(cluster):
 
 
 @pytest.fixture
-def harness(benchmark, pytestconfig):
-    return Harness(benchmark, pytestconfig.getoption("quick"))
+def harness(request, pytestconfig):
+    if driver := pytestconfig.stash[DRIVER]:
+        return DrivenHarness(driver, request.session.items.index(request.node), _name(request.node))
+    return Harness(request.getfixturevalue("benchmark"), pytestconfig.getoption("quick"))

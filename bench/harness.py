@@ -6,6 +6,7 @@ Every result has in its `extra_info` the `case` (as "table/column"), the `peer` 
 
 import contextlib
 import copy
+import functools
 import math
 import threading
 import time
@@ -15,6 +16,7 @@ import psutil
 
 ROUNDS = 5
 ROUND_SECONDS = 0.1
+DRIVER_VARIABLE = "BENCH_DRIVER"  # the address of alternate.py, if that has started this process
 FEWEST = 8  # per round, so that even the slowest pipeline is full for most of it
 
 
@@ -45,6 +47,36 @@ class Harness:
         self._benchmark.pedantic(run, setup=lambda: ((make(),), {}), rounds=self.rounds)
 
 
+class DrivenHarness:
+    """A `Harness` that times one round whenever alternate.py asks, in turn with other processes."""
+
+    rounds = 0
+
+    def __init__(self, driver, position, name):
+        self._driver, self._place = driver, (position, name)
+
+    def record(self, **figures):
+        pass
+
+    def time(self, case, peer, run, *, senders=1, seconds=ROUND_SECONDS):
+        count = functools.cache(lambda: _warm_up(run, seconds))
+        self._serve(lambda: _seconds_for(run, count()) / (count() * senders))
+
+    def time_once_each(self, case, peer, run, make):
+        self._serve(lambda: _seconds_for(run, make()))
+
+    def _serve(self, timed_round):
+        self._driver.send(self._place)
+        while self._driver.recv() == "round":
+            self._driver.send(timed_round())
+
+
+def _seconds_for(run, argument):
+    start = time.perf_counter()
+    run(argument)
+    return time.perf_counter() - start
+
+
 def check_delivery(run, expected, senders=1):
     """Fail unless `run(count, read)` hands `read` as many messages as it should, all intact."""
     received = []
@@ -56,9 +88,7 @@ def _warm_up(run, seconds):
     """Run ever longer rounds, and return the count that makes one take about `seconds`."""
     count, long_enough = FEWEST, 0
     while long_enough < 2:  # one may be long only because it paid for connections and new pages
-        start = time.perf_counter()
-        run(count)
-        growth = seconds / (time.perf_counter() - start)
+        growth = seconds / _seconds_for(run, count)
         long_enough = long_enough + 1 if growth < 2 else 0
         count = max(FEWEST, math.ceil(count * min(growth, 20)))
     return count

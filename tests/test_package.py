@@ -14,12 +14,12 @@ EXPORTED = """
     Batch Broken CapacityError Channel Closed Draw Empty Full Latest NStep ObswireError ProcessStats
     Released ReplayBuffer RetentionWarning Sequences Service ShapeError Slot Stats TooLarge
     Unanswered
-    concat safe_capacity safe_store_size stack wait
+    concat safe_capacity safe_store_size stack to_torch wait
 """.split()  # noqa: SIM905
 
 
 def test_the_exported_names():
-    public = {name for name in vars(ow) if not name.startswith("_")} - {"queue", "rllib"}
+    public = {name for name in vars(ow) if not name.startswith("_")} - {"envs", "queue", "rllib"}
     assert sorted(public) == sorted(ow.__all__) == sorted(EXPORTED)
     assert obswire.queue.__all__ == ["Empty", "Full", "Queue"]
 

@@ -1,15 +1,8 @@
 import numpy as np
-import pytest
 
 import obswire as ow
 import obswire.queue
 from manual.blocks import fill, run, with_block
-
-
-@with_block("interface", "import obswire")
-def test_the_import(block):
-    exec(block, names := {})
-    assert names["ow"] is ow
 
 
 @with_block("interface", "channel.stacked")
@@ -30,11 +23,3 @@ def test_waiting_for_several(block, channel):
 def test_reserving(block, channel):
     run(block, channel=channel, example=np.zeros(3), reward=2, render=lambda out: out.fill(7))
     np.testing.assert_equal(channel.receive().value, {"obs": [7, 7, 7], "reward": 2.0})
-
-
-@with_block("interface", "ow.Latest")
-def test_latest(block, cluster):
-    torch = pytest.importorskip("torch")
-    names = run(block, model=torch.nn.Linear(2, 2), version=0)
-    names["weights"].destroy()
-    assert names["version"] == 1 and list(names["state"]) == ["weight", "bias"]

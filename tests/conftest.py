@@ -1,6 +1,7 @@
 """Fixtures: one small Ray cluster that the tests share, kept off the network."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -23,6 +24,41 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, and some tests need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# With `-n`, each of these goes to one process, where its tests share a Ray. The longest come first.
+PARTS = (
+    "keepers/test_(faults|service)",
+    "keepers",
+    "api",
+    "envs",
+    "rllib",
+    "transport",
+    "service|shared_replay|memory",
+    "manual|replay|values|codec",
+    "",
+)
+
+
+def part_of(nodeid):
+    return next(n for n, part in enumerate(PARTS) if re.match(f"(tests/)?({part})", nodeid))
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: part_of(item.nodeid))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadScopeScheduling
+
+    class ByPart(LoadScopeScheduling):
+        def _split_scope(self, nodeid):
+            return part_of(nodeid)
+
+    config.option.loadscopereorder = False
+    return ByPart(config, log)
 
 
 def pytest_itemcollected(item):

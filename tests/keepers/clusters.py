@@ -18,6 +18,9 @@ MARKS = [
     pytest.mark.skipif(sys.platform != "linux", reason="Ray runs clusters only on Linux"),
 ]
 
+# At its defaults, Ray takes 20 s to declare a killed node dead.
+QUICK_HEALTH_CHECKS = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 1000}
+
 
 @ray.remote(num_cpus=0)
 class Agent:
@@ -45,7 +48,7 @@ class Nodes:
             self.stop()  # whatever a failed start has left
             ray.shutdown()
             self.cluster = Cluster()
-            self.add(include_dashboard=False)
+            self.add(include_dashboard=False, _system_config=QUICK_HEALTH_CHECKS)
             ray.init(self.cluster.address)
             self.far = self.add()
 

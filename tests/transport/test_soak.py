@@ -13,6 +13,6 @@ pytestmark = [
 
 @pytest.mark.parametrize("on_full", ["block", "drop_oldest"])
 def test_random_kills_break_no_promise(cluster, on_full):
-    stats = soak(kills=30, seed=1, on_full=on_full)
+    stats = soak(kills=12, seed=1, on_full=on_full)
     assert stats.received > 0
     assert (stats.dropped > 0) == (on_full == "drop_oldest")

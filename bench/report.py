@@ -1,6 +1,8 @@
 """Turn the results of a benchmark run into the tables and the chart of docs/benchmarks.md."""
 
 import argparse
+import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +37,8 @@ class Table:
 
 
 TABLES = (
+    Table("Vector environments", "envs", "µs an environment step"),
+    Table("Environments of uneven speed", "uneven_envs", "µs an environment step"),
     Table("Central inference", "inference", "µs an environment step"),
     Table("A lone call", "lone_call", "µs"),
     Table("RLlib", "rllib", "ms an environment step", scale=1e3),
@@ -50,6 +54,9 @@ TABLES = (
     Table("Users' classes", "classes", "µs a step"),
     Table("`receive_stacked(256)`", "stacked"),
     Table("`stack`", "stack", "µs an item"),
+    Table("`concat`", "concat", "µs an item"),
+    Table("`receive_stacked` with `optional`", "optional"),
+    Table("`Sequences`", "sequences"),
     Table("`to_torch`", "to_torch", "µs a call"),
     Table("Sending with `reserve()`", "reserve"),
     Table("From another node", "remote"),
@@ -63,6 +70,8 @@ TABLES = (
     Table("Prioritized draw and update", "prioritized", "µs a call"),
     Table("Prioritized draw and update of 256, by size", "replay_size", "µs a call"),
     Table("Replay of Atari steps", "atari_replay", "µs a call"),
+    Table("Replay with `optional`", "replay_optional", "µs a call"),
+    Table("Saving a replay", "replay_saving", "ms", scale=1e3),
 )
 
 
@@ -87,14 +96,27 @@ def describe_machine(results):
     )
 
 
-def describe_targets(results):
-    def outcome(target):
-        if target.ratio is None:
-            return "", "not run"
-        return f"{number(target.ratio)}x", "met" if target.ratio >= target.goal else "**missed**"
+def describe_comparisons(runs):
+    """A row for each comparison, with its median in each run. It is met only if met in all."""
+    by_name = defaultdict(list)
+    for row in (row for run in runs for row in run):
+        by_name[row["what"], row["against"], row["goal"]].append(row)
+    rows = []
+    for (what, against, goal), found in by_name.items():
+        medians = [row["median"] for row in found]
+        least, most = min(row["least"] for row in found), max(row["most"] for row in found)
+        verdict = f"{goal:.3g}x" + ("" if min(medians) >= goal else ", **missed**")
+        spread = f"{number(least)}-{number(most)}"
+        rows.append((what, against, ", ".join(map(number, medians)), spread, verdict))
+    return markdown(("obswire's speed on", "over", "each run", "all rounds", "goal"), rows, 2)
 
-    rows = [(t.what, t.against, f"{t.goal:.3g}x", *outcome(t)) for t in targets(results)]
-    return markdown(("obswire's speed on", "against", "target", "measured", "result"), rows, 2)
+
+def describe_targets(results):
+    ran = [target for target in targets(results) if target.ratio is not None]
+    missed = [target for target in ran if target.ratio < target.goal]
+    rows = [(t.what, t.against, f"{number(t.ratio)}x", f"{t.goal:.3g}x") for t in missed]
+    table = markdown(("missed", "over", "measured", "goal"), rows, 2)
+    return f"{len(ran) - len(missed)} of the {len(ran)} in `bench/targets.py` were met.\n\n{table}"
 
 
 def describe_losses(results):
@@ -129,12 +151,13 @@ def describe_table(table, columns):
     return markdown((table.unit, *columns), rows)
 
 
-def report(results):
+def report(results, runs):
     """All that goes between the markers, as Markdown."""
     parts = [
         describe_machine(results),
         f"![Messages a second for obswire and its peers]({CHART.name})",
-        "### Targets",
+        *(["### Side by side", describe_comparisons(runs)] if runs else []),
+        "### Other targets",
         describe_targets(results),
         "### Where obswire loses",
         describe_losses(results),
@@ -145,29 +168,33 @@ def report(results):
     return "\n\n".join(parts)
 
 
-def write(results):
+def write(results, runs):
     """Replace the results in the page, and the chart."""
     page = PAGE.read_text(encoding="utf-8")
     before, after = page[: page.index(BEGIN)], page[page.index(END) :]
     chart.draw(results, CHART)
-    PAGE.write_text(f"{before}{BEGIN}\n\n{report(results)}\n\n{after}", encoding="utf-8")
+    PAGE.write_text(f"{before}{BEGIN}\n\n{report(results, runs)}\n\n{after}", encoding="utf-8")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", nargs="+", help="the files that `pytest --benchmark-json` wrote")
+    parser.add_argument(
+        "--alternating", nargs="+", default=[], type=Path, help="those that alternate.py wrote"
+    )
     parser.add_argument("--write", action="store_true", help="update the docs instead of printing")
     args = parser.parse_args()
     try:
         results = Results(*args.json)
+        runs = [json.loads(path.read_text(encoding="utf-8")) for path in args.alternating]
     except (OSError, ValueError, KeyError) as error:
         parser.error(f"{args.json} is not the result of `pytest bench --benchmark-json`: {error!r}")
     if not args.write:
-        print(report(results))
+        print(report(results, runs))
     elif results.machine["quick"]:
         parser.error("these times are from a --quick run and mean nothing; run without --quick")
     else:
-        write(results)
+        write(results, runs)
 
 
 if __name__ == "__main__":

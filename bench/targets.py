@@ -1,4 +1,4 @@
-"""What obswire sets out to reach. Each target is a ratio of two figures from one run."""
+"""The lesser targets, each a ratio of two figures of one run. comparisons.py has the main ones."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,6 @@ _CLASSES = {
 }
 _OUTSIDE_RAY = ("iceoryx2", "faster-fifo")
 _RIVALS = {
-    "central inference on Ray": lambda peer: is_rival(peer) and peer != "a policy in each actor",
     "every peer": is_rival,
     "all of Ray": lambda peer: is_rival(peer) and peer not in _OUTSIDE_RAY,
 }
@@ -48,18 +47,9 @@ def targets(results):
         here, there = (results.figures(each).get(OBSWIRE) for each in (case, other_case))
         return Target(what, against, goal, _ratio(there and there * work, here))
 
-    for case in ("CartPole, 8 actors", "CartPole, 32 actors"):
-        yield over(f"`Service`, {case}", f"inference/{case}", "central inference on Ray", 12)
-    yield over("a lone call", "lone_call/step", "two channels", 1 / 1.5)
     for case in results.cases("rllib"):
         if "small" in case:
             yield over(f"RLlib's {case.partition('/')[2]}", case, "RLlib", 2)
-    for rivals, goals in {
-        "all of Ray": {"step": 200, "frame": 45, "rollout": 6, "bulk": 2.5},
-        "iceoryx2": {"step": 3, "frame": 1.3, "rollout": 1, "bulk": 2},
-    }.items():
-        for message, goal in goals.items():
-            yield over(f"{message}, one byte read", f"one_byte/{message}", rivals, goal)
     for rivals, goal in {"all of Ray": 300, "iceoryx2": 5}.items():
         yield over("steps by `stacked(256)`", "one_byte/step", rivals, goal, ours=STACKED)
     yield over("step, CPU time", "one_byte/step", "iceoryx2", 1, "cpu_seconds")
@@ -67,14 +57,12 @@ def targets(results):
         yield over(f"{message}, every byte read", f"every_byte/{message}", "every peer", 1)
     yield over("round trip, p50", "round_trip/step", "all of Ray", 100, "p50")
     yield over("round trip, p50", "round_trip/step", "iceoryx2", 1, "p50")
-    yield scaling("16 senders", "senders/16", "one sender", "senders/1", 0.8)
     yield over("making a channel", "create/first use", "an actor", 10)
     for form, cost in _CLASSES.items():
         yield scaling(f"a step, {form}", f"classes/{form}", "a dict", "classes/dict", 1 / cost)
     yield over("`receive_stacked` of steps", "stacked/step", "numpy loop", 4)
     yield over("`receive_stacked` of frames", "stacked/frame", "bare copies", 1 / 1.2)
     yield over("`to_torch`", "to_torch/step", "torch.from_numpy", 0.5)
-    yield over("`reserve()` of 1 kB", "reserve/1kB, no maxsize", "obswire, by `send`", 0.5)
     yield scaling("`reserve()` of 50 MB", "reserve/50MB", "1 kB", "reserve/1kB", 0.7)
     for table, where, atari in (("remote", "from another node", 2), ("link", "at 1 Gbit/s", 5)):
         for stream, goal in {"step": 30, "rollout": 0.95, "atari": atari}.items():

@@ -109,7 +109,9 @@ class Cpprb:
             for key, leaf in step.items()
         }
         context = multiprocessing.get_context("spawn")
-        self._replay = cpprb.MPPrioritizedReplayBuffer(KINDS[kind][-1], fields, 0.6, ctx=context)
+        self._replay = cpprb.MPPrioritizedReplayBuffer(
+            KINDS[kind][-1], fields, alpha=0.6, ctx=context
+        )
 
     def insert(self, steps):
         for step in steps:

@@ -1,8 +1,9 @@
 """One replay in another process: inserts from four writers, and a learner's loop.
 
-Reverb needs TensorFlow and an older numpy. To include it, install it into a folder of its own, as
-by `pip install --target FOLDER dm-reverb "tensorflow-cpu==2.15.*" "numpy<2"`, and run only its
-cases with that folder on PYTHONPATH.
+Reverb needs TensorFlow and an older numpy. To include it, run only its cases with a folder on
+PYTHONPATH that was made by:
+
+    pip install --target FOLDER dm-reverb "tensorflow-cpu==2.15.*" "numpy<2" "pyarrow==18.*"
 """
 
 import collections

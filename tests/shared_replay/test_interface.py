@@ -130,6 +130,7 @@ class Step:
     obs: np.ndarray
 
 
+@pytest.mark.exhaustive
 def test_an_episode_stays_in_one_shard_however_it_is_written():
     lives = [uuid.UUID(int=number) for number in range(12)]
     obs = np.zeros(2**17, np.uint8)  # So that an `extend` goes in several pieces.

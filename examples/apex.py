@@ -66,8 +66,10 @@ def act(index, args, replay, latest, scores):
     with contextlib.suppress(ow.Closed), torch.no_grad():
         while True:
             with contextlib.suppress(ow.Empty):
-                version, weights = latest.get(newer_than=version, timeout=0)
-                network.load_state_dict(weights)
+                weights = latest.receive(newer_than=version, timeout=0)
+                network.load_state_dict(weights.value)
+                version = weights.version
+                weights.release()
             explores = rng.random(ENVS_PER_ACTOR) < epsilons
             random = rng.integers(envs.single_action_space.n, size=ENVS_PER_ACTOR)
             action = np.where(explores, random, network(obs).argmax(dim=1))

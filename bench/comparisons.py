@@ -70,7 +70,11 @@ def _comparisons():
 
     test = "test_latest.py::test_latest[50MB-{}]"
     what = "`Latest.receive`, 50 MB to 8 readers"
-    yield _pair(what, test, "obswire, receive", "`ray.put` and views", 1.2, "ray.put, views")
+    yield _pair(what, test, "obswire, views", "`ray.put` and views", 1.2, "ray.put, views")
+
+    for case, what, goal in (("inserts", "4 writers", 10), ("learner", "draw and update", 2)):
+        test = f"test_shared_replay.py::test_{case}[vector-{{}}]"
+        yield _pair(f"`SharedReplay`, {what}", test, "obswire", "a Ray actor", goal, "Ray actor")
 
     for call, peers in {"stack": ("numpy loop", "np.array"), "concat": ("np.concatenate",)}.items():
         for message in ("step", "frame"):

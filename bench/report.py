@@ -70,6 +70,7 @@ TABLES = (
     Table("Prioritized draw and update", "prioritized", "µs a call"),
     Table("Prioritized draw and update of 256, by size", "replay_size", "µs a call"),
     Table("Replay of Atari steps", "atari_replay", "µs a call"),
+    Table("`SharedReplay`", "shared_replay", "µs an insert or a draw"),
     Table("Replay with `optional`", "replay_optional", "µs a call"),
     Table("Saving a replay", "replay_saving", "ms", scale=1e3),
 )

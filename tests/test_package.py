@@ -12,7 +12,8 @@ import obswire.queue
 # Programs rely on every one of these, so a name may be added here but never removed.
 EXPORTED = """
     Batch Broken CapacityError Channel Closed Draw Empty Full Latest NStep ObswireError ProcessStats
-    Released ReplayBuffer RetentionWarning Sequences Service ShapeError Slot Stats TooLarge
+    Released ReplayBuffer ReplayStats SharedReplay
+    RetentionWarning Sequences Service ShapeError Slot Stats TooLarge
     Unanswered
     concat safe_capacity safe_store_size stack to_torch wait
 """.split()  # noqa: SIM905

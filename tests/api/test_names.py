@@ -1,6 +1,7 @@
 """Finding a channel by its name, and how long handles keep it."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import sys
@@ -9,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
-from arenas import keeper_of
+from arenas import keeper_actor, keeper_of
 from support import eventually, run_program
 
 import obswire as ow
 from obswire._keepers.pool import live_channels
+from obswire._memory.admission import measure_node
 
 
 def is_live(channel_id):
@@ -132,3 +134,13 @@ def test_a_plain_pickle_keeps_it_until_it_is_destroyed(cluster):
     channel = pickle.loads(stored)
     assert channel.receive(timeout=0).value == 1
     channel.destroy()
+
+
+def test_an_open_that_is_delivered_twice_at_once_makes_one_channel(channel):
+    settings = dataclasses.replace(channel._settings, id="channel-twice", name="twice")
+    namespace = ray.get_runtime_context().namespace
+    opens = [keeper_actor(channel).open_owner.remote(settings, namespace) for _ in range(2)]
+    assert None not in (handles := ray.get(opens))
+    assert [arena.name for arena in measure_node().arenas].count("channel-twice") == 1
+    ow.Channel.named("twice").destroy()
+    del handles

@@ -1,5 +1,6 @@
 """All that the tests of several nodes know of a keeper's insides: to watch it, and to break it."""
 
+import asyncio
 import contextlib
 import random
 import threading
@@ -105,6 +106,23 @@ def break_relay(handle):
         owner._links.living()[0].relay.policy.arrived = None
 
     in_keeper(handle, spoil)
+
+
+def delay_replies(service, seconds):
+    """Hold up the delivery of each frame of replies on this node, as a slow link would."""
+
+    def arrange(keeper, name):
+        policy = keeper._endpoints[name]._relay.policy
+        put = policy.put
+
+        async def slowly(frame):
+            await asyncio.sleep(seconds * bool(frame.sizes))
+            await put(frame)
+
+        policy.put = slowly
+
+    replica = in_keeper(service, lambda owner: owner._links.living()[0].replica)
+    run_in(replica.actor, arrange, replica.endpoint)
 
 
 def kill_at_next_open(actor):

@@ -311,3 +311,36 @@ def test_far_users_of_a_channel_that_was_closed_and_then_destroyed_get_closed(fa
     for use in (lambda: pytest.kept.send(2), lambda: vars(pytest).pop("kept").receive()):
         with pytest.raises(ow.Closed):
             ray.get(far(use))
+
+
+def test_far_receives_that_are_cancelled_leave_their_messages_in_order(far):
+    async def cancel_two(receive):
+        tasks = [asyncio.create_task(receive()) for _ in range(2)]
+        for _ in range(3):  # until both have made their RPC
+            await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    def receive(channel, queue):
+        taken = asyncio.run(cancel_two(channel.receive_async))
+        values = [each.value for each in taken if isinstance(each, ow.Batch)]
+        values += [batch.value for batch in channel]
+        items = [each for each in asyncio.run(cancel_two(queue.get_async)) if isinstance(each, int)]
+        return values, items + queue.get_nowait_batch(len(queue))
+
+    for count in (1, 3):
+        with ow.Channel() as channel:
+            queue = obswire.queue.Queue()
+            for number in range(count):
+                channel.send(number)
+                queue.put(number)
+            channel.close()
+            assert ray.get(far(receive, channel, queue)) == (list(range(count)),) * 2
+            queue.shutdown()
+
+
+def test_a_far_receiver_drains_a_channel_when_the_store_has_no_room_to_spare(far):
+    with ow.Channel(58 * MiB) as channel:
+        channel.send("still")
+        assert ray.get(far(lambda channel: channel.receive(timeout=60).value, channel)) == "still"

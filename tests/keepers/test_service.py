@@ -1,5 +1,6 @@
 """A service whose callers or servers are on another node."""
 
+import asyncio
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from support import MiB, eventually
 import obswire as ow
 from keepers.clusters import MARKS, agent_on, paused
 from keepers.internals import (
+    delay_replies,
     has_left,
     idle_times,
     queued_at_owner,
@@ -235,3 +237,37 @@ def test_a_far_server_that_is_busy_between_groups_is_waited_for(service, far):
 def test_far_prompts_of_any_length_share_groups(service, far):
     service.close_after(far(call_with_prompts, service))
     assert np.mean(continue_prompts(service)) > 24
+
+
+def test_a_far_server_that_keeps_cancelling_its_wait_strands_no_call(service, far):
+    async def poll(service):
+        for _ in range(4):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(anext(service.requests(1)), 0.1)
+
+    ray.get(
+        far(lambda service: setattr(pytest, "kept", service) or asyncio.run(poll(service)), service)
+    )
+    call = service.submit(request(0))
+    group = next_group(service)
+    group.reply(replies_to(group.value))
+    check(call.result(timeout=30), 0)
+    ray.get(far(lambda: delattr(pytest, "kept")))
+
+
+def test_a_reply_that_is_slow_to_cross_is_not_overtaken_by_the_close(service, far):
+    calling = far(make_calls, service, 0, 1)
+    group = next_group(service)
+    with no_server_after(service, 0.3):
+        delay_replies(service, 1.5)
+        service.close()
+        group.reply(replies_to(group.value))
+        assert ray.get(calling) == 1
+
+
+def test_far_calls_end_when_a_closed_service_has_no_server(service, far):
+    calling = far(make_calls, service, 0, 1)
+    assert ow.wait([service])
+    with no_server_after(service, 0.3), pytest.raises(ow.Closed, match="no server"):
+        service.close()
+        ray.get(calling)

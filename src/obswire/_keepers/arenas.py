@@ -55,10 +55,12 @@ class Generation:
 class Arenas:
     """The methods that change it block, so the keeper calls them in threads."""
 
-    def __init__(self, settings: Settings, leftovers: list[Leftover], budget: Budget) -> None:
+    def __init__(
+        self, settings: Settings, leftovers: list[Leftover], budget: Budget, in_flight: int
+    ) -> None:
         self._settings, self._leftovers, self._budget = settings, leftovers, budget
         self._changing = threading.Lock()  # held while messages or flags might be left behind
-        self.live = self._make(0, growth.initial(settings), Urgency.NEEDED, budget.admitted)
+        self.live = self._make(0, growth.initial(settings), Urgency.NEEDED, in_flight)
         self._retired: list[native.Arena] = []
         self._counters = Counters(settings.pattern)
         self._has_ended = False
@@ -104,7 +106,7 @@ class Arenas:
             )
         if self._try_moving(self._for_stream(size)):
             return True
-        # What the channel has now must not keep it from the size that a new one could have.
+        # Our own budget and arena may be what takes the room, so give those back first.
         self._budget.release()
         least, small = growth.least_for_message(size, pattern), growth.initial(self._settings)
         if pattern is Pattern.LATEST:

@@ -30,11 +30,11 @@ OnError = Callable[[str, Exception], None]
 class OwnHost:
     """The `Host` of a keeper's own ports."""
 
-    def __init__(self, settings: Settings, budget: Budget) -> None:
+    def __init__(self, settings: Settings, budget: Budget, in_flight: int) -> None:
         self.leftovers: list[Leftover] = []
         self.unreleased: list[tuple[int, int]] = []
         self.unattended: set[weakref.ref[native.Ticket]] = set()
-        self.arenas = Arenas(settings, self.leftovers, budget)
+        self.arenas = Arenas(settings, self.leftovers, budget, in_flight)
         # The object refs and actor handles of live messages, held so that Ray keeps them.
         self.pins: dict[int, list[Any]] = {}
 
@@ -85,8 +85,8 @@ class Endpoint(EndpointCalls):
         self._node = str(_ray.node_id())
         self._on_error = on_error
         self._tasks = Tasks(self._fail)
-        self._budget = Budget(settings, self._tasks, in_flight)
-        self._host = OwnHost(settings, self._budget)
+        self._budget = Budget(settings, self._tasks)
+        self._host = OwnHost(settings, self._budget, in_flight)
         self._arenas = self._host.arenas
         self._port = LocalServicePort(self._host)
         self._compressor = Compressor(settings.compression)

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -40,9 +41,10 @@ class Keeper:
         self._endpoints: dict[str, Endpoint] = {}
         self._keepalives: dict[str, set[str]] = {}  # of each owner: the refs that handles may hold
         self._names: dict[str, bytes] = {}  # of each owner that has one: its key in the registry
+        self._openings: dict[str, asyncio.Task[None]] = {}
         self._endings: dict[str, asyncio.Task[None]] = {}
         self._last_states: OrderedDict[str, LastState] = OrderedDict()
-        self._opening, self._last_used, self._is_retiring = 0, time.monotonic(), False
+        self._last_used, self._is_retiring = time.monotonic(), False
         self._responses = Responses()
         self._tasks = Tasks(lambda error: log.error("A keeper's task failed", exc_info=error))
 
@@ -52,46 +54,51 @@ class Keeper:
         self, settings: Settings, namespace: str
     ) -> tuple[Address, Keepalive] | None:
         """Make a channel. None if its name is taken."""
-        if settings.id in self._endpoints:
-            return await self.address_of(settings.id)
-        return await asyncio.shield(self._open_owner(settings, namespace))
+        await self._open_once(settings.id, lambda: self._open_owner(settings, namespace))
+        return await self.address_of(settings.id) if settings.id in self._endpoints else None
 
-    async def _open_owner(
-        self, settings: Settings, namespace: str
-    ) -> tuple[Address, Keepalive] | None:
+    async def _open_once(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Opening takes a while, in which its RPC may be delivered again, or be cancelled."""
+        if name not in self._openings and name not in self._endpoints:
+            opening = self._openings[name] = asyncio.create_task(work())
+            opening.add_done_callback(lambda _: self._openings.pop(name))
+        if name in self._openings:
+            await asyncio.shield(self._openings[name])
+
+    async def _open_owner(self, settings: Settings, namespace: str) -> None:
         def make() -> Owner:
             capacity = settings.capacity or admission.default_capacity()
             ceiling = growth.ceiling(admission.channels_share())
             return Owner(replace(settings, capacity=capacity, ceiling=ceiling), self._fail, POOL)
 
         await self._open(make)
-        found = await self.address_of(settings.id)
         if settings.name is not None:
             key = names.key(namespace, settings.name)
             if not await in_thread(names.claim_soon, key, names.Holder(self._name, settings.id)):
                 await self._end(settings.id)
-                return None
-            self._names[settings.id] = key
-        return found
+            else:
+                self._names[settings.id] = key
+        if settings.id in self._endpoints:
+            # A keepalive that lasts a moment, so that the channel ends if its creator has given up.
+            first = await self.address_of(settings.id)
+            asyncio.get_running_loop().call_later(0.1, lambda: first)
 
     async def open_replica(
         self, name: str, settings: Settings, in_flight: int, owner: KeeperClient[RelayCalls]
     ) -> None:
-        if name not in self._endpoints:
-            await self._open(lambda: Replica(name, settings, self._fail, in_flight, owner))
+        make = partial(Replica, name, settings, self._fail, in_flight, owner)
+        await self._open_once(name, lambda: self._open(make))
 
     async def _open(self, make: Callable[[], Endpoint]) -> None:
         if self._is_retiring:
             raise Broken(EndReason.KEEPER_GONE)
         self._loop, watcher = asyncio.get_running_loop(), session.current().watcher
         watcher.watch(self)
-        self._opening += 1
         try:
             endpoint = await in_thread(make)
             self._endpoints[endpoint.name] = endpoint
             watcher.watch(endpoint)
         finally:
-            self._opening -= 1
             self._last_used = time.monotonic()
 
     async def address_of(self, channel: str) -> tuple[Address, Keepalive]:
@@ -193,7 +200,7 @@ class Keeper:
             if not refs or (isinstance(owner, Owner) and owner.is_destroyed):
                 self._tasks.spawn(self._end(name))
 
-        is_idle = not self._endpoints and not self._endings and not self._opening
+        is_idle = not self._endpoints and not self._endings and not self._openings
         if is_idle and time.monotonic() - self._last_used > self._linger:
             self._is_retiring = True
             ray.kill(ray.get_runtime_context().current_actor)

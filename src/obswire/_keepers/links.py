@@ -83,7 +83,11 @@ class Links:
         def open_replica(keeper: Any) -> Rpc[None]:
             return Rpc(keeper.open_replica.remote(name, settings, in_flight, owner))
 
-        keeper, _ = await run_async(self._pool.open(node, open_replica))
+        try:
+            keeper, _ = await run_async(self._pool.open(node, open_replica))
+        except BaseException:
+            self._release_unused_budget()
+            raise
         try:
             self._check_open()
         except (Broken, Closed):
@@ -92,7 +96,7 @@ class Links:
         context = Context(name, settings, self._host, self._budget, KeeperClient(keeper, name))
         link = self.by_name[name] = Link(node, context, after=self._inflows.get(node))
         self._inflows[node] = link.inflow
-        self._tasks.spawn(self._see_out(name, link))
+        self._tasks.spawn(self._retire_and_clear_up(name, link))
         return link
 
     def _check_open(self) -> None:
@@ -103,7 +107,7 @@ class Links:
 
     # ---- Ending ----
 
-    async def _see_out(self, name: str, link: Link) -> None:
+    async def _retire_and_clear_up(self, name: str, link: Link) -> None:
         """Retire a replica once it is idle, and clear up after it however it ends."""
         while link.state is State.SERVING:
             with contextlib.suppress(TimeoutError):
@@ -116,6 +120,9 @@ class Links:
             del self.by_name[name]
             for field, amount in link.share_of_stats().totals.items():
                 self._retired.totals[field] += amount
+        self._release_unused_budget()
+
+    def _release_unused_budget(self) -> None:
         if not self.living() and not self.inflows():
             self._budget.release()
 

@@ -112,8 +112,7 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
                 if progress != (progress := arena.progress) or arena.is_serving:
                     await self.note_server()
             await asyncio.sleep(SLICE)
-        await self.raise_flags(Flag.NO_SERVER)
-        await self._links.raise_flags(Flag.NO_SERVER)
+        await self.raise_flags(Flag.NO_SERVER)  # each relay passes that on, after its last reply
 
     # ---- Ending ----
 

@@ -49,7 +49,6 @@ class ProxyServer(Endpoint, ProxyCalls):
         self._clients: dict[str, _Client] = {}  # by the id of its keepalive
 
     async def enroll(self) -> tuple[str, Keepalive]:
-        await self._admit_one_message()
         ref = ray.get_runtime_context().current_actor.nothing.remote()
         self._clients[ref.hex()] = _Client(DelegatePort(self._host))
         return ref.hex(), Keepalive(ref)
@@ -66,11 +65,6 @@ class ProxyServer(Endpoint, ProxyCalls):
                     for index in range(len(group)):
                         group.drop(index, orphaned=True)
 
-    async def _admit_one_message(self) -> None:
-        """Set room aside in the store for the largest message that the arena takes at present."""
-        arena = await run_async(self._host.join(Deadline(None)))
-        await self._budget.admit(min(arena.max_message_size, self._budget.limit))
-
     async def _frame_of(self, messages: Sequence[Received], labels: Sequence[Any] = ()) -> Frame:
         frame = await run_async(Frame.pack(messages, self._compressor, labels=labels))
         self._budget.ask_for(frame.wire_size)
@@ -79,12 +73,12 @@ class ProxyServer(Endpoint, ProxyCalls):
     # ---- Messages ----
 
     async def send(self, client: str, message: Encoded, seconds: float) -> int | None:
-        await self._admit_one_message()
+        self._budget.ask_for(message.data.nbytes)
         sender = self._client(client)
         sender.sends += 1
         try:
             order = await _in_time(sender.port.send(message, Deadline(seconds)))
-            if order is None and seconds == LONGEST_POLL:  # it will be back, to wait on
+            if order is None and seconds == LONGEST_POLL:  # it will ask again: keep its place
                 sender.sends += 1
                 asyncio.get_running_loop().call_later(_TIME_TO_RETURN, sender.end_send)
             return order
@@ -92,14 +86,13 @@ class ProxyServer(Endpoint, ProxyCalls):
             sender.end_send()
 
     async def send_all(self, messages: list[Encoded]) -> bool:
-        await self._admit_one_message()
+        self._budget.ask_for(sum(message.data.nbytes for message in messages))
         with contextlib.suppress(Expired):
             await run_async(self._port.send_all(messages))
             return True
         return False
 
     async def receive(self, limit: int) -> Frame | None:
-        await self._admit_one_message()
         if self._host.leftovers:
             first = await _in_time(self._port.receive(Deadline(0), to_copy=True))
             return None if first is None else await self._frame_of([first])
@@ -111,7 +104,6 @@ class ProxyServer(Endpoint, ProxyCalls):
         return frame
 
     async def receive_all(self, count: int) -> Frame | None:
-        await self._admit_one_message()
         messages = await _in_time(self._port.receive_all(count))
         return None if messages is None else await self._frame_of(messages)
 
@@ -119,7 +111,6 @@ class ProxyServer(Endpoint, ProxyCalls):
         return await _in_time(self._port.wait_for_newer(0, Deadline(seconds))) and True
 
     async def newest(self, newer_than: int, seconds: float) -> Frame | None:
-        await self._admit_one_message()
         newest = await _in_time(self._port.newest(newer_than, Deadline(seconds)))
         return None if newest is None else await self._frame_of([newest], [newest.order])
 

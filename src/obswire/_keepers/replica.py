@@ -44,7 +44,8 @@ class Replica(Endpoint, RelayCalls):
     async def _receive(self, receiver: Receiver) -> None:
         await receiver.run()
         if self._error is None:
-            await self.raise_flags(Flag.SHUT | Flag.SEALED)
+            # No version will come any more, or no reply.
+            await self.raise_flags(Flag.SHUT | Flag.SEALED | Flag.NO_SERVER)
 
     def _fail(self, error: Exception) -> None:
         self._error = error

@@ -32,7 +32,8 @@ _SETTLING = 1.0
 _POLL = 0.05
 _REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
 
-_in_flight: defaultdict[str, list[Path]] = defaultdict(list)  # this process's entries, by channel
+# This process's entries for in-flight bytes, with the bytes of each, by channel.
+_in_flight: defaultdict[str, dict[Path, int]] = defaultdict(dict)
 
 
 class Urgency(enum.Enum):
@@ -138,7 +139,7 @@ def allocate(
             raise sizing.fallback_refusal(node, capacity, in_flight)
         _tie(ledger.add(Entry(Role.KEEPER, name, capacity, _offset(view))), view)
         if in_flight:
-            _in_flight[name].append(ledger.add(Entry(Role.IN_FLIGHT, name, in_flight)))
+            _in_flight[name][ledger.add(Entry(Role.IN_FLIGHT, name, in_flight))] = in_flight
     return ref, view
 
 
@@ -168,7 +169,12 @@ def add_in_flight(name: str, nbytes: int) -> None:
         raise LookupError(f"this process keeps no arena named {name!r}")
     if nbytes > (admitted := sum(arena.in_flight for arena in own)):
         with _admitted(ledger, 0, nbytes - admitted, _PATIENCE):
-            _in_flight[name].append(ledger.add(Entry(Role.IN_FLIGHT, name, nbytes)))
+            _in_flight[name][ledger.add(Entry(Role.IN_FLIGHT, name, nbytes))] = nbytes
+
+
+def in_flight_of(name: str) -> int:
+    """The bytes that this process has set aside for that channel's messages."""
+    return max(list(_in_flight.get(name, {}).values()), default=0)
 
 
 def drop_in_flight(name: str) -> None:

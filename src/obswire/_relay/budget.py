@@ -15,14 +15,17 @@ _RETRY_AFTER = 5.0  # seconds after the store has refused more
 class Budget:
     """It counts toward the channels' share of the store, and grows with what is in flight."""
 
-    def __init__(self, settings: Settings, tasks: Tasks, admitted: int = 0) -> None:
+    def __init__(self, settings: Settings, tasks: Tasks) -> None:
         # It holds unless one message is larger.
         self.limit = native.max_message_size(settings.capacity, settings.pattern)
-        self.admitted = admitted
         self.receivers = 0  # which share it
         self._channel, self._tasks, self._taken = settings.id, tasks, 0
         self._turn, self._changed = asyncio.Lock(), asyncio.Event()
         self._asking: asyncio.Task[None] | None = None
+
+    @property
+    def admitted(self) -> int:
+        return admission.in_flight_of(self._channel)
 
     @property
     def share(self) -> int:
@@ -34,7 +37,6 @@ class Budget:
         if self.admitted < total:
             with contextlib.suppress(LookupError):  # it has no arena in the store to count them for
                 await in_thread(admission.add_in_flight, self._channel, total)
-                self.admitted = max(self.admitted, total)
                 self._changed.set()
 
     def ask_for(self, total: int) -> None:
@@ -67,4 +69,3 @@ class Budget:
     def release(self) -> None:
         """Give the store back what was set aside, until it is needed again."""
         admission.drop_in_flight(self._channel)
-        self.admitted = 0

@@ -44,7 +44,7 @@ class MessageSink(CountingSink):
 
     def __init__(self, context: Context, tasks: Tasks) -> None:
         super().__init__(context, tasks)
-        if context.settings.maxsize:  # which bounds how stale messages get
+        if context.settings.maxsize:  # its user wants few messages to wait anywhere
             self.window = 1
         self._port = DelegatePort(context.host, self._places_wanted)
         self._senders, self._is_blocked = 1, asyncio.Event()

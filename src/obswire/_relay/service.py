@@ -10,7 +10,7 @@ import itertools
 
 import numpy as np
 
-from obswire._errors import TooLarge
+from obswire._errors import Closed, TooLarge
 from obswire._relay.counting import CountingSink, stamp
 from obswire._relay.policy import Context, RelayCalls, Sink, Source
 from obswire._transport import native
@@ -20,7 +20,7 @@ from obswire._transport.local_calls import LocalServicePort
 from obswire._transport.messages import Encoded
 from obswire._transport.replies import NO_MESSAGE, Reply, refusal
 from obswire._transport.sleeping import Sleep
-from obswire._transport.states import Ending
+from obswire._transport.states import Ending, EndReason, Flag
 from obswire._transport.waiting import SLICE, Deadline, limit_of, run_async
 
 _CALLS_IN_A_FRAME = 512
@@ -91,7 +91,7 @@ class ServerEnd(Source, CountingSink):
         # The calls from this number on are yet to be placed. Of those, some may be withdrawn.
         self._next_number = 0
         self._withdrawn_early: set[int] = set()
-        self._is_stopped = False  # and so all are withdrawn
+        self._is_stopped = False  # if so, every call counts as withdrawn
         self._placing: asyncio.Task[native.Ticket] | None = None
 
     # ---- Requests ----
@@ -141,9 +141,12 @@ class ServerEnd(Source, CountingSink):
     async def take(self, credit: int, deadline: Deadline) -> Frame:
         while True:
             self._has_news.clear()
+            has_no_server = Flag.NO_SERVER in self._port.arena.flags
             waits = await self._gather_replies()
             if self._replies:
                 break
+            if has_no_server:
+                raise Closed(EndReason.CLOSED)
             deadline.check()
             await self._sleep(waits, deadline)
         labels, messages = [], []

@@ -84,7 +84,7 @@ class Connection:
         return self._owner
 
     def port(self, deadline: Deadline, *, writing: bool) -> Steps[ServicePort]:
-        """The way to write or to read. Away from owner, at most one of them is in shared memory."""
+        """The port for writing or for reading. A replica serves only one of the two."""
         if (end_reason := self.end_reason) is not None:
             raise Broken(end_reason)
         node = self._session.node
@@ -107,7 +107,7 @@ class Connection:
         self._end_reason = EndReason.DESTROYED
         self.arena.raise_flags(Flag.DESTROYED)
         self.arena.detach(EndReason.DESTROYED)
-        self.proxy.leftovers.clear()
+        self.proxy.drop_leftovers()
         self.leftovers.clear()
         return self._owner.ask(OwnerCalls.destroy)
 
@@ -139,7 +139,7 @@ class Connection:
             except Broken as error:
                 self._leave(joined.arena, error.args[0])
                 self.leftovers.clear()
-        return self.arena.is_attached or bool(self.leftovers or self.proxy.leftovers)
+        return self.arena.is_attached or bool(self.leftovers) or self.proxy.has_leftovers
 
     @property
     def _is_away(self) -> bool:

@@ -32,9 +32,6 @@ T = TypeVar("T")
 
 LONGEST_POLL = 1.0  # seconds, so that an RPC whose caller has died soon ends
 
-# What the next receives must return first: a message that was fetched or given back, or an RPC
-# whose caller stopped waiting.
-Leftover = Received | Rpc[Frame | None]
 # A call or a group to release: its key, the RPC that may yet make it, and whether it went unseen.
 Unreleased = tuple[Key, Rpc[Any] | None, bool]
 
@@ -80,7 +77,10 @@ class ProxyPort:
         self._compressor = Compressor(compression)
         self._client: tuple[str, Keepalive] | None = None
         self._numbers = itertools.count()
-        self.leftovers: deque[Leftover] = deque()
+        # What the next receives must return first: messages that were fetched or given back, and
+        # then those of the RPCs whose callers stopped waiting, by the RPCs' numbers.
+        self._leftovers: deque[Received] = deque()
+        self._interrupted: dict[int, Rpc[Frame | None]] = {}
         self._unreleased: list[Unreleased] = []
         self._lock = threading.RLock()
         self._watching: Rpc[bool | None] | None = None
@@ -88,6 +88,14 @@ class ProxyPort:
     @property
     def arena(self) -> native.Arena:
         return NO_ARENA
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._leftovers or self._interrupted)
+
+    def drop_leftovers(self) -> None:
+        self._leftovers.clear()
+        self._interrupted.clear()
 
     def _client_id(self) -> Steps[str]:
         if self._client is None:
@@ -142,43 +150,59 @@ class ProxyPort:
         return stack_while_fit(messages, stacker)
 
     def _take_leftovers(self, limit: int) -> list[Received]:
-        messages: list[Received] = []
         with self._lock:
-            while len(messages) < limit and self.leftovers:
-                if not isinstance(first := self.leftovers[0], Received):
-                    break
-                messages.append(first)
-                self.leftovers.popleft()
-        return messages
+            return [self._leftovers.popleft() for _ in range(min(limit, len(self._leftovers)))]
 
     def _fetch(self, limit: int, deadline: Deadline) -> Steps[None]:
         """Put up to `limit` messages among the leftovers, or else wait a while for one."""
-        with self._lock:
-            earlier = self.leftovers.popleft() if self.leftovers else None
-            if isinstance(earlier, Received):  # another thread has just put it there
-                return self.leftovers.appendleft(earlier)
-        rpc = earlier or self._owner.ask(OwnerCalls.receive, limit)
+        yield from self._finish_interrupted(deadline)
+        if self._leftovers:
+            return
         try:
-            if (frame := (yield from rpc.result_by(deadline))) is not None:
-                return self.unreceive((yield from frame.copies()))
+            rpc = self._owner.ask(OwnerCalls.receive, limit)
+            if not (yield from self._finish(next(self._numbers), rpc, deadline)):
+                deadline.check()
+                waiting = self._owner.ask(OwnerCalls.wait_for_message, _poll_time(deadline))
+                yield from waiting.result_by(deadline)
+        except Closed:
+            if not self.has_leftovers:  # another thread's receive may have left the last message
+                raise
+
+    def _finish(self, number: int, rpc: Rpc[Frame | None], deadline: Deadline) -> Steps[bool]:
+        """Add the messages of a `receive` to the leftovers, and return whether it had any."""
+        try:
+            frame = yield from rpc.result_by(deadline)
+            messages = [] if frame is None else (yield from frame.copies())
         except BaseException as error:
             if isinstance(error, Expired) or not isinstance(error, Exception):
-                self.unreceive([rpc])
+                self._interrupted[number] = rpc
+                self._on_leftover()
             raise
-        if earlier is None:
-            deadline.check()
-            waiting = self._owner.ask(OwnerCalls.wait_for_message, _poll_time(deadline))
-            yield from waiting.result_by(deadline)
-        return None
+        self._leftovers.extend(messages)
+        self._on_leftover()
+        return bool(messages)
+
+    def _finish_interrupted(self, deadline: Deadline) -> Steps[None]:
+        for number in sorted(self._interrupted):
+            if (rpc := self._interrupted.pop(number, None)) is not None:
+                with contextlib.suppress(Closed):
+                    yield from self._finish(number, rpc, deadline)
 
     def receive_all(self, count: int) -> Steps[list[Received]]:
-        if (frame := (yield from self._owner.ask(OwnerCalls.receive_all, count).result())) is None:
-            raise Expired
-        return (yield from frame.copies())
+        yield from self._finish_interrupted(Deadline(None))
+        messages = self._take_leftovers(count)
+        try:
+            rpc = self._owner.ask(OwnerCalls.receive_all, count - len(messages))
+            if (frame := (yield from rpc.result())) is None:
+                raise Expired
+            return messages + (yield from frame.copies())
+        except BaseException:
+            self.unreceive(messages)
+            raise
 
-    def unreceive(self, messages: Sequence[Leftover]) -> None:
+    def unreceive(self, messages: Sequence[Received]) -> None:
         with self._lock:
-            self.leftovers.extendleft(reversed(messages))
+            self._leftovers.extendleft(reversed(messages))
         self._on_leftover()
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
@@ -195,14 +219,18 @@ class ProxyPort:
     # ---- Looking ----
 
     def watch(self) -> Steps[Get | None]:
-        if self.leftovers or (yield from self._owner.ask(OwnerCalls.wait_for_message, 0).result()):
+        if self.has_leftovers or (
+            yield from self._owner.ask(OwnerCalls.wait_for_message, 0).result()
+        ):
             return None
         if self._watching is None or ray.wait([self._watching.ref], timeout=0)[0]:
             self._watching = self._owner.ask(OwnerCalls.wait_for_message, LONGEST_POLL)
         return Get(self._watching.ref)
 
     def counts(self) -> Steps[Counts]:
-        return self._owner.ask(OwnerCalls.counts).result()
+        yield from self._finish_interrupted(Deadline(None))
+        sent, queued = yield from self._owner.ask(OwnerCalls.counts).result()
+        return Counts(sent, queued + len(self._leftovers))
 
     def failure(self) -> Steps[bytes]:
         return self._owner.ask(OwnerCalls.failure).result()
@@ -250,7 +278,7 @@ class ProxyPort:
             limits = group.most, group.wait, group.window
             return self._owner.ask(OwnerCalls.take, key, *limits, seconds)
 
-        yield from self.tidy()  # so that the callers of a dropped group hear of it at once
+        self._release_at_once()  # so that the callers of a dropped group hear of it now
         held, frame = yield from self._hold(ask, Deadline(None))
         held.requests = yield from frame.copies()
         held.is_unseen = False
@@ -275,12 +303,21 @@ class ProxyPort:
         return not self._unreleased
 
     def tidy(self) -> Steps[None]:
-        with contextlib.suppress(IndexError):
-            while True:
-                key, opening, is_unseen = self._unreleased.pop(0)
-                with contextlib.suppress(Closed, TooLarge):  # then it opened nothing
-                    if opening is None or (yield from opening.result()):  # RPCs are not ordered
-                        self._owner.ask(OwnerCalls.release, key, is_unseen).ignore()
+        for key, opening, is_unseen in self._release_at_once():
+            # RPCs are not ordered, so the release must wait for the one that makes the thing.
+            with contextlib.suppress(Closed, TooLarge):  # then it made nothing
+                if opening is not None and (yield from opening.result()):
+                    self._owner.ask(OwnerCalls.release, key, is_unseen).ignore()
+            self._unreleased.remove((key, opening, is_unseen))
+
+    def _release_at_once(self) -> list[Unreleased]:
+        """Release all that needs no waiting, and return the rest, which is for `tidy` alone."""
+        with self._lock:
+            for key, opening, is_unseen in list(self._unreleased):
+                if opening is None:
+                    self._owner.ask(OwnerCalls.release, key, is_unseen).ignore()
+                    self._unreleased.remove((key, opening, is_unseen))
+            return [each for each in self._unreleased if each[1] is not None]
 
 
 def _poll(attempt: Callable[[float], Steps[T | None]], deadline: Deadline) -> Steps[T]:

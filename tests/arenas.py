@@ -14,7 +14,7 @@ import psutil
 import ray
 
 from obswire._keepers import owner
-from obswire._keepers.endpoint import OwnHost
+from obswire._keepers.hosted_channel import OwnProvider
 from obswire._transport import native, session
 from obswire._transport.keeper_calls import OwnerCalls
 from obswire._transport.local_calls import LocalServicePort
@@ -75,10 +75,10 @@ def keeper_actor(channel):
 
 
 def in_keeper(channel, work):
-    """The result of `work(endpoint)` in the keeper, where `endpoint` serves this channel."""
-    endpoint = channel._owner.endpoint
+    """The result of `work(hosted)` in the keeper, where `hosted` serves this channel."""
+    hosted = channel._owner.name
     return ray.get(
-        keeper_actor(channel).__ray_call__.remote(lambda keeper: work(keeper._endpoints[endpoint]))
+        keeper_actor(channel).__ray_call__.remote(lambda keeper: work(keeper._hosted[hosted]))
     )
 
 
@@ -164,7 +164,7 @@ class Forks:
         return code
 
     def _live(self, work, args):
-        port = LocalServicePort(FixedHost(native.Arena(self._memory)))
+        port = LocalServicePort(FixedProvider(native.Arena(self._memory)))
 
         def own_port(deadline, *, writing):
             yield from ()
@@ -175,7 +175,7 @@ class Forks:
         work(self._channel, *args)
 
 
-class FixedHost(OwnHost):
+class FixedProvider(OwnProvider):
     """The host of one arena that never moves, for a process that cannot call a keeper."""
 
     arena = None

@@ -206,14 +206,14 @@ class Soak:
 
     def reset_in_the_keepers(self):
         def reset(keeper):
-            for link in keeper._endpoints[endpoint]._links.living():
+            for link in keeper._hosted[hosted]._links.living():
                 link.replica.actor.__ray_call__.remote(later)
             later(keeper)
 
         def later(_keeper):  # once this call has been answered, or it would be repeated for ever
             threading.Timer(0.05, break_connections).start()
 
-        endpoint = self.channel._owner.endpoint
+        hosted = self.channel._owner.name
         ray.get(self.channel._owner.actor.__ray_call__.remote(reset), timeout=HANG)
         time.sleep(0.1)
 

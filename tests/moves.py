@@ -32,16 +32,16 @@ ROLES = ("send", "send", "receive")
 def move(channel, capacity):
     """Have the keeper move a channel to an arena of this capacity, if what is queued fits."""
 
-    def in_a_thread(endpoint):  # Ray crashes on a `ray.put` from the thread of `__ray_call__`
+    def in_a_thread(hosted):  # Ray crashes on a `ray.put` from the thread of `__ray_call__`
         waiting.threads.submit(
-            endpoint._arenas._adjust, endpoint._arenas.live.number, capacity
+            hosted._arenas._adjust, hosted._arenas.live.number, capacity
         ).result()
 
     in_keeper(channel, in_a_thread)
 
 
 def generation(channel):
-    return in_keeper(channel, lambda endpoint: endpoint._arenas.live.number)
+    return in_keeper(channel, lambda hosted: hosted._arenas.live.number)
 
 
 @ray.remote(num_cpus=0)

@@ -41,7 +41,7 @@ static inline ow_status ow_nothing_yet(uint32_t flags, uint32_t seen, bool watch
                                        ow_wait *wait) {
     *wait = (ow_wait){.bell = OW_ARRIVAL_BELL, .seen = seen, .spin = true, .watching = watching,
                       .starving = true};
-    return flags & OW_SEALED ? OW_CLOSED : OW_WAIT;
+    return flags & OW_NO_MORE_MESSAGES ? OW_CLOSED : OW_WAIT;
 }
 
 /* ---- send.c ---- */

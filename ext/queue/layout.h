@@ -14,8 +14,8 @@ typedef enum {
 typedef enum { OW_BLOCK, OW_DROP_OLDEST } ow_on_full;
 
 enum {
-    OW_SHUT = OW_TENANT_FLAG,        /* senders are refused, unless they relay for another node */
-    OW_SEALED = OW_TENANT_FLAG << 1, /* nothing more will come */
+    OW_NO_SENDERS = OW_TENANT_FLAG,        /* senders are refused, unless they relay for another node */
+    OW_NO_MORE_MESSAGES = OW_TENANT_FLAG << 1, /* nothing more will come */
     OW_FAILED = OW_TENANT_FLAG << 2, /* a failed task ended the stream; only Python reads this */
     OW_NO_SERVER = OW_TENANT_FLAG << 3, /* a closed service's servers have stopped answering */
 };

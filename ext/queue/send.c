@@ -7,7 +7,7 @@
 static ow_status refusal(const ow_region *region, const ow_claim *claim) {
     uint32_t flags = ow_flags(region);
     if (ow_end_status(flags) != OW_OK) return ow_end_status(flags);
-    return flags & (claim->relayed ? OW_SEALED : OW_SHUT) ? OW_CLOSED : OW_OK;
+    return flags & (claim->relayed ? OW_NO_MORE_MESSAGES : OW_NO_SENDERS) ? OW_CLOSED : OW_OK;
 }
 
 static bool is_at_maxsize(const ow_region *region, uint32_t queued) {

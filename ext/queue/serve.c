@@ -33,7 +33,7 @@ ow_status ow_take_calls(ow_region *region, ow_taken *calls, uint32_t room, uint3
     uint32_t seen = ow_rings(region, OW_QUORUM_BELL);
     ow_status status = ow_begin_taking(region, wait);
     if (status != OW_OK) return status;
-    if (when == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_SHUT)) {
+    if (when == OW_WITH_QUORUM && !ow_has_quorum(region, most) && !(ow_flags(region) & OW_NO_SENDERS)) {
         if (!queue->wanted || most < queue->wanted) queue->wanted = most;
         *wait = (ow_wait){.bell = OW_QUORUM_BELL, .seen = seen, .spin = true, .starving = true};
         status = OW_WAIT;

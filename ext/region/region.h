@@ -181,7 +181,7 @@ OW_API void ow_free(ow_region *region, uint32_t index);
 /* Make both zones one gap each. */
 OW_API void ow_reset_space(ow_region *region);
 
-/* ---- hints.c ---- */
+/* ---- lockless_release.c ---- */
 
 /* Takes a released WAITING block off the tenant's lists. */
 typedef void (*ow_unlist)(ow_region *region, uint32_t index);

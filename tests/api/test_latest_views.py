@@ -180,13 +180,13 @@ def test_what_it_held_before_does_not_limit_it(cluster):
 
 
 def test_a_version_outlasts_a_store_that_refuses_every_arena(cluster):
-    def refuse(endpoint, is_refusing):
+    def refuse(hosted, is_refusing):
         def make(*_):
             raise ow.CapacityError("no room")
 
-        vars(endpoint._arenas).pop("_make", None)
+        vars(hosted._arenas).pop("_make", None)
         if is_refusing:
-            endpoint._arenas._make = make
+            hosted._arenas._make = make
 
     @ray.remote(num_cpus=0)
     def read(latest):
@@ -195,11 +195,11 @@ def test_a_version_outlasts_a_store_that_refuses_every_arena(cluster):
 
     with ow.Latest() as latest:
         latest.publish(np.ones(MiB, "u1"))
-        in_keeper(latest, lambda endpoint: refuse(endpoint, True))
+        in_keeper(latest, lambda hosted: refuse(hosted, True))
         with pytest.raises(ow.CapacityError):
             latest.publish(np.ones(4 * MiB, "u1"))
         assert ray.get(read.remote(latest)) == (1, MiB, False)  # by proxy
-        in_keeper(latest, lambda endpoint: refuse(endpoint, False))
+        in_keeper(latest, lambda hosted: refuse(hosted, False))
         eventually(lambda: in_keeper(latest, lambda it: it._arenas.live.memory is not None))
         assert latest.publish(np.ones(4 * MiB, "u1")) == latest.receive().version == 2
 

@@ -140,7 +140,8 @@ def test_an_open_that_is_delivered_twice_at_once_makes_one_channel(channel):
     settings = dataclasses.replace(channel._settings, id="channel-twice", name="twice")
     namespace = ray.get_runtime_context().namespace
     opens = [keeper_actor(channel).open_owner.remote(settings, namespace) for _ in range(2)]
-    assert None not in (handles := ray.get(opens))
+    handles = ray.get(opens)
+    assert None not in handles
     assert [arena.name for arena in measure_node().arenas].count("channel-twice") == 1
     ow.Channel.named("twice").destroy()
     del handles

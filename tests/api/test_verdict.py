@@ -146,7 +146,7 @@ def test_totals_keep_the_dead_and_are_never_less_than_a_row(cluster):
 
         joined_to(channel)  # or joining could use up the first timeout
         wait_both_ways(channel)
-        assert in_keeper(channel, lambda endpoint: endpoint._arenas._try_moving(2 * MiB))
+        assert in_keeper(channel, lambda hosted: hosted._arenas._try_moving(2 * MiB))
         stats = channel.stats()
         (row,) = stats.processes
         for name in ("sent", "received", "starved_seconds", "blocked_seconds"):

@@ -112,7 +112,7 @@ def delay_replies(service, seconds):
     """Hold up the delivery of each frame of replies on this node, as a slow link would."""
 
     def arrange(keeper, name):
-        policy = keeper._endpoints[name]._relay.policy
+        policy = keeper._hosted[name]._relay.policy
         put = policy.put
 
         async def slowly(frame):
@@ -122,7 +122,7 @@ def delay_replies(service, seconds):
         policy.put = slowly
 
     replica = in_keeper(service, lambda owner: owner._links.living()[0].replica)
-    run_in(replica.actor, arrange, replica.endpoint)
+    run_in(replica.actor, arrange, replica.name)
 
 
 def kill_at_next_open(actor):
@@ -133,7 +133,7 @@ def send_as_the_replica_retires(handle, value):
     """Have `value` sent in this node's replica at the last moment before it first tries to end."""
 
     def arrange(keeper, name):
-        arenas, once = keeper._endpoints[name]._arenas, threading.Lock()
+        arenas, once = keeper._hosted[name]._arenas, threading.Lock()
         end = arenas.end_if_unused
 
         def send_and_end():
@@ -144,7 +144,7 @@ def send_as_the_replica_retires(handle, value):
         arenas.end_if_unused = send_and_end
 
     replica = joined_to(handle).keeper
-    run_in(replica.actor, arrange, replica.endpoint)
+    run_in(replica.actor, arrange, replica.name)
 
 
 def _sabotage(keeper, seed):
@@ -165,9 +165,9 @@ def _sabotage(keeper, seed):
         finally:
             break_connections()
 
-    deliver, open_endpoint = keeper._deliver, keeper._open
+    deliver, open_hosted = keeper._deliver, keeper._open
     keeper._deliver = lambda rpc, *rest: failing(rpc.method, lambda: deliver(rpc, *rest))
-    keeper._open = lambda make: failing("open", lambda: open_endpoint(make))
+    keeper._open = lambda make: failing("open", lambda: open_hosted(make))
 
 
 def _mend(keeper):

@@ -93,7 +93,7 @@ def test_a_far_group_takes_one_call(far):
             patch.setattr(KeeperClient, "ask", lambda *args: asked.append(args) or ask(*args))
             columns = channel.receive_stacked(200)
         # Another thread may be tidying up after the channel of an earlier test.
-        return columns, sum(client.endpoint == channel._settings.id for client, *_ in asked)
+        return columns, sum(client.name == channel._settings.id for client, *_ in asked)
 
     with ow.Channel() as channel:
         for number in range(201):

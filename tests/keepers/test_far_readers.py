@@ -30,8 +30,8 @@ def test_a_far_node_shares_its_own_copy_and_is_counted(far):
 
 
 def test_a_slow_link_is_named(far):
-    def delay_frames(endpoint):
-        (link,) = endpoint._links.living()
+    def delay_frames(hosted):
+        (link,) = hosted._links.living()
         put = link.relay.policy.put
 
         async def put_late(frame):

@@ -24,7 +24,7 @@ from keepers.internals import (
     sabotaged,
 )
 from obswire._errors import Broken
-from obswire._keepers.responses import Responses
+from obswire._keepers.rpc_cache import RpcCache
 
 pytestmark = MARKS
 
@@ -76,7 +76,7 @@ def test_calls_to_the_owner_act_once_whenever_they_fail(keepers, far):
 
 def test_a_late_delivery_of_an_acknowledged_rpc_does_nothing():
     async def scenario():
-        responses, runs = Responses(), []
+        responses, runs = RpcCache(), []
 
         async def work():
             runs.append(None)

@@ -8,19 +8,19 @@ import obswire as ow
 
 
 def test_the_keeper_sets_a_gauge_for_each_number(channel):
-    def record_gauges(endpoint):
+    def record_gauges(hosted):
         from ray.util.metrics import Gauge
 
-        endpoint.recorded, set_gauge = {}, Gauge.set
+        hosted.recorded, set_gauge = {}, Gauge.set
 
         def set_and_record(gauge, value, tags):
             set_gauge(gauge, value, tags)
-            endpoint.recorded[gauge.info["name"], tags["channel"]] = value
+            hosted.recorded[gauge.info["name"], tags["channel"]] = value
 
         Gauge.set = set_and_record
 
     def recorded():
-        return in_keeper(channel, lambda endpoint: endpoint.recorded)
+        return in_keeper(channel, lambda hosted: hosted.recorded)
 
     in_keeper(channel, record_gauges)
     with pytest.raises(ValueError, match="interval"):

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
+from obswire._api.queued_handle import QueuedHandle
 from obswire._api.reservation import Reservation
 from obswire._api.slot import Slot
-from obswire._api.stacking import Group, Grouping, Stacks
-from obswire._api.stream import Stream
+from obswire._api.stacking import Grouping, Stacking, Stacks
 from obswire._codec.batch import Batch
 from obswire._codec.native import batch_of, pack
 from obswire._errors import Broken, Closed, Full
@@ -24,7 +24,7 @@ from obswire._units import format_size
 T = TypeVar("T")
 
 
-class Channel(Stream):
+class Channel(QueuedHandle):
     """Carries values from any number of senders to any number of receivers, each to one of them.
 
     The handle can be passed to any task or actor, on any node, and shared between threads. The
@@ -237,7 +237,7 @@ class Channel(Stream):
 
     def _receive_stacked(self, grouping: Grouping, timeout: float | None) -> Steps[Any]:
         deadline = Deadline(timeout)
-        return self._read(deadline, lambda port: Group(grouping).receive(port, deadline))
+        return self._read(deadline, lambda port: Stacking(grouping).receive(port, deadline))
 
     def _receive(self, deadline: Deadline, writable: bool) -> Steps[Batch]:
         received = yield from self._read(deadline, lambda port: port.receive(deadline))

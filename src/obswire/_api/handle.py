@@ -207,7 +207,7 @@ class Handle:
     def __repr__(self) -> str:
         state = ", gone" if self._connection.end_reason else ""
         with contextlib.suppress(Broken, Moved):
-            state = ", closed" if Flag.SHUT in self._connection.arena.flags else state
+            state = ", closed" if Flag.NO_SENDERS in self._connection.arena.flags else state
         name = "" if self._settings.name is None else f" {self._settings.name!r}"
         size = ("up to " if self._settings.grows else "") + format_size(self.capacity)
         return f"<{self._settings.id}{name}: {size}{state}>"

@@ -8,7 +8,7 @@ from obswire._errors import Broken
 from obswire._transport import native
 from obswire._transport.local import commit
 from obswire._transport.messages import Encoded, bytes_of
-from obswire._transport.sleeping import persist
+from obswire._transport.sleeping import retry
 from obswire._transport.states import Moved
 from obswire._transport.waiting import Deadline, Expired, Steps, run
 
@@ -47,7 +47,7 @@ class Reservation(native.ReservationBase):
                     if not block.exports:
                         yield from commit(block, deadline)
                         return
-                    yield from persist(block.keep, deadline)
+                    yield from retry(block.keep, deadline)
         except Expired:
             raise self._channel._full(memory.size, deadline) from None
         yield from self._channel._send(Encoded(bytes_of(memory)), deadline)
@@ -57,5 +57,5 @@ class Reservation(native.ReservationBase):
         """Give back a block, unless it was sent. Views of it may live on, like a batch's."""
         if block.exports:
             with contextlib.suppress(Broken, Moved):
-                run(persist(block.keep, Deadline(None)))
+                run(retry(block.keep, Deadline(None)))
         block.free()

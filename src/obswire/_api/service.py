@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any, Literal
 
+from obswire._api.queued_handle import QueuedHandle
 from obswire._api.requests import MOST_CALLS, RequestGroups, Terms
 from obswire._api.stacking import Grouping
-from obswire._api.stream import Stream
 from obswire._codec.native import Draft, decode, pack
 from obswire._codec.requests import Likeness
 from obswire._errors import Closed, Empty, Full
@@ -23,7 +23,7 @@ _ABSENCE = 1.0  # seconds; the same as ABSENCE in ext/queue/serve.c
 _NO_SERVER = "The service was closed, and has no server left to answer this call."
 
 
-class Service(Stream):
+class Service(QueuedHandle):
     """Carries calls from any number of callers to servers, which answer them in groups.
 
     It is for central inference: actors send observations to one policy, and wait for actions. The

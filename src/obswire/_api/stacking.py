@@ -39,7 +39,7 @@ class Grouping:
         return cls(limit, seconds, axis, out, key_tree(optional))
 
 
-class Group:
+class Stacking:
     """The messages of one `receive_stacked`, as they come.
 
     The compiled stacker takes them for as long as they are alike and plain. From the first that is

@@ -25,9 +25,9 @@ from obswire._memory.admission import Urgency
 from obswire._relay.budget import Budget
 from obswire._transport import native, session
 from obswire._transport.address import Settings
-from obswire._transport.host import Leftover
+from obswire._transport.arena_provider import Leftover
 from obswire._transport.messages import bytes_of
-from obswire._transport.sleeping import LOCK_GRACE, persist
+from obswire._transport.sleeping import LOCK_GRACE, retry
 from obswire._transport.states import EndReason, Flag, Moved, Outcome, Pattern
 from obswire._transport.stats import NodeStats
 from obswire._transport.waiting import Deadline, Expired, Pause, Steps, run, threads
@@ -164,7 +164,7 @@ class Arenas:
     def _move_to(self, new: Generation) -> bool:
         old, outcome = self.live, None
         with contextlib.suppress(Expired):  # a paused process has the lock
-            outcome = run(persist(partial(native.move, old.arena, new.arena), Deadline(1)))
+            outcome = run(retry(partial(native.move, old.arena, new.arena), Deadline(1)))
         if outcome is not Outcome.DONE:
             return False
         self._counters.carry_over(native.stats(old.arena, True))

@@ -6,21 +6,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from obswire import _ray
 from obswire._errors import Broken, ObswireError
 from obswire._keepers import growth, names
-from obswire._keepers.endpoint import Endpoint
+from obswire._keepers.hosted_channel import HostedChannel
 from obswire._keepers.owner import Owner
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.replica import Replica
-from obswire._keepers.responses import Responses
+from obswire._keepers.rpc_cache import RpcCache
 from obswire._memory import admission
 from obswire._ray.keepalive import Keepalive, refs_in_scope
-from obswire._relay.policy import RelayCalls
+from obswire._relay.source_sink import RelayCalls
 from obswire._transport import session
 from obswire._transport.address import Address, Settings
 from obswire._transport.background import Tasks, in_thread, log
@@ -28,6 +28,8 @@ from obswire._transport.keeper_calls import LastState, OwnerCalls
 from obswire._transport.rpc import Envelope, KeeperClient
 from obswire._transport.states import EndReason
 from obswire._transport.stats import Stats
+
+T = TypeVar("T")
 
 _REMEMBERED = 4096  # channels whose last state is kept after their end
 
@@ -38,34 +40,37 @@ class Keeper:
     def __init__(self, name: str, linger: float) -> None:
         """It ends by itself once it has had no channel for `linger` seconds."""
         self._name, self._linger = name, linger
-        self._endpoints: dict[str, Endpoint] = {}
+        self._hosted: dict[str, HostedChannel] = {}
         self._keepalives: dict[str, set[str]] = {}  # of each owner: the refs that handles may hold
         self._names: dict[str, bytes] = {}  # of each owner that has one: its key in the registry
-        self._openings: dict[str, asyncio.Task[None]] = {}
+        self._openings: dict[str, asyncio.Task[Any]] = {}
         self._endings: dict[str, asyncio.Task[None]] = {}
         self._last_states: OrderedDict[str, LastState] = OrderedDict()
         self._last_used, self._is_retiring = time.monotonic(), False
-        self._responses = Responses()
+        self._responses = RpcCache()
         self._tasks = Tasks(lambda error: log.error("A keeper's task failed", exc_info=error))
 
-    # ---- RPCs that are not for one endpoint. Each may be delivered twice. ----
+    # ---- RPCs that are not for one channel. Each may be delivered twice. ----
 
     async def open_owner(
         self, settings: Settings, namespace: str
     ) -> tuple[Address, Keepalive] | None:
         """Make a channel. None if its name is taken."""
-        await self._open_once(settings.id, lambda: self._open_owner(settings, namespace))
-        return await self.address_of(settings.id) if settings.id in self._endpoints else None
+        if settings.id in self._hosted and settings.id not in self._openings:
+            return await self.address_of(settings.id)
+        return await self._open_once(settings.id, lambda: self._open_owner(settings, namespace))
 
-    async def _open_once(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def _open_once(self, name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Opening takes a while, in which its RPC may be delivered again, or be cancelled."""
-        if name not in self._openings and name not in self._endpoints:
-            opening = self._openings[name] = asyncio.create_task(work())
-            opening.add_done_callback(lambda _: self._openings.pop(name))
-        if name in self._openings:
-            await asyncio.shield(self._openings[name])
+        if name not in self._openings:
+            self._openings[name] = asyncio.create_task(work())
+            self._openings[name].add_done_callback(lambda _: self._openings.pop(name))
+        opened: T = await asyncio.shield(self._openings[name])
+        return opened
 
-    async def _open_owner(self, settings: Settings, namespace: str) -> None:
+    async def _open_owner(
+        self, settings: Settings, namespace: str
+    ) -> tuple[Address, Keepalive] | None:
         def make() -> Owner:
             capacity = settings.capacity or admission.default_capacity()
             ceiling = growth.ceiling(admission.channels_share())
@@ -76,34 +81,32 @@ class Keeper:
             key = names.key(namespace, settings.name)
             if not await in_thread(names.claim_soon, key, names.Holder(self._name, settings.id)):
                 await self._end(settings.id)
-            else:
-                self._names[settings.id] = key
-        if settings.id in self._endpoints:
-            # A keepalive that lasts a moment, so that the channel ends if its creator has given up.
-            first = await self.address_of(settings.id)
-            asyncio.get_running_loop().call_later(0.1, lambda: first)
+                return None
+            self._names[settings.id] = key
+        return await self.address_of(settings.id)
 
     async def open_replica(
         self, name: str, settings: Settings, in_flight: int, owner: KeeperClient[RelayCalls]
     ) -> None:
         make = partial(Replica, name, settings, self._fail, in_flight, owner)
-        await self._open_once(name, lambda: self._open(make))
+        if name not in self._hosted:
+            await self._open_once(name, lambda: self._open(make))
 
-    async def _open(self, make: Callable[[], Endpoint]) -> None:
+    async def _open(self, make: Callable[[], HostedChannel]) -> None:
         if self._is_retiring:
             raise Broken(EndReason.KEEPER_GONE)
         self._loop, watcher = asyncio.get_running_loop(), session.current().watcher
         watcher.watch(self)
         try:
-            endpoint = await in_thread(make)
-            self._endpoints[endpoint.name] = endpoint
-            watcher.watch(endpoint)
+            hosted = await in_thread(make)
+            self._hosted[hosted.name] = hosted
+            watcher.watch(hosted)
         finally:
             self._last_used = time.monotonic()
 
     async def address_of(self, channel: str) -> tuple[Address, Keepalive]:
         """What a new handle needs. The channel lasts while any process holds the keepalive."""
-        settings, me = self._endpoint(channel).settings, ray.get_runtime_context().current_actor
+        settings, me = self._find(channel).settings, ray.get_runtime_context().current_actor
         ref = me.nothing.remote()  # unlike an object that is put, its result takes no store memory
         self._keepalives.setdefault(channel, set()).add(ref.hex())
         return Address(settings, str(_ray.node_id()), me), Keepalive(ref)
@@ -112,10 +115,10 @@ class Keeper:
         pass
 
     async def serves(self, channel: str) -> bool:
-        return channel in self._endpoints
+        return channel in self._hosted
 
     async def all_stats(self) -> dict[str, Stats]:
-        owners = [each for each in self._endpoints.values() if isinstance(each, Owner)]
+        owners = [each for each in self._hosted.values() if isinstance(each, Owner)]
         found = await asyncio.gather(*(owner.stats() for owner in owners), return_exceptions=True)
         return {
             owner.title: stats
@@ -126,14 +129,14 @@ class Keeper:
     async def acknowledge(self, rpcs: list[int]) -> None:
         self._responses.forget(rpcs)
 
-    # ---- RPCs for one endpoint ----
+    # ---- RPCs for one channel ----
 
     async def dispatch(self, envelope: Envelope, /, *args: Any, **kwargs: Any) -> Any:
         """The other end of `KeeperClient.ask`."""
         return await self._deliver(envelope, args, kwargs)
 
     async def _deliver(self, envelope: Envelope, args: Any, kwargs: Any) -> Any:
-        name, method = envelope.endpoint, envelope.method
+        name, method = envelope.name, envelope.method
         self._responses.forget(envelope.acks)
 
         async def work() -> Any:
@@ -141,15 +144,15 @@ class Keeper:
                 return await self._end(name)
             if method == OwnerCalls.last_state.__name__ and name in self._last_states:
                 return self._last_states[name]
-            return await getattr(self._endpoint(name), method)(*args, **kwargs)
+            return await getattr(self._find(name), method)(*args, **kwargs)
 
         response = work() if envelope.id is None else self._responses.once(envelope.id, work)
         return await (response if envelope.is_cancellable else asyncio.shield(response))
 
-    def _endpoint(self, name: str) -> Endpoint:
-        if (endpoint := self._endpoints.get(name)) is None:
+    def _find(self, name: str) -> HostedChannel:
+        if (hosted := self._hosted.get(name)) is None:
             raise Broken(EndReason.DESTROYED)
-        return endpoint
+        return hosted
 
     # ---- Ending channels ----
 
@@ -160,28 +163,28 @@ class Keeper:
         self._tasks.spawn(self._end(name, repr(error)))
 
     async def _end(self, name: str, error: str = "") -> None:
-        """End an endpoint once, however many ask for that at the same time."""
-        if name in self._endpoints and name not in self._endings:
+        """End a channel once, however many ask for that at the same time."""
+        if name in self._hosted and name not in self._endings:
             self._endings[name] = self._tasks.spawn(self._destroy(name, error))
         if name in self._endings:
             await asyncio.wait([self._endings[name]])
 
     async def _destroy(self, name: str, error: str) -> None:
-        endpoint = self._endpoints[name]
-        if isinstance(endpoint, Owner):
-            self._last_states[name] = (await endpoint.last_state())._replace(error=error)
+        hosted = self._hosted[name]
+        if isinstance(hosted, Owner):
+            self._last_states[name] = (await hosted.last_state())._replace(error=error)
             if len(self._last_states) > _REMEMBERED:
                 self._last_states.popitem(last=False)
         try:
-            # The name goes first. While the endpoint is served, nobody can have taken it over.
+            # The name goes first. While the channel is served, nobody can have taken it over.
             if (key := self._names.pop(name, None)) is not None:
                 await in_thread(names.release, key)
         finally:
-            del self._endpoints[name]
+            del self._hosted[name]
             self._keepalives.pop(name, None)
             self._last_used = time.monotonic()
             try:
-                await endpoint.destroy()
+                await hosted.destroy()
             finally:
                 del self._endings[name]
 
@@ -196,11 +199,11 @@ class Keeper:
         in_scope = refs_in_scope() if self._keepalives else set()
         for name, refs in self._keepalives.items():
             refs &= in_scope
-            owner = self._endpoints[name]
+            owner = self._hosted[name]
             if not refs or (isinstance(owner, Owner) and owner.is_destroyed):
                 self._tasks.spawn(self._end(name))
 
-        is_idle = not self._endpoints and not self._endings and not self._openings
+        is_idle = not self._hosted and not self._endings and not self._openings
         if is_idle and time.monotonic() - self._last_used > self._linger:
             self._is_retiring = True
             ray.kill(ray.get_runtime_context().current_actor)

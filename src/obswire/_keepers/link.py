@@ -8,10 +8,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from obswire._errors import Broken
 from obswire._keepers.replica import Replica
-from obswire._relay.policy import Context
 from obswire._relay.relay import AT_OWNER, Relay
+from obswire._relay.source_sink import Context
 from obswire._transport.background import log
-from obswire._transport.keeper_calls import EndpointCalls
+from obswire._transport.keeper_calls import HostedCalls
 from obswire._transport.rpc import KeeperClient
 from obswire._transport.states import Flag
 from obswire._transport.stats import NodeStats
@@ -34,7 +34,7 @@ class Link:
     def __init__(self, node: str, context: Context, after: asyncio.Task[None] | None) -> None:
         """`after` delivers the frames of that node's last replica, which must come first."""
         self.node, self.state = node, State.SERVING
-        self.replica = KeeperClient[Replica](context.peer.actor, context.peer.endpoint)
+        self.replica = KeeperClient[Replica](context.peer.actor, context.peer.name)
         self.relay = Relay(AT_OWNER[context.settings.pattern], context, self._lose)
         self.has_ended = asyncio.Event()
         # This ends when nothing more will come from the replica to the owner's arena.
@@ -66,7 +66,7 @@ class Link:
 
     async def raise_flags(self, flags: Flag) -> None:
         with contextlib.suppress(Broken):
-            await self.call(EndpointCalls.raise_flags, flags)
+            await self.call(HostedCalls.raise_flags, flags)
 
     # ---- Ending ----
 
@@ -110,7 +110,7 @@ class Link:
         """Get fresh figures, if the replica gives them soon."""
         if self.is_alive:
             with contextlib.suppress(Broken, TimeoutError):
-                fresh = await asyncio.wait_for(self.call(EndpointCalls.node_stats), _PATIENCE)
+                fresh = await asyncio.wait_for(self.call(HostedCalls.node_stats), _PATIENCE)
                 stale, self._known = self._known.totals, fresh
                 self.note_counts(stale["sent"], stale["dropped"])
 

@@ -14,11 +14,11 @@ from obswire._keepers.link import Link, State
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.replica import Replica
 from obswire._relay.budget import Budget
-from obswire._relay.policy import Context, RelayCalls
+from obswire._relay.source_sink import Context, RelayCalls
 from obswire._transport import native
 from obswire._transport.address import ArenaRef, Settings
+from obswire._transport.arena_provider import ArenaProvider
 from obswire._transport.background import Tasks, log
-from obswire._transport.host import Host
 from obswire._transport.rpc import KeeperClient, Rpc
 from obswire._transport.states import EndReason, Flag, Pattern
 from obswire._transport.stats import NodeStats
@@ -33,9 +33,14 @@ _CLOSE_PATIENCE = 5.0
 
 class Links:
     def __init__(
-        self, settings: Settings, pool: KeeperPool, host: Host, budget: Budget, tasks: Tasks
+        self,
+        settings: Settings,
+        pool: KeeperPool,
+        provider: ArenaProvider,
+        budget: Budget,
+        tasks: Tasks,
     ) -> None:
-        self._settings, self._pool, self._host = settings, pool, host
+        self._settings, self._pool, self._provider = settings, pool, provider
         self._budget, self._tasks = budget, tasks
         self.by_name: dict[str, Link] = {}  # the lost ones too, for their figures
         self._retired = NodeStats()
@@ -93,7 +98,7 @@ class Links:
         except (Broken, Closed):
             KeeperClient[Replica](keeper, name).ask(Replica.destroy).ignore()
             raise
-        context = Context(name, settings, self._host, self._budget, KeeperClient(keeper, name))
+        context = Context(name, settings, self._provider, self._budget, KeeperClient(keeper, name))
         link = self.by_name[name] = Link(node, context, after=self._inflows.get(node))
         self._inflows[node] = link.inflow
         self._tasks.spawn(self._retire_and_clear_up(name, link))

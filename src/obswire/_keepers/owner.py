@@ -1,4 +1,4 @@
-"""A channel's endpoint on its own node. It has the replicas, and decides when the channel ends."""
+"""A channel as it is hosted on its own node. It has the replicas, and decides when it ends."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ import ray
 
 from obswire._errors import Broken
 from obswire._keepers import close_after, metrics
-from obswire._keepers.endpoint import OnError
+from obswire._keepers.hosted_channel import OnError
 from obswire._keepers.links import Links
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.proxy_server import ProxyServer
-from obswire._relay.policy import RelayCalls
 from obswire._relay.relay import Relay
+from obswire._relay.source_sink import RelayCalls
 from obswire._transport.address import ArenaRef, Settings
 from obswire._transport.frames import Frame
 from obswire._transport.keeper_calls import LastState, OwnerCalls
@@ -30,7 +30,7 @@ NO_SERVER_AFTER = 3.0
 class Owner(ProxyServer, OwnerCalls, RelayCalls):
     def __init__(self, settings: Settings, on_error: OnError, pool: KeeperPool) -> None:
         super().__init__(settings, on_error)
-        self._links = Links(settings, pool, self._host, self._budget, self._tasks)
+        self._links = Links(settings, pool, self._provider, self._budget, self._tasks)
         self._closer: asyncio.Task[None] | None = None
         self._exporter: asyncio.Task[None] | None = None
         self._is_shut, self._opened_at = False, time.monotonic()
@@ -74,14 +74,14 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
         self._is_shut = True
         self._links.shut()
         if not (inflows := self._links.inflows()) or self.settings.pattern is Pattern.LATEST:
-            return await self.raise_flags(Flag.SHUT | Flag.SEALED)
-        await self.raise_flags(Flag.SHUT)
+            return await self.raise_flags(Flag.NO_SENDERS | Flag.NO_MORE_MESSAGES)
+        await self.raise_flags(Flag.NO_SENDERS)
         self._tasks.spawn(self._seal_after(inflows))
-        return await self._links.raise_flags(Flag.SHUT | Flag.SEALED)
+        return await self._links.raise_flags(Flag.NO_SENDERS | Flag.NO_MORE_MESSAGES)
 
     async def _seal_after(self, inflows: list[asyncio.Task[None]]) -> None:
         await asyncio.wait(inflows)
-        await self.raise_flags(Flag.SEALED)
+        await self.raise_flags(Flag.NO_MORE_MESSAGES)
 
     async def close_after(self, refs: list[ray.ObjectRef], ignore_failures: bool) -> bool:
         if self._closer is not None:

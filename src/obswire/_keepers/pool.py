@@ -37,7 +37,7 @@ class KeeperPool:
         return ray.remote(num_cpus=0, **options)(self._keeper_class)
 
     def open(self, node: str | None, ask: Callable[[Any], Rpc[T]]) -> Steps[tuple[Any, T]]:
-        """Ask that node's keeper for an endpoint, and return the keeper with its response.
+        """Ask that node's keeper to host a channel, and return the keeper with its response.
 
         A keeper that has died or retired since its last use is replaced.
         """

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import ray
 
-from obswire._keepers.endpoint import Endpoint, OnError
+from obswire._keepers.hosted_channel import HostedChannel, OnError
 from obswire._ray.keepalive import Keepalive, refs_in_scope
-from obswire._relay.delegate import DelegatePort
+from obswire._relay.line_places import LinePlacesPort
 from obswire._transport import native
 from obswire._transport.address import Settings
 from obswire._transport.frames import Frame, take_frame
@@ -31,7 +31,7 @@ _TIME_TO_RETURN = 0.5  # seconds that a client's place in line is kept between t
 class _Client:
     """What is held for one process. Its calls and groups have the numbers that it gave them."""
 
-    port: DelegatePort  # which has its place in the line of senders
+    port: LinePlacesPort  # which has its place in the line of senders
     sends: int = 0  # those under way, or expected back
     tickets: dict[int, native.Ticket] = field(default_factory=dict)
     replies: dict[int, Reply] = field(default_factory=dict)
@@ -43,19 +43,19 @@ class _Client:
             self.port.leave()
 
 
-class ProxyServer(Endpoint, ProxyCalls):
+class ProxyServer(HostedChannel, ProxyCalls):
     def __init__(self, settings: Settings, on_error: OnError) -> None:
         super().__init__(settings.id, settings, on_error)
         self._clients: dict[str, _Client] = {}  # by the id of its keepalive
 
     async def enroll(self) -> tuple[str, Keepalive]:
         ref = ray.get_runtime_context().current_actor.nothing.remote()
-        self._clients[ref.hex()] = _Client(DelegatePort(self._host))
+        self._clients[ref.hex()] = _Client(LinePlacesPort(self._provider))
         return ref.hex(), Keepalive(ref)
 
     def _client(self, name: str) -> _Client:
         """For one that has died, whatever is put here is freed at once."""
-        return self._clients.get(name) or _Client(DelegatePort(self._host))
+        return self._clients.get(name) or _Client(LinePlacesPort(self._provider))
 
     def _tend(self) -> None:
         super()._tend()
@@ -93,7 +93,7 @@ class ProxyServer(Endpoint, ProxyCalls):
         return False
 
     async def receive(self, limit: int) -> Frame | None:
-        if self._host.leftovers:
+        if self._provider.leftovers:
             first = await _in_time(self._port.receive(Deadline(0), to_copy=True))
             return None if first is None else await self._frame_of([first])
         room = max(self._port.arena.max_message_size, self._budget.limit)

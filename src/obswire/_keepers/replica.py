@@ -1,13 +1,13 @@
-"""A channel's endpoint on a node other than its own."""
+"""A channel as it is hosted on a node other than its own."""
 
 import time
 from typing import Any
 
 from obswire._errors import Broken, ObswireError
-from obswire._keepers.endpoint import Endpoint, OnError
-from obswire._relay.policy import Context, RelayCalls
+from obswire._keepers.hosted_channel import HostedChannel, OnError
 from obswire._relay.receiver import Receiver
 from obswire._relay.relay import AT_REPLICA, Relay
+from obswire._relay.source_sink import Context, RelayCalls
 from obswire._transport.address import ArenaRef, Settings
 from obswire._transport.frames import Frame
 from obswire._transport.rpc import KeeperClient, repeatable
@@ -16,7 +16,7 @@ from obswire._transport.states import Flag, Pattern
 _IDLE_WORKER = "ray::IDLE"  # how the name of a Ray worker begins while it has no task
 
 
-class Replica(Endpoint, RelayCalls):
+class Replica(HostedChannel, RelayCalls):
     """It gives that node's processes an arena, and has one relay, to the owner."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Replica(Endpoint, RelayCalls):
         owner: KeeperClient[RelayCalls],
     ) -> None:
         super().__init__(name, settings, on_error, in_flight)
-        self._context = Context(name, settings, self._host, self._budget, owner)
+        self._context = Context(name, settings, self._provider, self._budget, owner)
         self._relay: Relay | None = None
         self._error: Exception | None = None
         self._last_used, self._is_retired = time.monotonic(), False
@@ -45,7 +45,7 @@ class Replica(Endpoint, RelayCalls):
         await receiver.run()
         if self._error is None:
             # No version will come any more, or no reply.
-            await self.raise_flags(Flag.SHUT | Flag.SEALED | Flag.NO_SERVER)
+            await self.raise_flags(Flag.NO_SENDERS | Flag.NO_MORE_MESSAGES | Flag.NO_SERVER)
 
     def _fail(self, error: Exception) -> None:
         self._error = error

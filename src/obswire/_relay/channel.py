@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 
 from obswire._relay.counting import CountingSink, stamp
-from obswire._relay.delegate import DelegatePort
-from obswire._relay.policy import Context, RelayCalls, Source
+from obswire._relay.line_places import LinePlacesPort
+from obswire._relay.source_sink import Context, RelayCalls, Source
 from obswire._transport.background import Tasks
 from obswire._transport.frames import Frame, take_frame
 from obswire._transport.local import LocalPort
@@ -22,21 +22,21 @@ _RECOUNT_EVERY = 0.5  # seconds between two counts of a node's senders, while th
 class MessageSource(Source):
     def __init__(self, context: Context, tasks: Tasks) -> None:
         super().__init__(context, tasks)
-        self._port = LocalPort(context.host)
+        self._port = LocalPort(context.provider)
 
     async def take(self, credit: int, deadline: Deadline) -> Frame:
-        settings, host = self.context.settings, self.context.host
-        arena = await run_async(host.join(deadline))
+        settings, provider = self.context.settings, self.context.provider
+        arena = await run_async(provider.join(deadline))
         # Senders that fill the arena between two frames are held back by its size. They do not ask
         # for a larger one themselves, since the next frame makes room before they have stalled.
         if arena.capacity < _ROOMY and arena.blocked_senders and arena.growth_would_help:
-            self.tasks.spawn(run_async(host.grow(arena, 0, Deadline(None))))
+            self.tasks.spawn(run_async(provider.grow(arena, 0, Deadline(None))))
         # A borrowed block cannot be dropped, so it could block a sender that must not wait.
         may_borrow = settings.on_full is OnFull.BLOCK
         most = settings.maxsize or None
         taking = take_frame(self._port, most, credit, deadline, self.compressor, may_borrow)
         frame = await run_async(taking)
-        return stamp(frame, host.arena, frame.next_size)
+        return stamp(frame, provider.arena, frame.next_size)
 
 
 class MessageSink(CountingSink):
@@ -46,7 +46,7 @@ class MessageSink(CountingSink):
         super().__init__(context, tasks)
         if context.settings.maxsize:  # its user wants few messages to wait anywhere
             self.window = 1
-        self._port = DelegatePort(context.host, self._places_wanted)
+        self._port = LinePlacesPort(context.provider, self._places_wanted)
         self._senders, self._is_blocked = 1, asyncio.Event()
         tasks.spawn(self._count_senders())
 

@@ -3,7 +3,7 @@
 import abc
 from typing import Any
 
-from obswire._relay.policy import Context, Sink
+from obswire._relay.source_sink import Context, Sink
 from obswire._transport import native
 from obswire._transport.background import Tasks
 from obswire._transport.frames import Frame

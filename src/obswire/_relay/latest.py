@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from obswire._relay.policy import Context, Sink, Source
+from obswire._relay.source_sink import Context, Sink, Source
 from obswire._transport.background import Tasks, in_thread
 from obswire._transport.compression import Compressor
 from obswire._transport.frames import Frame
@@ -29,7 +29,7 @@ class _Newest:
     """The newest version as a Ray object. The sources of all nodes share it."""
 
     def __init__(self, context: Context) -> None:
-        self.port = LocalPort(context.host)
+        self.port = LocalPort(context.provider)
         self._compressor, self._budget = Compressor(context.settings.compression), context.budget
         self._version, self._turn = Version(), asyncio.Lock()
 
@@ -72,7 +72,7 @@ class VersionSink(Sink):
     window = 1  # so that a slow node skips versions
 
     async def put(self, frame: Frame) -> None:
-        port, budget = LocalPort(self.context.host), self.context.budget
+        port, budget = LocalPort(self.context.provider), self.context.budget
         for number, ref, nbytes in frame.labels:
             budget.ask_for(nbytes)
             message = await run_async(Rpc[Encoded](ref).result())

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from obswire._relay.policy import RelayCalls, Sink
+from obswire._relay.source_sink import RelayCalls, Sink
 from obswire._transport.compression import Speedometer
 from obswire._transport.frames import INLINE_LIMIT, Frame
 from obswire._transport.waiting import run_async

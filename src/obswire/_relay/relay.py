@@ -5,10 +5,10 @@ from collections.abc import Callable
 from obswire._errors import Broken
 from obswire._relay.channel import MessageSink, MessageSource
 from obswire._relay.latest import VersionSink, VersionSource
-from obswire._relay.policy import Context, Policy, Sink, Source
 from obswire._relay.receiver import Receiver
 from obswire._relay.sender import Sender
-from obswire._relay.service import CallerEnd, ServerEnd
+from obswire._relay.service import OwnerEnd, ReplicaEnd
+from obswire._relay.source_sink import Context, Policy, Sink, Source
 from obswire._transport.background import Tasks
 from obswire._transport.frames import Frame
 from obswire._transport.states import EndReason, Pattern
@@ -16,12 +16,12 @@ from obswire._transport.states import EndReason, Pattern
 AT_OWNER: dict[Pattern, type[Policy]] = {
     Pattern.CHANNEL: MessageSink,
     Pattern.LATEST: VersionSource,
-    Pattern.SERVICE: ServerEnd,
+    Pattern.SERVICE: OwnerEnd,
 }
 AT_REPLICA: dict[Pattern, type[Policy]] = {
     Pattern.CHANNEL: MessageSource,
     Pattern.LATEST: VersionSink,
-    Pattern.SERVICE: CallerEnd,
+    Pattern.SERVICE: ReplicaEnd,
 }
 
 

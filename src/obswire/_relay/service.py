@@ -12,7 +12,7 @@ import numpy as np
 
 from obswire._errors import Closed, TooLarge
 from obswire._relay.counting import CountingSink, stamp
-from obswire._relay.policy import Context, RelayCalls, Sink, Source
+from obswire._relay.source_sink import Context, RelayCalls, Sink, Source
 from obswire._transport import native
 from obswire._transport.background import Tasks
 from obswire._transport.frames import Frame
@@ -26,12 +26,12 @@ from obswire._transport.waiting import SLICE, Deadline, limit_of, run_async
 _CALLS_IN_A_FRAME = 512
 
 
-class CallerEnd(Source, Sink):
+class ReplicaEnd(Source, Sink):
     """The replica's end."""
 
     def __init__(self, context: Context, tasks: Tasks) -> None:
         super().__init__(context, tasks)
-        self._port = LocalServicePort(context.host)
+        self._port = LocalServicePort(context.provider)
         self._calls: dict[int, tuple[native.Group, int]] = {}  # each one's group, and its index
         self._numbers, self._has_calls = itertools.count(), asyncio.Event()
         tasks.spawn(self._report_withdrawals())
@@ -79,12 +79,12 @@ class CallerEnd(Source, Sink):
         self._calls.clear()
 
 
-class ServerEnd(Source, CountingSink):
+class OwnerEnd(Source, CountingSink):
     """The owner's end."""
 
     def __init__(self, context: Context, tasks: Tasks) -> None:
         super().__init__(context, tasks)
-        self._port = LocalServicePort(context.host)
+        self._port = LocalServicePort(context.provider)
         self._tickets: dict[int, native.Ticket] = {}
         self._replies: dict[int, Reply] = {}
         self._has_news = asyncio.Event()

@@ -49,4 +49,4 @@ class ArenaRef:
     generation: int  # counts the arenas that the channel has had in this keeper
     keeper_process: tuple[int, int]
     keeper: Any  # the actor's handle
-    endpoint: str  # the name under which that keeper serves it
+    name: str  # under which that keeper serves it

@@ -57,7 +57,7 @@ class CallUpkeep:
 
     def _may_be_closed(self) -> bool:
         with contextlib.suppress(Broken, Moved):
-            return Flag.SHUT in self._connection.arena.flags
+            return Flag.NO_SENDERS in self._connection.arena.flags
         return True
 
     def _tidy(self) -> Steps[None]:

@@ -14,9 +14,9 @@ from obswire._errors import Broken, Closed, ObswireError
 from obswire._memory.native import is_alive
 from obswire._transport import native, retention, session
 from obswire._transport.address import Address, ArenaRef
+from obswire._transport.arena_provider import Leftover
 from obswire._transport.background import run_in_background
-from obswire._transport.host import Leftover
-from obswire._transport.keeper_calls import EndpointCalls, LastState, OwnerCalls
+from obswire._transport.keeper_calls import HostedCalls, LastState, OwnerCalls
 from obswire._transport.local_calls import LocalServicePort
 from obswire._transport.port import NO_ARENA, ServicePort
 from obswire._transport.proxy import ProxyPort
@@ -35,12 +35,12 @@ class Joined:
 
     arena: native.Arena
     generation: int
-    keeper: KeeperClient[EndpointCalls]
+    keeper: KeeperClient[HostedCalls]
     keeper_process: tuple[int, int]
 
 
 class Connection:
-    """It chooses between the two ports, and is the `Host` of the local one.
+    """It chooses between the two ports, and is the `ArenaProvider` of the local one.
 
     It holds no keepalive, so it does not keep the channel alive.
     """
@@ -154,9 +154,7 @@ class Connection:
                 if end_reason is not EndReason.MOVED or not is_alive(*joined.keeper_process):
                     arena.raise_flags(Flag.DESTROYED)  # so that the counts are final
                     counts = arena.sent, arena.dropped
-                    self._owner.ask(
-                        OwnerCalls.note_counts, joined.keeper.endpoint, *counts
-                    ).ignore()
+                    self._owner.ask(OwnerCalls.note_counts, joined.keeper.name, *counts).ignore()
         arena.detach(end_reason)
 
     # ---- Joining ----
@@ -210,11 +208,11 @@ class Connection:
 
     def _try_joining(self, ref: ArenaRef) -> Steps[str | None]:
         """Join an arena, unless it ends meanwhile. Returns a reason if no other would do either."""
-        keeper = KeeperClient[EndpointCalls](ref.keeper, ref.endpoint)
+        keeper = KeeperClient[HostedCalls](ref.keeper, ref.name)
         try:
             if not is_alive(*ref.keeper_process):
                 # If it answers, we are in another container, and it would take us for dead too.
-                yield from keeper.ask(EndpointCalls.arena_ref).result()
+                yield from keeper.ask(HostedCalls.arena_ref).result()
                 self._is_mappable = False
                 return None
             memory = yield from Rpc[Any](ref.memory).result()
@@ -225,12 +223,10 @@ class Connection:
         try:
             arena = self._session.join(self.address.settings.id, memory, self.leftovers)
         except NoRow as error:
-            has_grown = yield from keeper.ask(EndpointCalls.grow, ref.generation, 0).result()
+            has_grown = yield from keeper.ask(HostedCalls.grow, ref.generation, 0).result()
             return None if has_grown else str(error)
         with contextlib.suppress(Broken):
-            if not (
-                yield from keeper.ask(EndpointCalls.sees, ref.generation, os.getpid()).result()
-            ):
+            if not (yield from keeper.ask(HostedCalls.sees, ref.generation, os.getpid()).result()):
                 return (
                     f"Ray {ray.__version__} gave this process a copy of an object, "
                     "where obswire needs it shared. Use a Ray version that obswire was tested with."
@@ -250,14 +246,14 @@ class Connection:
     def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
         joined = self._present
         if joined.arena is arena:
-            request = joined.keeper.ask(EndpointCalls.grow, joined.generation, size)
+            request = joined.keeper.ask(HostedCalls.grow, joined.generation, size)
             yield from request.result(deadline.left(_JOIN_GRACE))
 
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
-        return self._present.keeper.ask(EndpointCalls.pin, token, handles).result_by(deadline)
+        return self._present.keeper.ask(HostedCalls.pin, token, handles).result_by(deadline)
 
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
-        return self._present.keeper.ask(EndpointCalls.pinned, token).result_by(deadline)
+        return self._present.keeper.ask(HostedCalls.pinned, token).result_by(deadline)
 
     def failure(self) -> Steps[bytes]:
         return self.owner.ask(OwnerCalls.failure).result()
@@ -265,7 +261,7 @@ class Connection:
     def remote_sleeper(self) -> RemoteSleep:
         keeper, generation = self._present.keeper, self._present.generation
         return lambda wait, seconds: (
-            keeper.ask(EndpointCalls.sleep, generation, wait.bell, seconds).ref
+            keeper.ask(HostedCalls.sleep, generation, wait.bell, seconds).ref
         )
 
     def on_crowded(self, arena: native.Arena) -> None:

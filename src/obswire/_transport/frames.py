@@ -106,7 +106,7 @@ def take_frame(
         leases: list[native.Lease] = []
         lease, left = native.Lease(arena), room
         outcome: Outcome | native.Wait | None
-        outcome = yield from port.persist(lambda: lease.take(True, left), deadline)
+        outcome = yield from port.retry(lambda: lease.take(True, left), deadline)
         with contextlib.suppress(Closed, Moved):
             while outcome is Outcome.DONE:
                 leases.append(lease)
@@ -122,7 +122,7 @@ def take_frame(
     try:
         for lease, message in zip(leases, messages, strict=True):
             if lease.token:
-                message.handles = yield from port.host.pinned(lease.token, deadline)
+                message.handles = yield from port.provider.pinned(lease.token, deadline)
         frame = yield from Frame.pack(messages, compressor, may_borrow=may_borrow)
     except BaseException:
         port.put_back(leases)

@@ -1,7 +1,6 @@
 """The RPCs that a keeper answers for one channel. `obswire._keepers` implements them.
 
-A keeper serves each of its channels by an *endpoint*: the *owner* on the channel's own node, and a
-*replica* on any other.
+A channel is hosted as its *owner* on its own node, and as a *replica* on any other.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +29,7 @@ class LastState(NamedTuple):
     error: str = ""  # the keeper's own, if that is what ended it
 
 
-class EndpointCalls(Protocol):
+class HostedCalls(Protocol):
     """What both an owner and a replica answer."""
 
     @repeatable
@@ -116,7 +115,7 @@ class ProxyCalls(Protocol):
         """Hang up on a call, or drop a group. The calls of an unseen group return to the queue."""
 
 
-class OwnerCalls(EndpointCalls, ProxyCalls, Protocol):
+class OwnerCalls(HostedCalls, ProxyCalls, Protocol):
     """What only the owner answers."""
 
     @repeatable

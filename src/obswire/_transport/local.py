@@ -9,10 +9,10 @@ from typing import TypeVar
 from obswire._codec.native import Stacker, private_buffer
 from obswire._errors import Broken
 from obswire._transport import native
-from obswire._transport.host import Host, Leftover
+from obswire._transport.arena_provider import ArenaProvider, Leftover
 from obswire._transport.messages import Message, Received, stack_while_fit
 from obswire._transport.port import Counts
-from obswire._transport.sleeping import LOCK_GRACE, LockExpired, Sleep, persist
+from obswire._transport.sleeping import LOCK_GRACE, LockExpired, Sleep, retry
 from obswire._transport.states import Flag, Moved, Outcome
 from obswire._transport.wait_queue import WaitQueue
 from obswire._transport.waiting import SLICE, Copy, Deadline, Expired, Pause, Steps
@@ -23,26 +23,26 @@ T = TypeVar("T")
 class LocalPort:
     """A `Port` for a process that maps the arena."""
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, provider: ArenaProvider) -> None:
+        self.provider = provider
         self._senders, self._receivers = WaitQueue(), WaitQueue()
 
     @property
     def arena(self) -> native.Arena:
-        return self.host.arena
+        return self.provider.arena
 
     def on_arena(self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline) -> Steps[T]:
         """Do `work`, and do it again in the next arena if this one is replaced meanwhile."""
         while True:
-            arena = yield from self.host.join(deadline)
+            arena = yield from self.provider.join(deadline)
             try:
                 return (yield from work(arena))
             except (Moved, Broken) as error:
-                if not self.host.can_replace(arena, error):
+                if not self.provider.can_replace(arena, error):
                     raise
 
-    def persist(self, attempt: Callable[[], T | native.Wait], deadline: Deadline) -> Steps[T]:
-        return persist(attempt, deadline, self.host.remote_sleeper())
+    def retry(self, attempt: Callable[[], T | native.Wait], deadline: Deadline) -> Steps[T]:
+        return retry(attempt, deadline, self.provider.remote_sleeper())
 
     # ---- Sending ----
 
@@ -86,7 +86,7 @@ class LocalPort:
         self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
     ) -> Steps[native.Lease]:
         while message.size > arena.max_message_size:
-            yield from self.host.grow(arena, message.size, deadline)
+            yield from self.provider.grow(arena, message.size, deadline)
             arena.check()
             deadline.check()
             yield Pause(min(deadline.left(), SLICE))  # the store has no room for it yet
@@ -98,7 +98,7 @@ class LocalPort:
             room = self._wait_for_room(arena, attempt, message.size, deadline)
             yield from self._senders.in_turn(room, deadline)
             if message.handles:  # only now, since the keeper drops tokens that no block has
-                yield from self.host.pin(token, message.handles, deadline)
+                yield from self.provider.pin(token, message.handles, deadline)
         except BaseException:
             lease.free()
             raise
@@ -113,13 +113,13 @@ class LocalPort:
     ) -> Steps[None]:
         while True:
             try:
-                if (yield from self.persist(attempt, deadline)) is Outcome.DONE:
+                if (yield from self.retry(attempt, deadline)) is Outcome.DONE:
                     return
             except Expired as error:
                 # A channel that can still grow is not full, however short the timeout.
                 if isinstance(error, LockExpired) or not arena.growth_would_help:
                     raise
-            yield from self.host.grow(arena, size, deadline)
+            yield from self.provider.grow(arena, size, deadline)
 
     # ---- Receiving ----
 
@@ -131,7 +131,7 @@ class LocalPort:
             taken = yield from self._receivers.in_turn(taking, deadline)
             try:
                 if isinstance(taken, native.Lease) and taken.crowded:
-                    self.host.on_crowded(arena)
+                    self.provider.on_crowded(arena)
                 return (yield from self._claim(taken, deadline))
             except BaseException:
                 self.put_back([taken])
@@ -149,13 +149,13 @@ class LocalPort:
                 native.let_gather(arena, limit)
             try:
                 if isinstance((yield Copy(attempt, arena.queued_bytes)), native.Wait):
-                    yield from self._receivers.in_turn(self.persist(attempt, deadline), deadline)
+                    yield from self._receivers.in_turn(self.retry(attempt, deadline), deadline)
                 return (yield from self._claim_all(unfit))
             except BaseException:
                 self.put_back(unfit)
                 raise
 
-        if stacker is not None and not self.host.leftovers:
+        if stacker is not None and not self.provider.leftovers:
             return (yield from self.on_arena(lambda arena: work(arena, stacker), deadline))
         return stack_while_fit([(yield from self.receive(deadline, to_copy=True))], stacker)
 
@@ -179,17 +179,17 @@ class LocalPort:
 
         def attempt() -> Leftover | native.Wait:
             with contextlib.suppress(IndexError):
-                return self.host.leftovers.pop(0)
+                return self.provider.leftovers.pop(0)
             outcome = lease.take(to_copy)
             return outcome if isinstance(outcome, native.Wait) else lease
 
-        return self.persist(attempt, deadline)
+        return self.retry(attempt, deadline)
 
     def _claim(self, taken: Leftover, deadline: Deadline) -> Steps[Received]:
         """A message that was taken, with its handles, in memory that may be kept."""
         if isinstance(taken, Received):
             return taken
-        handles = (yield from self.host.pinned(taken.token, deadline)) if taken.token else None
+        handles = (yield from self.provider.pinned(taken.token, deadline)) if taken.token else None
         if taken.lendable:
             return Received(taken, handles, taken.order)
         copy = private_buffer(taken.size)
@@ -204,7 +204,7 @@ class LocalPort:
 
     def put_back(self, taken: Sequence[Leftover]) -> None:
         """Return messages to the queue. Those that it cannot take wait for this process."""
-        leftovers = self.host.leftovers
+        leftovers = self.provider.leftovers
         for each in reversed(taken):
             with contextlib.suppress(Broken):
                 if leftovers or not self._requeue(each):
@@ -231,12 +231,12 @@ class LocalPort:
         def work(arena: native.Arena) -> Steps[Received]:
             while True:
                 # Waiting and copying are apart, so that an event loop can do each its own way.
-                yield from self.persist(partial(arena.watch, newer_than), deadline)
+                yield from self.retry(partial(arena.watch, newer_than), deadline)
                 copying = partial(arena.copy_newest, newer_than, relayed)
                 found = yield Copy(copying, arena.queued_bytes)
                 if isinstance(found, tuple):
                     copy, order, token = found
-                    handles = (yield from self.host.pinned(token, deadline)) if token else None
+                    handles = (yield from self.provider.pinned(token, deadline)) if token else None
                     if handles or not token:
                         return Received(copy, handles, order)
                 deadline.check(LOCK_GRACE)  # it was replaced while we read it
@@ -248,7 +248,7 @@ class LocalPort:
             lease = native.Lease(arena)
             try:
                 if (
-                    yield from self.persist(partial(lease.pin, newer_than), deadline)
+                    yield from self.retry(partial(lease.pin, newer_than), deadline)
                 ) is Outcome.DONE:
                     return (yield from self._claim(lease, deadline))
             except BaseException:
@@ -264,16 +264,16 @@ class LocalPort:
     def watch(self) -> Steps[Sleep | None]:
         def work(arena: native.Arena) -> Steps[Sleep | None]:
             yield from ()
-            if self.host.leftovers or not isinstance(wait := arena.watch(0), native.Wait):
+            if self.provider.leftovers or not isinstance(wait := arena.watch(0), native.Wait):
                 return None
-            return Sleep(wait, SLICE, self.host.remote_sleeper())
+            return Sleep(wait, SLICE, self.provider.remote_sleeper())
 
         return self.on_arena(work, Deadline(None))
 
     def wait_for_newer(self, order: int, deadline: Deadline) -> Steps[Outcome]:
         """Wait until a message whose order is above `order` is queued."""
         return self.on_arena(
-            lambda arena: self.persist(partial(arena.watch, order), deadline), deadline
+            lambda arena: self.retry(partial(arena.watch, order), deadline), deadline
         )
 
     def counts(self) -> Steps[Counts]:
@@ -285,14 +285,14 @@ class LocalPort:
 
     def failure(self) -> Steps[bytes]:
         def work(arena: native.Arena) -> Steps[bytes]:
-            return (yield from self.host.failure()) if Flag.FAILED in arena.flags else b""
+            return (yield from self.provider.failure()) if Flag.FAILED in arena.flags else b""
 
         return self.on_arena(work, Deadline(None))
 
 
 def commit(lease: native.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
     """Queue a block that has been written. Writing took time, so the lock's grace starts anew."""
-    yield from persist(partial(lease.commit, order), Deadline(max(deadline.left(), 0)))
+    yield from retry(partial(lease.commit, order), Deadline(max(deadline.left(), 0)))
     return lease.order
 
 

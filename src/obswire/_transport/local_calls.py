@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from obswire._errors import Closed
 from obswire._transport import native
-from obswire._transport.host import Host
+from obswire._transport.arena_provider import ArenaProvider
 from obswire._transport.local import LocalPort
 from obswire._transport.messages import Message, Received
 from obswire._transport.replies import Replies, Reply
-from obswire._transport.sleeping import Sleep, persist
+from obswire._transport.sleeping import Sleep, retry
 from obswire._transport.states import Ending, Outcome, Rerouted
 from obswire._transport.waiting import SLICE, Copy, Deadline, Pause, Steps
 
@@ -23,9 +23,9 @@ T = TypeVar("T")
 class LocalServicePort(LocalPort):
     """A `ServicePort` for a process that maps the arena."""
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self.unreleased, self.unattended = host.unreleased, host.unattended
+    def __init__(self, provider: ArenaProvider) -> None:
+        super().__init__(provider)
+        self.unreleased, self.unattended = provider.unreleased, provider.unattended
 
     def look_after(self, ticket: native.Ticket) -> None:
         """Have `tidy` copy the call's reply out of the arena."""
@@ -58,7 +58,7 @@ class LocalServicePort(LocalPort):
 
         def release_first(arena: native.Arena) -> Steps[T]:
             if self.unreleased:
-                yield from persist(partial(native.release_calls, arena, self.unreleased), deadline)
+                yield from retry(partial(native.release_calls, arena, self.unreleased), deadline)
             return (yield from work(arena))
 
         return self.on_arena(release_first, deadline)
@@ -74,7 +74,7 @@ class LocalServicePort(LocalPort):
             try:
                 yield Copy(partial(message.write, lease), message.size)
                 commit = partial(ticket.commit, lease, awaited)
-                yield from persist(commit, Deadline(max(deadline.left(), 0)))
+                yield from retry(commit, Deadline(max(deadline.left(), 0)))
             finally:
                 lease.free()
             if not awaited:
@@ -87,14 +87,16 @@ class LocalServicePort(LocalPort):
 
     def reply_to(self, ticket: native.Ticket, deadline: Deadline) -> Steps[Reply]:
         def work(arena: native.Arena) -> Steps[Outcome]:
-            return self.persist(partial(ticket.poll, arena, True), deadline)
+            return self.retry(partial(ticket.poll, arena, True), deadline)
 
         if not ticket.has_ended:
             try:
                 yield from self._after_releasing(work, deadline)
             except Rerouted:
                 return Reply(Ending.LOST, None)
-        handles = (yield from self.host.pinned(ticket.token, deadline)) if ticket.token else None
+        handles = (
+            (yield from self.provider.pinned(ticket.token, deadline)) if ticket.token else None
+        )
         ticket.hang_up()
         message = None if ticket.reply is None else Received(ticket.reply, handles)
         return Reply(ticket.ending, message)
@@ -125,7 +127,7 @@ class LocalServicePort(LocalPort):
         deadline = deadline or Deadline(None)
 
         def work(arena: native.Arena) -> Steps[Outcome]:
-            taking = self.persist(partial(group.take, arena, copy_limit), deadline)
+            taking = self.retry(partial(group.take, arena, copy_limit), deadline)
             return self._receivers.in_turn(taking, deadline)
 
         yield from self._after_releasing(work, deadline)
@@ -134,7 +136,7 @@ class LocalServicePort(LocalPort):
     def requests_in(self, group: native.Group) -> Steps[list[Received]]:
         requests = []
         for buffer, token in group.messages or ():
-            handles = (yield from self.host.pinned(token, Deadline(None))) if token else None
+            handles = (yield from self.provider.pinned(token, Deadline(None))) if token else None
             requests.append(Received(buffer, handles))
         return requests
 
@@ -159,16 +161,16 @@ class LocalServicePort(LocalPort):
             acquire = partial(group.acquire, index, lease, reply.size, token)
             try:
                 while reply.size > arena.max_message_size:
-                    yield from self.host.grow(arena, reply.size, deadline)
+                    yield from self.provider.grow(arena, reply.size, deadline)
                     arena.check()
                     yield Pause(SLICE)  # the store has no room for it yet
-                while (room := (yield from persist(acquire, deadline))) is Outcome.MUST_GROW:
-                    yield from self.host.grow(arena, reply.size, deadline)
+                while (room := (yield from retry(acquire, deadline))) is Outcome.MUST_GROW:
+                    yield from self.provider.grow(arena, reply.size, deadline)
                 if room is Outcome.DONE:
                     if reply.handles:
-                        yield from self.host.pin(token, reply.handles, deadline)
+                        yield from self.provider.pin(token, reply.handles, deadline)
                     yield Copy(partial(reply.write, lease), reply.size)
-                    yield from persist(partial(group.answer, index, lease, failed), deadline)
+                    yield from retry(partial(group.answer, index, lease, failed), deadline)
             finally:
                 lease.free()
 

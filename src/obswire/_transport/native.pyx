@@ -25,7 +25,7 @@ from obswire._errors import Broken, Closed, Released, TooLarge
 from obswire._transport.states import NoRow, Ending, EndReason, Flag, Moved, OnFull, Outcome, Pattern
 
 import_array()
-assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_SHUT, OW_SEALED, OW_FAILED, OW_NO_SERVER]
+assert list(Flag) == [OW_DESTROYED, OW_MOVED, OW_NO_SENDERS, OW_NO_MORE_MESSAGES, OW_FAILED, OW_NO_SERVER]
 assert list(Ending) == [OW_NO_CALL, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_ORPHANED]
 
 include "process.pxi"

@@ -36,7 +36,7 @@ LONGEST_POLL = 1.0  # seconds, so that an RPC whose caller has died soon ends
 Unreleased = tuple[Key, Rpc[Any] | None, bool]
 
 
-class Held:
+class RemoteHandle:
     """A call or a group that the owner holds for this process. Freeing this releases that."""
 
     value = None  # as for a `native.Group` whose requests were not stacked
@@ -239,23 +239,25 @@ class ProxyPort:
 
     def _hold(
         self, ask: Callable[[Key, float], Rpc[T | None]], deadline: Deadline
-    ) -> Steps[tuple[Held, T]]:
+    ) -> Steps[tuple[RemoteHandle, T]]:
         """Have the owner make a call or take a group, which is released again after an error."""
-        held = Held(((yield from self._client_id()), next(self._numbers)), self._unreleased)
+        handle = RemoteHandle(
+            ((yield from self._client_id()), next(self._numbers)), self._unreleased
+        )
 
         def attempt(seconds: float) -> Steps[T | None]:
-            held.opening = rpc = ask(held.key, seconds)
+            handle.opening = rpc = ask(handle.key, seconds)
             return rpc.result_by(deadline)
 
         try:
             result = yield from _poll(attempt, deadline)
         except BaseException:
-            held.hang_up()
+            handle.hang_up()
             raise
-        held.opening = None
-        return held, result
+        handle.opening = None
+        return handle, result
 
-    def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[Held]:
+    def place(self, message: Message, deadline: Deadline, *, awaited: bool) -> Steps[RemoteHandle]:
         request = yield from self._argument(message)
 
         def ask(key: Key, seconds: float) -> Rpc[bool | None]:
@@ -264,7 +266,7 @@ class ProxyPort:
         ticket, _ = yield from self._hold(ask, deadline)
         return ticket
 
-    def reply_to(self, ticket: Held, deadline: Deadline) -> Steps[Reply]:
+    def reply_to(self, ticket: RemoteHandle, deadline: Deadline) -> Steps[Reply]:
         def attempt(seconds: float) -> Steps[Frame | None]:
             return self._owner.ask(OwnerCalls.reply_to, ticket.key, seconds).result_by(deadline)
 
@@ -273,27 +275,27 @@ class ProxyPort:
         ticket.hang_up()
         return Reply(frame.labels[0], message)
 
-    def take(self, group: native.Group) -> Steps[Held]:
+    def take(self, group: native.Group) -> Steps[RemoteHandle]:
         def ask(key: Key, seconds: float) -> Rpc[Frame | None]:
             limits = group.most, group.wait, group.window
             return self._owner.ask(OwnerCalls.take, key, *limits, seconds)
 
         self._release_at_once()  # so that the callers of a dropped group hear of it now
-        held, frame = yield from self._hold(ask, Deadline(None))
-        held.requests = yield from frame.copies()
-        held.is_unseen = False
+        handle, frame = yield from self._hold(ask, Deadline(None))
+        handle.requests = yield from frame.copies()
+        handle.is_unseen = False
         return held
 
-    def requests_in(self, group: Held) -> Steps[list[Received]]:
+    def requests_in(self, group: RemoteHandle) -> Steps[list[Received]]:
         yield from ()
         return group.requests
 
-    def keep_only(self, group: Held, indices: list[int]) -> Steps[None]:
+    def keep_only(self, group: RemoteHandle, indices: list[int]) -> Steps[None]:
         if len(indices) < len(group):
             group.requests, group.has_returned = [group.requests[i] for i in indices], True
             yield from self._owner.ask(OwnerCalls.keep_only, group.key, indices).result()
 
-    def answer(self, group: Held, replies: Replies, *, failed: bool) -> Steps[None]:
+    def answer(self, group: RemoteHandle, replies: Replies, *, failed: bool) -> Steps[None]:
         encoded = [self._encode(replies[index]) for index in range(len(replies))]
         yield from self._owner.ask(OwnerCalls.answer, group.key, encoded, failed).result()
         group.is_open = False

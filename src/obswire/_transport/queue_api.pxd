@@ -44,7 +44,7 @@ cdef extern from "region/region.h" nogil:
     void ow_os_on_fork(void (*in_child)() noexcept nogil)
 
 cdef extern from "queue/queue.h" nogil:
-    enum: OW_SHUT, OW_SEALED, OW_FAILED, OW_NO_SERVER, OW_ARRIVAL_BELL, OW_QUORUM_BELL
+    enum: OW_NO_SENDERS, OW_NO_MORE_MESSAGES, OW_FAILED, OW_NO_SERVER, OW_ARRIVAL_BELL, OW_QUORUM_BELL
     enum: OW_ABANDONED_BELL
     ctypedef enum ow_pattern:
         OW_STREAM, OW_LATEST, OW_SERVICE

@@ -57,7 +57,7 @@ def cancellable(method: F) -> F:
 class Envelope(NamedTuple):
     """What a keeper needs to know of an RPC, apart from its arguments."""
 
-    endpoint: str
+    name: str  # of the hosted channel
     method: str
     id: int | None  # None if it is repeatable
     is_cancellable: bool
@@ -103,10 +103,10 @@ class Rpc(Generic[T]):
 
 @dataclass(frozen=True)
 class KeeperClient(Generic[S]):
-    """One endpoint of a keeper, as in `yield from owner.ask(OwnerCalls.stats).result()`."""
+    """One channel in a keeper, as in `yield from owner.ask(OwnerCalls.stats).result()`."""
 
     actor: Any
-    endpoint: str
+    name: str
 
     def ask(
         self, method: Callable[Concatenate[S, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
@@ -115,7 +115,7 @@ class KeeperClient(Generic[S]):
         rpc_id = None if method in _repeatable else secrets.randbits(63)
         unsent, is_cancellable = acks.current(), method in _cancellable
         envelope = Envelope(
-            self.endpoint, method.__name__, rpc_id, is_cancellable, unsent.take(self.actor)
+            self.name, method.__name__, rpc_id, is_cancellable, unsent.take(self.actor)
         )
         send = partial(self.actor.dispatch.remote, envelope, *args, **kwargs)
         rpc = Rpc[T](send(), send_again=None if is_cancellable else send)

@@ -103,7 +103,7 @@ class Sleep:
         return sleep
 
 
-def persist(
+def retry(
     attempt: Callable[[], T | native.Wait],
     deadline: Deadline,
     remote_sleep: RemoteSleep | None = None,

@@ -32,8 +32,8 @@ class Flag(enum.IntFlag):
 
     DESTROYED = 1
     MOVED = 2  # the channel has grown or shrunk, and goes on in another arena
-    SHUT = 4  # senders are refused, unless they relay for another node
-    SEALED = 8  # nothing more will come
+    NO_SENDERS = 4  # senders are refused, unless they relay for another node
+    NO_MORE_MESSAGES = 8  # nothing more will come
     FAILED = 16  # it was closed because a task given to `close_after` failed
     NO_SERVER = 32  # it is a closed service, and its servers have stopped answering
 

@@ -138,7 +138,7 @@ static void *tend(void *seed) {
             audit(&kept[now]);
             ow_unlock(&kept[now]);
         }
-        if (!ow_load32(&senders_left)) ow_raise_flags(&kept[now], OW_SHUT | OW_SEALED);
+        if (!ow_load32(&senders_left)) ow_raise_flags(&kept[now], OW_NO_SENDERS | OW_NO_MORE_MESSAGES);
         if (now + 1 == MOST_REGIONS) continue;
         make_region(&kept[now + 1], (64 << below(seed, 3)) * 1024);
         if (ow_move(&kept[now], &kept[now + 1], &wait) == OW_OK) ow_store32(&live, ++now);

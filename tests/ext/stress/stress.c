@@ -336,7 +336,7 @@ static void run(uint64_t seed) {
     }
 
     for (unsigned i = 0; i < SENDERS + plan->receivers; i++) {
-        if (i == SENDERS) ow_raise_flags(&closer, OW_SHUT | OW_SEALED);
+        if (i == SENDERS) ow_raise_flags(&closer, OW_NO_SENDERS | OW_NO_MORE_MESSAGES);
         pthread_join(workers[i].thread, NULL);
     }
     ow_store32(&keeper_may_stop, true);

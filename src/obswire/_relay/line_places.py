@@ -4,22 +4,24 @@ import secrets
 from collections.abc import Callable
 
 from obswire._transport import native
-from obswire._transport.host import Host
+from obswire._transport.arena_provider import ArenaProvider
 from obswire._transport.local import LocalPort
 from obswire._transport.messages import Message
 from obswire._transport.states import Outcome
 from obswire._transport.waiting import Deadline, Expired, Steps
 
 
-class DelegatePort(LocalPort):
+class LinePlacesPort(LocalPort):
     """A port that may have several places in line, and that keeps them between two sends.
 
     A place belongs to no message: whichever is served first takes the next message, so the order
     of messages holds. A place at the front stops the line, so `leave` when there is none to send.
     """
 
-    def __init__(self, host: Host, places_wanted: Callable[[], int] = lambda: 1) -> None:
-        super().__init__(host)
+    def __init__(
+        self, provider: ArenaProvider, places_wanted: Callable[[], int] = lambda: 1
+    ) -> None:
+        super().__init__(provider)
         self.places: list[native.Lease] = []
         self._places_wanted = places_wanted
 
@@ -60,5 +62,5 @@ class DelegatePort(LocalPort):
             self.leave()
             raise
         if message.handles:
-            yield from self.host.pin(token, message.handles, deadline)
+            yield from self.provider.pin(token, message.handles, deadline)
         return served.pop()

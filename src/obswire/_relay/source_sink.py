@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from obswire._relay.budget import Budget
 from obswire._transport.address import Settings
+from obswire._transport.arena_provider import ArenaProvider
 from obswire._transport.background import Tasks
 from obswire._transport.compression import Compressor
 from obswire._transport.frames import Frame
-from obswire._transport.host import Host
 from obswire._transport.rpc import KeeperClient, repeatable
 from obswire._transport.stats import NodeStats
 from obswire._transport.waiting import Deadline
@@ -39,7 +39,7 @@ class Context:
 
     name: str
     settings: Settings
-    host: Host
+    provider: ArenaProvider
     budget: Budget
     peer: KeeperClient[RelayCalls]
 

@@ -15,7 +15,7 @@ from obswire._transport.waiting import Deadline, Expired, Steps, run
 T = TypeVar("T")
 
 
-class Stream(Handle):
+class QueuedHandle(Handle):
     """A handle to something whose messages are each taken once, and counted."""
 
     def close_after(

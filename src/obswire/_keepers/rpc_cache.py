@@ -16,7 +16,7 @@ _KEPT_FOR = 300.0
 _REMEMBERED = 2**16
 
 
-class Responses:
+class RpcCache:
     """The responses of one keeper, each kept until its caller has it."""
 
     def __init__(self) -> None:

@@ -14,8 +14,8 @@ from obswire._transport.waiting import Deadline, Steps
 Leftover = native.Lease | Received
 
 
-class Host(Protocol):
-    """A `Connection` in a user's process, and an `OwnHost` in a keeper."""
+class ArenaProvider(Protocol):
+    """A `Connection` in a user's process, and an `OwnProvider` in a keeper."""
 
     leftovers: list[Leftover]
     # A service's calls that could not be released just then: their names, and how.

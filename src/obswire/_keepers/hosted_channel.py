@@ -14,21 +14,21 @@ from obswire._memory.native import this_process
 from obswire._relay.budget import Budget
 from obswire._transport import native
 from obswire._transport.address import ArenaRef, Settings
+from obswire._transport.arena_provider import Leftover
 from obswire._transport.background import Tasks, in_thread
 from obswire._transport.compression import Compressor
-from obswire._transport.host import Leftover
-from obswire._transport.keeper_calls import EndpointCalls
+from obswire._transport.keeper_calls import HostedCalls
 from obswire._transport.local_calls import LocalServicePort
 from obswire._transport.states import EndReason, Flag, Moved
 from obswire._transport.stats import NodeStats
 from obswire._transport.waiting import Await, Deadline, Pause, Steps, run_async, threads
 
-# Has the keeper end the endpoint of this name, because of this error.
+# Has the keeper end the channel of this name, because of this error.
 OnError = Callable[[str, Exception], None]
 
 
-class OwnHost:
-    """The `Host` of a keeper's own ports."""
+class OwnProvider:
+    """The `ArenaProvider` of a keeper's own ports."""
 
     def __init__(self, settings: Settings, budget: Budget, in_flight: int) -> None:
         self.leftovers: list[Leftover] = []
@@ -73,7 +73,7 @@ class OwnHost:
         """A keeper keeps no views."""
 
 
-class Endpoint(EndpointCalls):
+class HostedChannel(HostedCalls):
     """The base of `Owner` and `Replica`. Making one admits its arena, which blocks."""
 
     def __init__(
@@ -86,9 +86,9 @@ class Endpoint(EndpointCalls):
         self._on_error = on_error
         self._tasks = Tasks(self._fail)
         self._budget = Budget(settings, self._tasks)
-        self._host = OwnHost(settings, self._budget, in_flight)
-        self._arenas = self._host.arenas
-        self._port = LocalServicePort(self._host)
+        self._provider = OwnProvider(settings, self._budget, in_flight)
+        self._arenas = self._provider.arenas
+        self._port = LocalServicePort(self._provider)
         self._compressor = Compressor(settings.compression)
 
     def __repr__(self) -> str:
@@ -106,10 +106,10 @@ class Endpoint(EndpointCalls):
     def _tend(self) -> None:
         self._arenas.tend()
         self._port.tidy_at_once(self._port.arena)
-        known = set(self._host.pins)
+        known = set(self._provider.pins)
         if known and (live := self._arenas.tokens()) is not None:
             for token in known - live:
-                self._host.pins.pop(token, None)
+                self._provider.pins.pop(token, None)
 
     async def arena_ref(self) -> ArenaRef:
         live, keeper = self._arenas.live, ray.get_runtime_context().current_actor
@@ -132,10 +132,10 @@ class Endpoint(EndpointCalls):
         return await in_thread(self._arenas.grow, generation, size)
 
     async def pin(self, token: int, handles: list[Any]) -> None:
-        self._host.pins[token] = handles
+        self._provider.pins[token] = handles
 
     async def pinned(self, token: int) -> list[Any] | None:
-        return self._host.pins.get(token)
+        return self._provider.pins.get(token)
 
     async def sleep(
         self, generation: int, bell: tuple[int, int, bool, int], seconds: float
@@ -154,4 +154,4 @@ class Endpoint(EndpointCalls):
         self._tasks.cancel()
         await in_thread(self._arenas.end)
         self._budget.release()
-        self._host.pins.clear()
+        self._provider.pins.clear()

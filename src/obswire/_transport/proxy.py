@@ -284,7 +284,7 @@ class ProxyPort:
         handle, frame = yield from self._hold(ask, Deadline(None))
         handle.requests = yield from frame.copies()
         handle.is_unseen = False
-        return held
+        return handle
 
     def requests_in(self, group: RemoteHandle) -> Steps[list[Received]]:
         yield from ()

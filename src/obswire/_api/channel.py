@@ -13,7 +13,7 @@ from obswire._api.slot import Slot
 from obswire._api.stacking import Grouping, Stacking, Stacks
 from obswire._codec.batch import Batch
 from obswire._codec.native import batch_of, pack
-from obswire._errors import Broken, Closed, Full
+from obswire._errors import Broken, Closed, Empty, Full
 from obswire._transport import native
 from obswire._transport.messages import Message
 from obswire._transport.port import Port
@@ -147,8 +147,11 @@ class Channel(QueuedHandle):
             Closed: The channel was closed, and all that it held has been received.
             Broken: The channel is gone, or a task given to `close_after` failed.
         """
-        batch = self._inbox.receive(timeout, writable)
-        return batch if batch is not None else run(self._receive(Deadline(timeout), writable))
+        if (batch := self._inbox.receive(timeout, writable)) is not None:
+            return batch
+        if timeout == 0 and self._inbox.is_idle:  # so that polling is cheap
+            raise Empty("Nothing is queued, and the channel is still open.")
+        return run(self._receive(Deadline(timeout), writable))
 
     async def receive_async(self, *, timeout: float | None = None, writable: bool = False) -> Batch:
         """`receive`, without blocking the event loop. If it is cancelled, nothing was taken."""

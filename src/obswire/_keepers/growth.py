@@ -46,7 +46,8 @@ def least_for_message(size: int, pattern: Pattern) -> int:
 
 def for_stream(size: int, limit: int, pattern: Pattern) -> int:
     """The capacity for a stream of such messages. It passes `limit` only if a single one must."""
-    if size > max_message_size(limit, pattern):
+    # A `Latest` gains nothing from spare room until its readers can share two versions.
+    if (2 if pattern is Pattern.LATEST else 1) * size > max_message_size(limit, pattern):
         # The next message may well be a little larger, but a model's weights hardly change in size.
         slack = size // (256 if pattern is Pattern.LATEST else 16)
         return least_for_message(size + slack, pattern)

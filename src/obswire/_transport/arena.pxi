@@ -280,6 +280,12 @@ cdef class Arena:
     def is_attached(self):
         return self.is_usable()
 
+    @property
+    def is_idle(self):
+        """Whether it is certain that the channel is open and has nothing for this process."""
+        return (self.is_usable() and not self.leftovers and not ow_flags(&self.region)
+                and not ow_queued(&self.region))
+
     def check(self):
         """Raise `Moved` or `Broken`, unless the channel is still in this arena."""
         self.outcome(ow_end_status(ow_flags(self.checked())), NULL)

@@ -104,7 +104,7 @@ class WorkerGroup:
         self._by_id: dict[int, Worker] = {}
         self._ids, self._pid, self._closing = itertools.count(), os.getpid(), threading.RLock()
         self._last_columns: tuple[Any, ...] | None = None
-        self.links = Links()
+        self.links = Links(len(self.workers))
         _close_all_on_leaving()
         _open_groups.add(self)
         weakref.finalize(owner, self._close_in_background).atexit = False

@@ -7,7 +7,9 @@ versions, each holds all the commands that are not yet known to have been read.
 """
 
 import contextlib
+import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -17,6 +19,20 @@ from obswire.envs._messages import Command, Reply, dumps
 
 Send = Callable[[Command], None]
 
+_LONGEST_POLL = 0.002  # seconds
+_let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def _poll(channel: ow.Channel, seconds: float) -> ow.Batch | None:
+    end = time.perf_counter() + min(seconds, _LONGEST_POLL)
+    while time.perf_counter() < end:
+        _let_others_run()
+        try:
+            return channel.receive(timeout=0)
+        except ow.Empty:
+            continue
+    return None
+
 
 @dataclass
 class WorkerEnd:
@@ -25,12 +41,28 @@ class WorkerEnd:
     id: int
     commands: ow.Channel | ow.Latest
     replies: ow.Channel
+    has_own_core: bool = False
 
     def __iter__(self) -> Iterator[Command]:
         """Commands in private memory, since an environment may change or keep its action."""
         if isinstance(self.commands, ow.Channel):
-            return map(ow.Batch.copy, self.commands)
+            return self._sent(self.commands)
         return self._posted(self.commands)
+
+    def _sent(self, channel: ow.Channel) -> Iterator[Command]:
+        """A worker that finishes first polls for as long as its step took, rather than sleep.
+
+        Waking is slow, and the system may wake it on the core of another worker.
+        """
+        batches, took = iter(channel), 0.0
+        while True:
+            batch = _poll(channel, took) if self.has_own_core else None
+            if batch is None and (batch := next(batches, None)) is None:
+                return
+            command, start = batch.copy(), time.perf_counter()
+            batch.release()
+            yield command
+            took = time.perf_counter() - start
 
     def _posted(self, board: ow.Latest) -> Iterator[Command]:
         version = newest = 0
@@ -45,7 +77,8 @@ class WorkerEnd:
 class Links:
     """The caller's end. A worker's commands must have rising serial numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._has_core_for_each = workers <= (os.cpu_count() or 1)
         self._node, self._replies = _ray.node_id(), ow.Channel()
         self._channels: dict[int, ow.Channel] = {}  # by worker
         self._boards: dict[str, ow.Latest] = {}  # by node
@@ -56,7 +89,7 @@ class Links:
     def connect(self, worker: int, node: str) -> tuple[Send, WorkerEnd]:
         if node == self._node:
             channel = self._channels[worker] = ow.Channel()
-            return channel.send, WorkerEnd(worker, channel, self._replies)
+            return channel.send, WorkerEnd(worker, channel, self._replies, self._has_core_for_each)
 
         def post(command: Command) -> None:
             self._unread[worker].append((command[0], dumps(command)))

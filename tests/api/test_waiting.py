@@ -164,7 +164,7 @@ def test_get_ends_in_time_when_every_version_is_replaced_as_it_reads(cluster):
             queued_bytes=0,
             check=joined.arena.check,
             watch=joined.arena.watch,
-            copy_newest=lambda _: Outcome.STALE,
+            copy_newest=lambda *_: Outcome.STALE,
         )
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Connection, "arena", always_stale)

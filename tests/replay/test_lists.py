@@ -30,6 +30,7 @@ def extended(steps, first=None):
     [
         {"obs": arrays(4), "reward": np.ones(4)},
         {"obs": arrays(4), "reward": [1.0] * 4},
+        {"obs": tuple(arrays(4)), "reward": np.ones(4)},
         {"obs": arrays(1), "next_obs": arrays(1)},
         {"obs": [{"x": x} for x in arrays(3)]},
         Transition(*zip(*[arrays(3)] * 2, strict=True)),
@@ -56,8 +57,9 @@ def test_an_earlier_step_shows_a_container_too():
     np.testing.assert_equal([step["state"] for step in steps], np.transpose(arrays(4)))
 
 
-def test_zipped_steps_are_those_steps():
-    steps = [Transition(obs, i, i / 2) for i, obs in enumerate(arrays(3))]
+@pytest.mark.parametrize("count", [3, 4])
+def test_zipped_steps_are_those_steps(count):
+    steps = [Transition(obs, i, i / 2) for i, obs in enumerate(arrays(count))]
     np.testing.assert_equal(extended(Transition(*zip(*steps, strict=True))), steps)
 
 

@@ -53,7 +53,7 @@ class TestNStep:
         assert found["reward"] == [1.75, 1.75, 1.5, 1]
         assert found["discount"] == [0.125, 0.125, 0.25, 0.5]
 
-    @pytest.mark.parametrize("end", ["terminated", "truncated", "done"])
+    @pytest.mark.parametrize("end", ["terminated", "truncated", "done", "dones", "terminations"])
     @pytest.mark.parametrize(("true", "false"), [(True, False), (1.0, -0.0), (True, None)])
     def test_a_window_ends_where_a_step_says_so(self, end, true, false):
         replay = ordered(*(step("A", t, **{end: true if t == 1 else false}) for t in range(4)))

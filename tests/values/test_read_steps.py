@@ -61,10 +61,10 @@ def test_the_other_leaves_and_the_steps_held_settle_it():
 @pytest.mark.parametrize(
     "columns",
     [
-        {"state": tuple(arrays(2, 2)), "reward": np.ones(2)},
+        {"state": tuple(arrays(2, 3)), "reward": np.ones(3)},
         {"state": arrays(2, 5), "reward": np.ones(5)},
         {"state": (None, None), "reward": np.ones(2)},
-        {"state": tuple(arrays(2, 2))},
+        {"state": tuple(arrays(2, 3))},
         tuple(arrays(2, 3)),
         [np.zeros((2, 4)), np.zeros((2, 3))],
         [np.arange(3), np.ones(3)],

@@ -37,6 +37,7 @@ class Likeness:
     def __init__(self, optional: Any = None, ragged: Any = None) -> None:
         self._optional_keys = optional
         self._optional, self._ragged = key_tree(optional), key_tree(ragged, "ragged")
+        self._ragged_keys = ragged
 
     def stack_like_first(
         self, requests: Sequence[Any], callers: Sequence[Hashable] | None = None
@@ -103,7 +104,10 @@ class Likeness:
 
         rest = visit(request, (), self._optional, self._ragged)
         if self._ragged is not None and not ragged_parts:
-            raise ShapeError(f"the request is {describe(request)} with none of the keys of ragged=")
+            raise ShapeError(
+                f"the request is {describe(request)} with none of the keys of "
+                f"ragged={self._ragged_keys!r}"
+            )
         return kinds, rest, ragged_parts
 
     def _stack(self, requests: list[tuple[Any, dict[KeyPath, Any]]]) -> Any:

@@ -11,9 +11,10 @@ from obswire._replay.native import Structure
 from obswire._replay.options import checked_int, checked_real
 from obswire._replay.structure import Found, find, look_up, walk
 
-ENDS = ("terminated", "truncated", "done")
-_OTHER_ENDS = ("terminateds", "truncateds", "dones", "terminal", "terminals", "is_terminal")
-_TELL_OF_THE_END = frozenset([*ENDS, *_OTHER_ENDS, "is_last", "TimeLimit.truncated"])
+_PLURAL_ENDS = ("terminateds", "truncateds", "terminations", "truncations", "dones")
+ENDS = ("terminated", "truncated", "done", *_PLURAL_ENDS)
+_OTHER_ENDS = ("terminal", "terminals", "is_terminal", "is_last", "TimeLimit.truncated")
+_TELL_OF_THE_END = frozenset([*ENDS, *_OTHER_ENDS])
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class NStep:
         reward: The key that becomes the discounted sum over the window. None counts as 0.
         last: The keys that come from the window's last step. All others come from its first. By
             default they are those of `ends` and of `next_of`, those named `next` or `next_*`, and
-            other flags of the end, such as `dones` or `is_terminal`.
+            other flags of the end, such as `is_terminal`.
         ends: A window stops after a step in which one of these keys is true. The steps may lack
             the default ones.
     """

@@ -92,7 +92,12 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplayStats:
-    """A `SharedReplay`'s figures over all shards. The first four count steps."""
+    """A `SharedReplay`'s figures over all shards. The first four count steps.
+
+    Example:
+        >>> stats = replay.stats()
+        >>> print(stats.drawn / stats.added, stats.learners_waited_seconds)
+    """
 
     __module__ = "obswire"
 

@@ -61,7 +61,8 @@ def _of_channel(stats: "Stats") -> Verdict | None:
         symptom = f"receivers wait {starved:.0%} of their time while {backlog} on other nodes"
         return Verdict("link", f"The link between nodes is slow, since {symptom}", _LINK_REMEDY)
     if is_backed_up and (starved < _MUCH or stats.queued >= _FEW):
-        symptom = f"{backlog}, and senders wait {blocked:.0%} of their time"
+        symptom = f"senders wait {blocked:.0%} of their time"
+        symptom = f"{backlog}, and {symptom}" if stats.queued or stats.dropped else symptom
         remedy = "try a faster learner, more receivers, or `stacked()` to take many at once"
         return Verdict(
             "receivers", f"The receivers are slow, since {symptom}", _advice(stats, remedy)

@@ -5,7 +5,7 @@ that gives every leaf the same number of rows is taken, and if both do, that is 
 
 Where both would do, the entries can still settle it. A list without arrays, or of infos, holds
 rows. Arrays that differ in kind or past their first axis are columns. So are the entries of a
-tuple, unless the whole batch looks like `zip(*steps)` or `tuple(steps)`.
+tuple, unless the whole batch looks like `zip(*steps)` or `tuple(steps)`, or it is a replay's first.
 """
 
 from collections import defaultdict
@@ -205,12 +205,11 @@ def two_readings(entries: Sequence[Any], name: str, *, is_dense: bool = False) -
     """The error for `entries` that can be rows as well as columns."""
     size, kind = len(entries), "tuple" if isinstance(entries, tuple) else "list"
     rows = "ow.stack(entries)" if is_dense else "ow.stack(entries) or np.fromiter(entries, object)"
-    columns = "a namedtuple or a dict" if kind == "tuple" else "a tuple or a dict"
     more = " Appending one step first settles it too." if is_dense else ""
     return ShapeError(
         f"{name} is a {kind} of length {size} that has two readings: as rows, where each entry "
         "is a step, or as a container of columns, like a state (h, c). For rows, write "
-        f"{rows}. For columns, write {columns}.{more}"
+        f"{rows}. For columns, write a namedtuple or a dict.{more}"
     )
 
 
@@ -221,6 +220,12 @@ class _Reader:
         """`is_dense` says that rows must have equal shapes."""
         self._batch, self._root, self._is_dense = batch, root, is_dense
         self._is_zipped = is_zipped(batch)
+        # A tuple of numbers beside the others leaves no doubt that `zip` made them all.
+        self._is_plainly_zipped = self._is_zipped and any(
+            is_list(column) and is_plainly_rows(column, ())
+            for _, part in children(batch) or ()
+            for column in outer_parts(part)
+        )
 
     def read(self, count: int | None, like: Any) -> Reading:
         if count is None:
@@ -286,9 +291,14 @@ class _Reader:
         if is_list(part):
             counts = self._counts_as_columns(part, like, path)
             fits_rows = len(part) == count and self._can_be_rows(part, like, path)
-            if counts is None or count in counts:
+            if fits_rows and path and self._is_plainly_zipped:
+                holds_rows = True
+            elif counts is None or count in counts:
                 is_likely = fits_rows and self._is_likely_rows(part)
-                if is_likely and counts is not None:
+                # A replay keeps the nesting of its first steps, so there a tuple gets no benefit
+                # of the doubt.
+                is_first = fits_rows and self._is_dense and like is None and are_alike(part)
+                if (is_likely or is_first) and counts is not None:
                     raise self._two_readings(part, path)
                 holds_rows = is_likely and count > 0  # Only a tuple of None gets this far.
             else:

@@ -5,7 +5,15 @@ from manual.blocks import with_block
 
 
 @pytest.mark.own_ray
-@with_block("README", "import")
-def test_the_first_example(block, monkeypatch):
+@with_block("README", "RayVectorEnv")
+def test_the_vector_environment(block, monkeypatch):
+    pytest.importorskip("gymnasium")
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    assert run_program(block + "print(obs.shape)").splitlines()[-1] == "(64, 4)"
+
+
+@pytest.mark.own_ray
+@with_block("README", "ow.Channel")
+def test_the_channel(block, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     assert run_program(block).splitlines()[-1] == "(32, 210, 160, 3)"

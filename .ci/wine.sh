@@ -53,3 +53,10 @@ wine_pids() {
         if grep -qs "$1" "/proc/$pid/comm"; then echo "$pid"; fi
     done
 }
+
+# test_in_wine PATH...: the tests there that share one Ray, since starting one under Wine is slow.
+# Wine now and then deadlocks in a process that terminates itself, so such tests are left out.
+test_in_wine() {
+    in_wine -m pytest --durations=10 -m "not own_ray and not exhaustive" \
+        -k "not (at_a_step or while_joining or with_the_lock)" "$@"
+}

@@ -108,8 +108,10 @@ def describe_comparisons(runs):
         least, most = min(row["least"] for row in found), max(row["most"] for row in found)
         verdict = f"{goal:.3g}x" + ("" if min(medians) >= goal else ", **missed**")
         spread = f"{number(least)}-{number(most)}"
-        rows.append((what, against, ", ".join(map(number, medians)), spread, verdict))
-    return markdown(("obswire's speed on", "over", "each run", "all rounds", "goal"), rows, 2)
+        over_best = number(min(row["over_best"] for row in found))
+        rows.append((what, against, ", ".join(map(number, medians)), spread, over_best, verdict))
+    header = ("obswire's speed on", "over", "median", "all rounds", "over its best round", "goal")
+    return markdown(header, rows, 2)
 
 
 def describe_targets(results):

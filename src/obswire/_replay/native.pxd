@@ -139,7 +139,6 @@ ctypedef struct Decoded:
 @cython.final
 cdef class CompressedPool(Pool):
     cdef Py_ssize_t widest
-    cdef bint has_other_sizes
     cdef Py_ssize_t recent
     cdef Rows scratch  # A row for each recent frame, and a last one for `record`.
     cdef char* record

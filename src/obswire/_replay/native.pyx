@@ -21,8 +21,8 @@ from libc.string cimport memcmp, memcpy, memmove, memset
 
 from math import prod
 
+import lz4.block
 import numpy as np
-import pyarrow as pa
 
 from obswire._errors import CapacityError
 from obswire._values.tree import Form

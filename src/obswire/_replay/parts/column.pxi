@@ -213,7 +213,7 @@ cdef assemble_together(list pooled, Py_ssize_t count):
         work[i].slots = <uint32_t*>cnp.PyArray_DATA(slots)
         nbytes += cnp.PyArray_NBYTES(leaves)
         is_compressed |= type(column.pool) is CompressedPool
-    if nbytes < RELEASE_GIL_FROM or is_compressed:  # pyarrow releases the GIL by itself.
+    if nbytes < RELEASE_GIL_FROM or is_compressed:  # LZ4 releases the GIL by itself.
         is_whole = assemble_rows(work, columns, count)
     else:
         with nogil:

@@ -12,7 +12,8 @@ cdef enum:
     # A chain's first block counts its uses. The others have this count, which is never shared.
     CONTINUATION = 255
 
-cdef object LZ4 = pa.Codec("lz4_raw")
+# The `lz4` package draws Pong twice as fast as pyarrow's LZ4 does.
+cdef object lz4_compress = lz4.block.compress, lz4_decompress = lz4.block.decompress
 
 
 @cython.final
@@ -48,7 +49,6 @@ cdef class CompressedPool(Pool):
     cdef Py_ssize_t most_slots(self, Py_ssize_t size) except -1:
         if not 0 < size <= self.widest:
             raise ValueError(f"a frame of {size} bytes is not for a pool of {self.widest}")
-        self.has_other_sizes |= size != self.widest
         return blocks_for(size)
 
     cdef Py_ssize_t prepare(self, const char* frame, Py_ssize_t size) noexcept:
@@ -80,9 +80,6 @@ cdef class CompressedPool(Pool):
         for i in range(blocks_for(stored)):
             memcpy(self.record + i * PAYLOAD, self.payload(block), PAYLOAD)
             block = self.slab.link(block)
-        # pyarrow does not say how much it has decoded, and the slot may have a shorter frame.
-        if self.has_other_sizes and stored < size and not decodes_to(size, self.record):
-            return NULL
         i = self.claim(slot, size)
         if stored == size:
             memcpy(self.scratch.row(i), self.record + HEADER, size)
@@ -140,7 +137,8 @@ cdef Py_ssize_t compress(char* target, const char* frame, Py_ssize_t size) noexc
     """Write the frame in LZ4 if that is shorter, or else as it is. Return the size written."""
     cdef bytes packed = None
     try:
-        packed = LZ4.compress(PyMemoryView_FromMemory(<char*>frame, size, PyBUF_READ), True)
+        source = PyMemoryView_FromMemory(<char*>frame, size, PyBUF_READ)
+        packed = lz4_compress(source, store_size=False)
     except MemoryError:
         pass  # The step is half stored by now, so this must not fail.
     if packed is not None and len(packed) < size:
@@ -152,42 +150,15 @@ cdef Py_ssize_t compress(char* target, const char* frame, Py_ssize_t size) noexc
 cdef bint decompress(
     char* frame, Py_ssize_t size, char* packed, Py_ssize_t stored
 ) noexcept with gil:
-    """Return whether `packed` could be decoded."""
+    """Return whether `packed` decodes to exactly `size` bytes."""
     try:
-        data = LZ4.decompress(PyMemoryView_FromMemory(packed, stored, PyBUF_READ), size, True)
-    except (OSError, MemoryError, pa.ArrowException):
+        data = lz4_decompress(PyMemoryView_FromMemory(packed, stored, PyBUF_READ), size)
+    except (lz4.block.LZ4BlockError, MemoryError):
+        return False
+    if len(data) != size:
         return False
     memcpy(frame, PyBytes_AsString(data), size)
     return True
-
-
-cdef bint decodes_to(Py_ssize_t size, const char* record) noexcept nogil:
-    """Whether the lengths in a record's LZ4 block add up to `size`."""
-    cdef const uint8_t* block = <const uint8_t*>record + HEADER
-    cdef Py_ssize_t literals, at = 0, end = stored_size(record)
-    cdef uint8_t token
-    while at < end:  # A sequence is a token, literal bytes, and then a match unless it is the last.
-        token = block[at]
-        at += 1
-        literals = read_length(token >> 4, block, &at, end)
-        size -= literals
-        at += literals
-        if at < end:
-            at += 2
-            size -= 4 + read_length(token & 15, block, &at, end)
-    return size == 0 and at == end
-
-
-cdef inline Py_ssize_t read_length(
-    Py_ssize_t length, const uint8_t* block, Py_ssize_t* at, Py_ssize_t end
-) noexcept nogil:
-    """A length of 15 in a token goes on in further bytes, up to one that is not 255."""
-    cdef bint goes_on = length == 15
-    while goes_on and at[0] < end:
-        length += block[at[0]]
-        goes_on = block[at[0]] == 255
-        at[0] += 1
-    return length
 
 
 cdef inline Py_ssize_t blocks_for(Py_ssize_t stored) noexcept nogil:

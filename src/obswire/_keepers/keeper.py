@@ -23,7 +23,7 @@ from obswire._ray.keepalive import Keepalive, refs_in_scope
 from obswire._relay.source_sink import RelayCalls
 from obswire._transport import session
 from obswire._transport.address import Address, Settings
-from obswire._transport.background import Tasks, in_thread, log
+from obswire._transport.background import Tasks, in_thread, log, report_while_running
 from obswire._transport.keeper_calls import LastState, OwnerCalls
 from obswire._transport.rpc import Envelope, KeeperClient
 from obswire._transport.states import EndReason
@@ -96,6 +96,7 @@ class Keeper:
         if self._is_retiring:
             raise Broken(EndReason.KEEPER_GONE)
         self._loop, watcher = asyncio.get_running_loop(), session.current().watcher
+        self._loop.set_exception_handler(report_while_running)
         watcher.watch(self)
         try:
             hosted = await in_thread(make)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+import warnings
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -105,6 +106,14 @@ class Tasks:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Exception) and not isinstance(error, Broken):
             self._on_error(error)
+
+
+def report_while_running(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """An exception handler for an actor's loop, which Ray stops at exit with its tasks pending."""
+    if loop.is_running():
+        loop.default_exception_handler(context)
+    else:
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -138,7 +138,7 @@ def send_as_the_replica_retires(handle, value):
 
         def send_and_end():
             if once.acquire(False):
-                arenas.live.arena.send(value, 0)
+                arenas.live.arena.send_by(value, 0)
             return end()
 
         arenas.end_if_unused = send_and_end

@@ -84,7 +84,8 @@ class Channel(QueuedHandle):
             Closed: The channel was closed.
             Broken: The channel is gone.
         """
-        draft = self._outbox.send(value, timeout)
+        outbox = self._outbox
+        draft = outbox.send(value) if timeout is None else outbox.send_by(value, timeout)
         if draft is not None:
             run(self._send(draft, Deadline(timeout)))
 

@@ -13,6 +13,9 @@ def set_batch_class(cls):
 @cython.no_gc_clear
 cdef class BatchBase:
     def __dealloc__(self):
+        self.unwatch()
+
+    cdef void unwatch(self) noexcept:
         if self.memory_alive:
             (<Buffer>self.watched).alive = NULL
 
@@ -27,6 +30,9 @@ cdef class BatchBase:
     cdef void end(self) noexcept:
         self.memory = None
         self.unpacked = self.handles = None
+
+    cdef bint was_read(self) noexcept:
+        return self.unpacked is not UNREAD
 
     cdef object read(self, bint as_copy):
         cdef Buffer memory = self.checked()
@@ -103,7 +109,14 @@ cdef class BatchBase:
 
 
 cdef BatchBase new_batch(Buffer memory):
-    cdef BatchBase batch = <BatchBase>allocate(batch_class, ())
+    return renewed_batch(<PyObject*>None, memory)
+
+
+cdef BatchBase renewed_batch(PyObject* spare, Buffer memory):
+    """`spare` is None or a batch that has ended, which is used again if only the caller has it."""
+    cdef bint is_free = <object>spare is not None and reference_count(spare) == 1
+    cdef BatchBase batch = <BatchBase>spare if is_free else <BatchBase>allocate(batch_class, ())
+    batch.unwatch()
     batch.memory, batch.watched, batch.unpacked = memory, <PyObject*>memory, UNREAD
     batch.memory_alive = batch.lent = True
     memory.alive = &batch.memory_alive

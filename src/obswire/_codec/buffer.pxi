@@ -8,8 +8,7 @@ cdef class Buffer:
     """
 
     def __dealloc__(self):
-        if self.alive != NULL:
-            self.alive[0] = False
+        self.tell_batch()
         PyMem_Free(self.allocation)
         if self.spares is not None and not self.spares:
             self.spares.append(self.large_allocation)
@@ -25,6 +24,11 @@ cdef class Buffer:
 
     cdef int check_readable(self) except -1:
         return 0
+
+    cdef void tell_batch(self) noexcept:
+        """Let its batch know that the memory is free."""
+        if self.alive != NULL:
+            self.alive[0], self.alive = False, NULL
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         if self.data == NULL:

@@ -79,6 +79,7 @@ cdef class Buffer:
     cdef int begin_write(self, uint64_t size) except -1
     cdef void end_write(self) noexcept
     cdef int check_readable(self) except -1
+    cdef void tell_batch(self) noexcept
 
 cpdef Buffer private_buffer(uint64_t size, list spares=*)
 
@@ -164,6 +165,25 @@ cdef class Draft:
 cdef Draft measured(value, bint merges_repeats)
 cdef void recycle(Draft draft) noexcept
 
+# ---- template.pxi ----
+
+@cython.final
+cdef class Template:
+    cdef Buffer message
+    cdef Scratch entries
+
+    cdef bint fill(self, value) except -1
+    cdef bint matches(self, Buffer message) noexcept
+    cdef object read(self, Buffer message, PyObject* old_value, Buffer old_message)
+
+cdef Template template_for(Draft draft)
+cdef Template template_like(Buffer message)
+
+cdef inline bint needs_new_template(size_t* misses) noexcept:
+    """Count a message that did not fit. One or two in a row are no more than an episode's end."""
+    misses[0] += 1
+    return misses[0] % 64 == 3
+
 # ---- batch.pxi ----
 
 cdef class BatchBase:
@@ -175,10 +195,13 @@ cdef class BatchBase:
 
     cdef Buffer checked(self)
     cdef void end(self) noexcept
+    cdef void unwatch(self) noexcept
+    cdef bint was_read(self) noexcept
     cdef object read(self, bint as_copy)
     cdef object current_value(self)
 
 cdef BatchBase new_batch(Buffer memory)
+cdef BatchBase renewed_batch(PyObject* spare, Buffer memory)
 
 # ---- schema.pxi ----
 

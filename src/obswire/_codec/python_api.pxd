@@ -66,6 +66,7 @@ cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object, int* overflow)
     const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*)
     object PyUnicode_DecodeUTF8(const char*, Py_ssize_t, const char* errors)
+    int PyUnicode_Compare(PyObject*, PyObject*)  # It cannot fail for two strings.
     char* PyBytes_AsString(object)
     object PyBytes_FromStringAndSize(const char*, Py_ssize_t)
 
@@ -79,6 +80,16 @@ cdef extern from "numpy/arrayobject.h":
     #define dtype_is_native(dtype) PyDataType_ISNOTSWAPPED((PyArray_Descr *)(dtype))
     #define dtype_scalar_type(dtype) (((PyArray_Descr *)(dtype))->typeobj)
     #define dtype_of_scalar(value) ((PyObject *)PyArray_DescrFromScalar(value))
+
+    /* numpy has no calls for these two. The fields are part of its ABI. */
+    #define has_weak_references(array) (((PyArrayObject_fields *)(array))->weakreflist != NULL)
+    static inline void move_view(PyArrayObject *array, char *data, PyObject *base) {
+        PyArrayObject_fields *fields = (PyArrayObject_fields *)array;
+        PyObject *old_base = fields->base;
+        Py_INCREF(base);
+        fields->data = data, fields->base = base;
+        Py_DECREF(old_base);
+    }
     """
     ctypedef Py_ssize_t npy_intp
     ctypedef struct PyArrayObject
@@ -101,6 +112,10 @@ cdef extern from "numpy/arrayobject.h":
     PyTypeObject* dtype_scalar_type(object)
 
     char* PyArray_BYTES(PyArrayObject*)
+    PyObject* PyArray_BASE(PyArrayObject*)
+    int PyArray_FLAGS(PyArrayObject*)
+    bint has_weak_references(PyArrayObject*)
+    void move_view(PyArrayObject*, char* data, PyObject* base)
     int PyArray_NDIM(PyArrayObject*)
     npy_intp* PyArray_DIMS(PyArrayObject*)
     PyArray_Descr* PyArray_DESCR(PyArrayObject*)

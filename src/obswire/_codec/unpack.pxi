@@ -2,6 +2,14 @@
 
 cdef object unpack(Reader* reader, const char* message, uint64_t size, handles):
     """The value in `message`. The caller has set the reader's base and options."""
+    cdef int flags = begin_reading(reader, message, size)
+    value = read_with_extras(reader, flags, handles) if flags else read_value(reader, 0)
+    end_reading(reader)
+    return value
+
+
+cdef inline int begin_reading(Reader* reader, const char* message, uint64_t size) except -1:
+    """Set the reader's cursors, and return the message's flags."""
     cdef const Preamble* head = checked_preamble(message, size)
     cdef const char* signature = <const char*>(head + 1)
     cdef const char* table = message + head.table_offset
@@ -11,16 +19,17 @@ cdef object unpack(Reader* reader, const char* message, uint64_t size, handles):
     reader.leaves = Cursor(table + padded(head.table_size, ALIGNMENT),
                            message + size - END_OF_STREAM)
     reader.repeatable = reader.pooled = reader.odd = NULL
+    if head.version > 1:
+        return head.flags
+    # Format 1 had no pool, and a pickle was always the whole value.
+    cdef bint is_pickle = head.signature_size == 1 and signature[0] == PICKLE
+    return HAS_PICKLE if is_pickle else head.flags & HAS_REPEATS
 
-    cdef int flags = head.flags
-    if head.version == 1:  # It had no pool, and a pickle was always the whole value.
-        is_pickle = head.signature_size == 1 and signature[0] == PICKLE
-        flags = HAS_PICKLE if is_pickle else flags & HAS_REPEATS
-    value = read_with_extras(reader, flags, handles) if flags else read_value(reader, 0)
+
+cdef inline int end_reading(Reader* reader) except -1:
     check_all_read(&reader.signature)
     check_all_read(&reader.table)
-    check_all_read(&reader.leaves)
-    return value
+    return check_all_read(&reader.leaves)
 
 
 cdef object read_with_extras(Reader* reader, int flags, handles):

@@ -174,15 +174,35 @@ cdef class Arena:
         claim.size, claim.pickled = draft.size, draft.pickled
         return draft.handles is None and self.deliver(&claim, draft, NULL, patience)
 
-    def send(self, value, timeout):
-        """Send `value` and return None. If that takes anything more, return it as a Draft."""
+    cdef bint deliver_bytes(self, Buffer message, uint64_t patience) except -1:
+        cdef ow_claim claim
+        memset(&claim, 0, sizeof(claim))
+        claim.size = message.size
+        return self.deliver(&claim, None, message.data, patience)
+
+    cdef object send_within(self, value, uint64_t patience):
         global has_sent
         has_sent = True
-        cdef uint64_t patience = patience_for(timeout)
+        cdef Template template = self.template
+        if template is not None and template.fill(value):
+            self.template, self.misses = None, 0
+            is_sent = self.deliver_bytes(template.message, patience)
+            self.template = template
+            return None if is_sent else measured(value, True)
         cdef Draft draft = measured(value, True)
+        if needs_new_template(&self.misses):
+            self.template = template_for(draft)
         if not self.deliver_draft(draft, patience):
             return draft
         recycle(draft)
+
+    def send(self, value):
+        """Send `value` and return None. If that takes anything more, return it as a Draft."""
+        return self.send_within(value, FIRST_WAIT)
+
+    def send_by(self, value, timeout):
+        """The same with a timeout. It is apart since a second argument makes a call much slower."""
+        return self.send_within(value, patience_for(timeout))
 
     def offer(self, Draft draft not None):
         """Send a draft if there is room at once, and return whether there was."""
@@ -209,26 +229,30 @@ cdef class Arena:
         return 0 < ow_queue_in(&self.region).maxsize < 64 or self.region.block_limit < 256
 
     cdef BatchBase lend(self, uint64_t patience, bint writable):
+        # Both are made first, so that running out of memory cannot lose a message.
+        cdef Lease lease = Lease.__new__(Lease)
+        batch = new_batch(lease)
+        lease.writable = writable
+        return batch if self.take(lease, patience) else None
+
+    cdef bint take(self, Lease lease, uint64_t patience) except -1:
+        """Give the next message to a lease that has no block, if the message may be lent."""
         global has_sent
         cdef uint64_t deadline = 0
         cdef ow_wait wait
         cdef ow_status status
-        # Both are made first, so that running out of memory cannot lose a message.
-        cdef Lease lease = Lease.__new__(Lease)
-        batch = new_batch(lease)
         if not self.is_usable() or self.leftovers:
-            return None
+            return False
         cdef ow_claim* claim = &lease.claim
         while (status := ow_take(&self.region, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
             if status == OW_WAIT and self.may_gather and not (has_sent or deadline):
                 wait.delay = GATHER_FOR
             if not self.sleep_briefly(status, &wait, patience, &deadline):
-                return None
+                return False
         has_sent, self.may_gather = False, claim.size <= SMALL and not self.keeps_few()
         lease.join(self)
         lease.open()
-        lease.writable = writable
-        return batch
+        return True
 
     # ---- Single attempts, which return a Wait if they should be made again ----
 

@@ -1,9 +1,10 @@
 # The transport's classes.
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
-from obswire._codec.native cimport BatchBase, Buffer, Draft
+from obswire._codec.native cimport BatchBase, Buffer, Draft, Template
 from obswire._transport.queue_api cimport (
     ow_call, ow_claim, ow_glimpse, ow_release_as, ow_region, ow_stage, ow_status, ow_taken, ow_wait,
 )
@@ -24,6 +25,8 @@ cdef class Arena:
     cdef readonly object end_reason  # why it is not attached
     cdef list leftovers  # messages that must be received before any in the arena
     cdef list spares  # the memory of a copy of the newest message that is no longer used
+    cdef Template template  # of what was sent lately; None while a thread is using it
+    cdef size_t misses  # the values in a row that did not fit it
     cdef object __weakref__
 
     cdef bint is_usable(self) noexcept
@@ -44,6 +47,9 @@ cdef class Arena:
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1
     cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1
+    cdef bint deliver_bytes(self, Buffer message, uint64_t patience) except -1
+    cdef object send_within(self, value, uint64_t patience)
+    cdef bint take(self, Lease lease, uint64_t patience) except -1
     cdef bint keeps_few(self) noexcept
     cdef BatchBase lend(self, uint64_t patience, bint writable)
     cdef object confirm(self, ow_glimpse* glimpse, bint finished)
@@ -93,6 +99,13 @@ cdef class Batches:
     cdef object receive, find_arena
     cdef Arena arena
     cdef BatchBase last
+    cdef object spare_batch  # the one before the last
+    cdef Lease spare_lease  # it has no block
+    cdef Template template
+    cdef size_t misses  # the messages in a row that did not fit it
+
+    cdef BatchBase move_on(self)
+    cdef void read_ahead(self, BatchBase batch, PyObject* old_value, Buffer old_memory) noexcept
 
 
 @cython.final

@@ -12,8 +12,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from obswire._codec.native cimport (
-    ALIGNMENT, BatchBase, Buffer, Draft, Preamble, Stacker, Unstacker, copy_bytes, measured,
-    new_batch, new_stacker, private_buffer, recycle,
+    ALIGNMENT, BatchBase, Buffer, Draft, Preamble, Stacker, Template, Unstacker, copy_bytes,
+    measured, needs_new_template, new_batch, new_stacker, private_buffer, recycle, renewed_batch,
+    template_for, template_like,
 )
 from obswire._codec.python_api cimport *
 from obswire._transport.queue_api cimport *

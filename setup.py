@@ -14,7 +14,7 @@ def _c_files(*patterns: str) -> list[str]:
 
 # Every C file compiles on every platform; those for another system compile to nothing.
 C_SOURCES = {
-    "_codec": _c_files("region/copy.c", "region/os_*.c"),
+    "_codec": _c_files("region/copy.c", "region/helper.c", "region/os_*.c"),
     "_memory": _c_files("region/os_*.c"),
     "_transport": _c_files("region/*.c", "queue/*.c"),
     "_replay": [],  # its .pyx names them

@@ -20,7 +20,7 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
     if (block->size > limit || (mode == OW_TAKE_PLAIN && (!claim->lendable || claim->token)))
         return OW_UNFIT;
 
-    if (claim->lendable) block->since = ow_os_now();
+    if (claim->lendable) block->since = ow_os_now_roughly();
     ow_set_state(region, block, claim->lendable ? OW_HELD : OW_READING);
     OW_STEP("receive: committed");
     ow_remove(region, &queue->messages, index);
@@ -28,6 +28,7 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
     if (!claim->lendable) queue->copied++;
     region->peers[region->me].received++;
     claim->block = index;
+    if (queue->messages.head) ow_will_write(&region->blocks[queue->messages.head]);
     return OW_OK;
 }
 

@@ -17,10 +17,12 @@
 #define ow_order() __dmb(_ARM64_BARRIER_ISH)
 #define ow_fence() __dmb(_ARM64_BARRIER_ISH)
 #define ow_pause() __yield()
+#define ow_will_write(address) __prefetch(address)
 #else
 #define ow_order() _ReadWriteBarrier() /* x86 keeps acquire/release order by itself */
 #define ow_fence() __faststorefence()
 #define ow_pause() _mm_pause()
+#define ow_will_write(address) _m_prefetchw(address)
 #endif
 #define ow_compiler_fence() _ReadWriteBarrier()
 
@@ -73,6 +75,13 @@ static inline unsigned ow_highest_bit(uint64_t bits) {
 #else
 #define ow_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define ow_pause() ow_compiler_fence()
+#endif
+
+/* Start to fetch a cache line for writing. On x86, compilers would only fetch it for reading. */
+#if defined(__x86_64__)
+#define ow_will_write(address) __asm__("prefetchw %0" : : "m"(*(const char *)(address)))
+#else
+#define ow_will_write(address) __builtin_prefetch(address, 1)
 #endif
 
 #define OW_DEFINE_ATOMICS(bits)                                                               \

@@ -1,70 +1,138 @@
 /* Streaming stores skip the cache: a loss for a reader who would have found the data there, and
- * a gain when it would have been evicted first. The largest copies also get a second thread,
- * since one core cannot use all of the memory's bandwidth.
+ * a gain when it would have been evicted first. Large copies are shared with the helper thread.
  */
 #include "copy.h"
 
 #include <string.h>
 
 #include "atomics.h"
+#include "helper.h"
 
-#define CHUNK ((size_t)1 << 20)
-#define TWO_THREADS_FROM (8 * CHUNK)
-#define STREAM_FROM ((size_t)32 << 10)
+#define KIB ((size_t)1 << 10)
+#define LARGE (32 * KIB) /* below this, nothing beats memcpy */
+#define CHUNK (128 * KIB)
+/* Waking the helper costs a tenth of a copy this large. Once it is awake, two chunks are enough. */
+#define HELP_FROM (1024 * KIB)
+#define BURST_GAP (20 * OW_MICROSECOND) /* copies that are closer together count as one */
+
+typedef void (*copier)(char *target, const char *source, size_t size);
 
 static uint64_t cache_size;
-static bool has_second_cpu;
+static copier into_cache;
+static struct {
+    uint64_t size, ended; /* atomic; threads may mix theirs up, which only changes the speed */
+} burst;
 
-void ow_copy_init(void) {
-    cache_size = ow_os_cache_size();
-    if (!cache_size) cache_size = 16 << 20;
-    has_second_cpu = ow_os_cpu_count() > 1;
+static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static void with_memcpy(char *target, const char *source, size_t size) {
+    memcpy(target, source, size);
 }
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <emmintrin.h>
 
-static void stream(char *target, const char *source, size_t size) {
+static inline void by_lines(char *target, const char *source, size_t size, bool streams) {
+    size_t unaligned = least((0 - (uintptr_t)target) % 64, size);
+    memcpy(target, source, unaligned);
+    target += unaligned, source += unaligned, size -= unaligned;
     for (; size >= 64; target += 64, source += 64, size -= 64) {
         const __m128i *from = (const __m128i *)source;
         __m128i *to = (__m128i *)target;
         __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
         __m128i c = _mm_loadu_si128(from + 2), d = _mm_loadu_si128(from + 3);
-        _mm_stream_si128(to, a), _mm_stream_si128(to + 1, b);
-        _mm_stream_si128(to + 2, c), _mm_stream_si128(to + 3, d);
+        if (streams) {
+            _mm_stream_si128(to, a), _mm_stream_si128(to + 1, b);
+            _mm_stream_si128(to + 2, c), _mm_stream_si128(to + 3, d);
+        } else {
+            to[0] = a, to[1] = b, to[2] = c, to[3] = d;
+        }
     }
     memcpy(target, source, size);
+}
+
+static void past_cache(char *target, const char *source, size_t size) {
+    by_lines(target, source, size, true);
     _mm_sfence(); /* a release store does not order streaming ones */
 }
 #else
 /* ARM cores notice a run of whole-line writes and stream it by themselves. */
-static void stream(char *target, const char *source, size_t size) { memcpy(target, source, size); }
+#define past_cache with_memcpy
 #endif
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+
+static void with_a_loop(char *target, const char *source, size_t size) {
+    by_lines(target, source, size, false);
+}
+
+/* glibc copies these sizes with `rep movsb`, which on AMD's CPUs is slower than a loop. */
+static copier best_into_cache(void) {
+    unsigned levels, vendor[3];
+    __cpuid(0, levels, vendor[0], vendor[2], vendor[1]);
+    return levels && !memcmp(vendor, "AuthenticAMD", sizeof vendor) ? with_a_loop : with_memcpy;
+}
+#else
+static copier best_into_cache(void) { return with_memcpy; }
+#endif
+
+void ow_copy_init(void) {
+    cache_size = ow_os_cache_size();
+    if (!cache_size) cache_size = 16 << 20;
+    into_cache = best_into_cache();
+    ow_helper_init();
+}
+
+/* Either `count` pieces, or one that is cut into that many chunks. */
 typedef struct {
-    char *target;
-    const char *source;
-    uint64_t size, next;
+    const ow_piece *pieces;
+    uint64_t count, chunk;
+    copier copy;
+    uint64_t begun; /* atomic */
 } shared_copy;
 
-/* Threads take chunks as they go, so one that starts late holds nothing up. */
-static void copy_chunks(void *argument) {
-    shared_copy *copy = argument;
-    for (uint64_t at; (at = ow_load64(&copy->next)) < copy->size;) {
-        if (!ow_cas64(&copy->next, at, at + CHUNK)) continue;
-        size_t left = (size_t)(copy->size - at);
-        stream(copy->target + at, copy->source + at, left < CHUNK ? left : CHUNK);
+/* The two threads work from either end until they meet, so one that is late holds nothing up. */
+static void take_turns(void *argument, bool is_helper) {
+    shared_copy *job = argument;
+    for (uint64_t done = 0, begun; (begun = ow_load64(&job->begun)) < job->count;) {
+        if (!ow_cas64(&job->begun, begun, begun + 1)) continue;
+        uint64_t index = is_helper ? job->count - ++done : done++, at = index * job->chunk;
+        const ow_piece *piece = &job->pieces[job->chunk ? 0 : index];
+        size_t size = job->chunk ? least(job->chunk, piece->size - at) : piece->size;
+        job->copy(piece->target + at, piece->source + at, size);
     }
 }
 
+/* The bytes of this copy, and of those that came right before it. */
+static uint64_t burst_with(size_t size) {
+    bool continues = ow_os_now() - ow_load64(&burst.ended) < BURST_GAP;
+    ow_store64(&burst.size, size + (continues ? ow_load64(&burst.size) : 0));
+    return ow_load64(&burst.size);
+}
+
 void ow_copy(void *target, const void *source, size_t size, uint64_t backlog) {
-    /* The source passes through the cache too, so it counts as much as the target. */
-    if (size < STREAM_FROM || 2 * (uint64_t)size + backlog < cache_size) {
+    if (size < LARGE) {
         memcpy(target, source, size);
-    } else if (size >= TWO_THREADS_FROM && has_second_cpu) {
-        shared_copy copy = {target, source, size, 0};
-        ow_os_run_twice(copy_chunks, &copy);
-    } else {
-        stream(target, source, size);
+        return;
     }
+    /* The source passes through the cache too, so it counts as much as the target. */
+    copier copy = 2 * (uint64_t)size + backlog < cache_size ? into_cache : past_cache;
+    if (size < 2 * CHUNK) {
+        copy(target, source, size);
+        return;
+    }
+    ow_piece whole = {target, source, size};
+    shared_copy job = {&whole, (size + CHUNK - 1) / CHUNK, CHUNK, copy};
+    if (burst_with(size) < HELP_FROM) copy(target, source, size);
+    else ow_run_with_helper(take_turns, &job);
+    ow_store64(&burst.ended, ow_os_now());
+}
+
+void ow_copy_pieces(const ow_piece *pieces, size_t count) {
+    shared_copy job = {pieces, count, 0, into_cache};
+    uint64_t total = 0;
+    for (size_t index = 0; index < count; index++) total += pieces[index].size;
+    if (total < HELP_FROM) take_turns(&job, false);
+    else ow_run_with_helper(take_turns, &job);
 }

@@ -6,9 +6,17 @@
 
 #include "os.h"
 
+typedef struct {
+    char *target;
+    const char *source;
+    size_t size;
+} ow_piece;
+
 /* Look at the machine. Call it once, before any copy. */
 OW_API void ow_copy_init(void);
-/* memcpy to a 64-byte aligned `target`, which is read after `backlog` other bytes have been. */
+/* memcpy to a `target` that is read after `backlog` other bytes have been. */
 OW_API void ow_copy(void *target, const void *source, size_t size, uint64_t backlog);
+/* memcpy for each of many pieces, none of them large. */
+OW_API void ow_copy_pieces(const ow_piece *pieces, size_t count);
 
 #endif

@@ -17,6 +17,8 @@
 
 /* Nanoseconds on a clock that never steps and that all processes on the machine share. */
 OW_API uint64_t ow_os_now(void);
+/* The same clock, perhaps some milliseconds behind, where that is quicker to read. */
+OW_API uint64_t ow_os_now_roughly(void);
 OW_API void ow_os_yield(void);
 OW_API void ow_os_nap(uint64_t nanoseconds);
 
@@ -50,7 +52,7 @@ OW_API bool ow_os_make_private(char *start, uint64_t size);
 /* The CPUs that this process may run on, and the bytes in the largest cache; 0 if unknown. */
 OW_API uint32_t ow_os_cpu_count(void);
 OW_API uint64_t ow_os_cache_size(void);
-/* Run `work(argument)` here and, if a thread can be had, in it too. Returns when both have. */
-OW_API void ow_os_run_twice(void (*work)(void *), void *argument);
+/* Call `run` in a new thread, which nobody waits for. False if none can be had. */
+OW_API bool ow_os_start_thread(void (*run)(void));
 
 #endif

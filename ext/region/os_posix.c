@@ -12,11 +12,18 @@
 
 #include "os.h"
 
-uint64_t ow_os_now(void) {
+#ifndef CLOCK_MONOTONIC_COARSE
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
+static uint64_t read_clock(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (uint64_t)now.tv_sec * OW_SECOND + (uint64_t)now.tv_nsec;
 }
+
+uint64_t ow_os_now(void) { return read_clock(CLOCK_MONOTONIC); }
+uint64_t ow_os_now_roughly(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 void ow_os_yield(void) { sched_yield(); }
 
@@ -53,23 +60,14 @@ bool ow_os_make_private(char *start, uint64_t size) {
     return replaced;
 }
 
-typedef struct {
-    void (*work)(void *);
-    void *argument;
-} job;
-
-static void *run_job(void *argument) {
-    const job *it = argument;
-    it->work(it->argument);
+static void *call(void *run) {
+    ((void (*)(void))run)();
     return NULL;
 }
 
-void ow_os_run_twice(void (*work)(void *), void *argument) {
-    job it = {work, argument};
+bool ow_os_start_thread(void (*run)(void)) {
     pthread_t thread;
-    bool started = pthread_create(&thread, NULL, run_job, &it) == 0;
-    work(argument);
-    if (started) pthread_join(thread, NULL);
+    return pthread_create(&thread, NULL, call, (void *)run) == 0 && pthread_detach(thread) == 0;
 }
 
 #endif

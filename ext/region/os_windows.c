@@ -15,6 +15,8 @@ uint64_t ow_os_now(void) {
     return count / per_second * OW_SECOND + count % per_second * OW_SECOND / per_second;
 }
 
+uint64_t ow_os_now_roughly(void) { return ow_os_now(); }
+
 static DWORD milliseconds(uint64_t nanoseconds) {
     return (DWORD)((nanoseconds + OW_MILLISECOND - 1) / OW_MILLISECOND);
 }
@@ -119,24 +121,15 @@ uint64_t ow_os_cache_size(void) {
     return 0;
 }
 
-typedef struct {
-    void (*work)(void *);
-    void *argument;
-} job;
-
-static DWORD WINAPI run_job(void *argument) {
-    const job *it = argument;
-    it->work(it->argument);
+static DWORD WINAPI call(void *run) {
+    ((void (*)(void))run)();
     return 0;
 }
 
-void ow_os_run_twice(void (*work)(void *), void *argument) {
-    job it = {work, argument};
-    HANDLE thread = CreateThread(NULL, 0, run_job, &it, 0, NULL);
-    work(argument);
-    if (!thread) return;
-    WaitForSingleObject(thread, INFINITE);
-    CloseHandle(thread);
+bool ow_os_start_thread(void (*run)(void)) {
+    HANDLE thread = CreateThread(NULL, 0, call, (void *)run, 0, NULL);
+    if (thread) CloseHandle(thread);
+    return thread != NULL;
 }
 
 #endif

@@ -95,6 +95,12 @@ static inline void ow_unlock(ow_region *region) {
     ow_store32(&region->header->lock, 0); /* [lock] */
 }
 
+/* Start to fetch the cache lines that every holder of the lock writes, for work that comes soon. */
+static inline void ow_will_lock(const ow_region *region) {
+    ow_will_write(&region->header->lock);
+    ow_will_write(region->header->bytes);
+}
+
 /* Wake all who sleep on a bell. */
 OW_API void ow_ring(const ow_region *region, uint32_t bell);
 /* Wake one sleeper, or all if one of them is only watching. */

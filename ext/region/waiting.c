@@ -13,8 +13,9 @@
 bool ow_lock(ow_region *region, ow_wait *wait) {
     uint32_t *lock = &region->header->lock;
     if (ow_cas32(lock, 0, region->me + 1)) return true; /* [lock] */
-    for (int spin = 0; spin < LOCK_SPINS; spin++) {
-        ow_pause();
+    /* Each look takes the lock's cache line from its holder, so the looks get ever further apart. */
+    for (int spins = 0, gap = 4; spins < LOCK_SPINS; spins += gap++) {
+        for (int spin = 0; spin < gap; spin++) ow_pause();
         if (!ow_load32(lock) && ow_cas32(lock, 0, region->me + 1)) return true; /* [lock] */
     }
     *wait = (ow_wait){.bell = OW_LOCK_BELL, .spin = true};

@@ -56,7 +56,8 @@ def test_the_same_under_the_sanitizers(tmp_path):
     command = ["gcc", "-shared", "-fPIC", "-w", "-DPy_LIMITED_API=0x030B0000", "-o", extension]
     command += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     command += [f"-I{folder}" for folder in includes]
-    command += [TRANSLATED, ROOT / "ext/region/copy.c", *ROOT.glob("ext/region/os_*.c")]
+    command += [TRANSLATED, *(ROOT / f"ext/region/{name}.c" for name in ("copy", "helper"))]
+    command += ROOT.glob("ext/region/os_*.c")
     subprocess.run(command, check=True)
 
     # Arrow throws C++ exceptions, which the sanitizer can follow only if it finds their library.

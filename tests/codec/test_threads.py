@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from support import run_program
 
 from obswire._codec import native as codec
 
@@ -73,3 +74,33 @@ def test_a_column_that_is_resized_before_its_row_is_copied_is_refused():
     column.resize((1, 10), refcheck=False)
     with pytest.raises(RuntimeError, match="changed"):
         draft.write(codec.private_buffer(draft.size))
+
+
+HELPER_PROGRAM = """
+import os, time
+import numpy as np, psutil
+from obswire._codec.native import decode, encode
+
+def copies_well():
+    noise = np.random.default_rng(0).integers(256, size=5_000_001, dtype=np.uint8)
+    return all((decode(encode(noise[at:])) == noise[at:]).all() for at in range(20))
+
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+encode(np.zeros(600_000, np.uint8))  # Arrow's memory pool may have threads of its own.
+before = threads()
+assert copies_well()
+helpers = threads() - before
+assert len(helpers) == (len(psutil.Process().cpu_affinity()) > 1)
+if (child := os.fork()) == 0:
+    os._exit(0 if copies_well() and len(threads()) > len(helpers) else 1)
+assert os.waitpid(child, 0)[1] == 0
+while helpers & threads():
+    time.sleep(0.1)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and counts threads")
+def test_the_thread_that_helps_with_large_copies_ends_and_a_child_has_its_own():
+    run_program(HELPER_PROGRAM, timeout=60)

@@ -40,7 +40,7 @@ def compiler_with(sanitize, folder):
 
 
 @pytest.mark.parametrize("sanitize", ["thread", "address,undefined"])
-@pytest.mark.parametrize("name", ["stress", "moving"])
+@pytest.mark.parametrize("name", ["stress", "moving", "copying"])
 def test_the_core_passes_the_stress_test(name, sanitize, tmp_path):
     program = tmp_path / "stress"
     options = [*WARNINGS, "-I", CORE, "-include", STRESS / "mortal.h", "-o", program]

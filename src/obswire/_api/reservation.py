@@ -12,13 +12,13 @@ from obswire._transport.sleeping import retry
 from obswire._transport.states import Moved
 from obswire._transport.waiting import Deadline, Expired, Steps, run
 
+native.set_slot_class(Slot)
+
 
 class Reservation(native.ReservationBase):
     """The context manager that `Channel.reserve` returns. Its base class does the common case."""
 
     __slots__ = ()
-
-    _slot_class = Slot
 
     def _wait_for_room(self, model: codec.Draft) -> tuple[native.Lease | None, codec.Buffer]:
         if model.pickled:

@@ -183,8 +183,10 @@ cdef inline void copy_runs(char* target, Py_ssize_t target_stride, const char* s
                            Py_ssize_t source_stride, Py_ssize_t runs, Py_ssize_t size) noexcept:
     """The source may be a view of `out`, so the two may overlap."""
     cdef Py_ssize_t run
-    if runs == 1 and 0 < size < UNLOCKED_COPY_FROM:
+    if runs == 1 and 0 < size < PUT_OFF_FROM:
         memmove(target, source, size)
+    elif runs == 1 and size and (source + size <= target or target + size <= source):
+        copy_bytes(target, source, size, 0)
     elif runs * size >= UNLOCKED_COPY_FROM:
         with nogil:
             for run in range(runs):

@@ -3,26 +3,14 @@
 
 cdef enum:
     PUT_OFF_FROM = 16 * 1024
-    TWO_THREADS_FROM = 2 * 1024 * 1024  # Starting a thread takes as long as a tenth of this.
-    PIECE = 256 * 1024
-
-cdef bint has_second_cpu = ow_os_cpu_count() > 1
-
-cdef struct Copy:
-    char* target
-    const char* source
-    size_t size
-
-cdef struct Copies:
-    Copy* all
-    uint64_t count, next
+    PIECE = 128 * 1024
 
 
 cdef int put_off(Stacker stacker, char* target, const char* source, size_t size, owner) except -1:
     cdef size_t at = 0
     stacker.sources.append(owner)
     while at < size:
-        (<Copy*>extend(&stacker.copies, sizeof(Copy)))[0] = Copy(
+        (<ow_piece*>extend(&stacker.copies, sizeof(ow_piece)))[0] = ow_piece(
             target + at, source + at, min(size - at, <size_t>PIECE)
         )
         at += PIECE
@@ -31,23 +19,10 @@ cdef int put_off(Stacker stacker, char* target, const char* source, size_t size,
 
 cdef void make_copies(Stacker stacker) noexcept:
     """Make the copies that were put off."""
-    cdef Copies copies = Copies(<Copy*>stacker.copies.data, stacker.copies.size // sizeof(Copy), 0)
-    cdef uint64_t index, total = 0
-    for index in range(copies.count):
-        total += copies.all[index].size
-    if total >= TWO_THREADS_FROM:
-        with nogil:
-            ow_os_run_twice(take_copies, &copies)
-    else:
-        take_copies(&copies)
+    cdef size_t count = stacker.copies.size // sizeof(ow_piece)
     stacker.copies.size = 0
-
-
-cdef void take_copies(void* argument) noexcept nogil:
-    """Threads take copies as they go, so one that starts late holds nothing up."""
-    cdef Copies* copies = <Copies*>argument
-    cdef uint64_t index = ow_load64(&copies.next)
-    while index < copies.count:
-        if ow_cas64(&copies.next, index, index + 1):
-            memcpy(copies.all[index].target, copies.all[index].source, copies.all[index].size)
-        index = ow_load64(&copies.next)
+    if count * PIECE < UNLOCKED_COPY_FROM:
+        ow_copy_pieces(<ow_piece*>stacker.copies.data, count)
+    else:
+        with nogil:
+            ow_copy_pieces(<ow_piece*>stacker.copies.data, count)

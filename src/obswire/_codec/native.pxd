@@ -165,6 +165,10 @@ cdef class Draft:
 cdef Draft measured(value, bint merges_repeats)
 cdef void recycle(Draft draft) noexcept
 
+# ---- unpack.pxi ----
+
+cpdef object decode_slot(Buffer message)
+
 # ---- template.pxi ----
 
 @cython.final

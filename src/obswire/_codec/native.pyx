@@ -34,16 +34,14 @@ from obswire._values.sequences import Sequences, set_quick_check
 from obswire._values.tree import node_of
 
 cdef extern from "region/copy.h" nogil:
+    ctypedef struct ow_piece:
+        char* target
+        const char* source
+        size_t size
+
     void ow_copy_init()
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
-
-cdef extern from "region/os.h" nogil:
-    int ow_os_cpu_count()
-    void ow_os_run_twice(void (*work)(void*) noexcept nogil, void* argument)
-
-cdef extern from "region/atomics.h" nogil:
-    uint64_t ow_load64(uint64_t* word)
-    bint ow_cas64(uint64_t* word, uint64_t expected, uint64_t desired)
+    void ow_copy_pieces(const ow_piece* pieces, size_t count)
 
 import_array()
 ow_copy_init()

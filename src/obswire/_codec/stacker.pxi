@@ -95,7 +95,7 @@ cdef class Stacker:
         self.expected = len(items) if is_list else length_hint(iterator)
         if self.is_concat and is_list and self.out is None and not add_up(self, items):
             return iterator
-        self.sources = [] if is_list and has_second_cpu and self.out is None else None
+        self.sources = [] if is_list and self.out is None else None
         try:
             for item in iterator:
                 if not add_unread(self, item):

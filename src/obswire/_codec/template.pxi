@@ -246,7 +246,7 @@ cdef inline object read_part(Walk* walk, PyObject* old):
     if entry.tag == ARRAY:
         return view_for(walk, entry, old)
     if entry.tag == FLOAT:
-        return (<double*>cell)[0]
+        return float_for(<double*>cell, old)
     if entry.tag == BOOL:
         return cell[0] != 0
     if entry.tag == INT:
@@ -258,6 +258,16 @@ cdef inline object read_part(Walk* walk, PyObject* old):
     if entry.tag == SCALAR:
         return PyArray_Scalar(cell, <PyArray_Descr*>common_dtypes[entry.dtype_code], NULL)
     return None
+
+
+cdef inline object float_for(double* cell, PyObject* old):
+    """Many environments give the same reward step after step."""
+    cdef double last
+    if old != NULL and type_of(old) == &PyFloat_Type:
+        last = PyFloat_AsDouble(<object>old)
+        if memcmp(&last, cell, 8) == 0:  # `==` would take -0.0 for 0.0.
+            return <object>old
+    return cell[0]
 
 
 cdef inline object view_for(Walk* walk, Entry* entry, PyObject* old):

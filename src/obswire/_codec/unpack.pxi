@@ -250,7 +250,7 @@ def decode(Buffer message not None, handles=None, uint64_t detach_below=0):
     return unpack(&reader, message.data, message.size, handles)
 
 
-def decode_slot(Buffer message not None):
+cpdef object decode_slot(Buffer message):
     """Writable arrays for all the numbers in a message. `message.exports` is 1 while any lives."""
     base = memoryview(message)
     cdef Reader reader

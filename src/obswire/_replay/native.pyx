@@ -1,6 +1,6 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 # cython: autotestdict=False
-# distutils: sources = ext/region/copy.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
+# distutils: sources = ext/region/copy.c ext/region/helper.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
 """The hot loops of `ReplayBuffer`. native.pxd shows its classes, and parts/ has their code.
 
 Nothing here explains a refusal or takes a lock. A value that does not fit is answered with

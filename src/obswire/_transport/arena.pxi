@@ -184,6 +184,8 @@ cdef class Arena:
         global has_sent
         has_sent = True
         cdef Template template = self.template
+        if self.is_usable():
+            ow_will_lock(&self.region)
         if template is not None and template.fill(value):
             self.template, self.misses = None, 0
             is_sent = self.deliver_bytes(template.message, patience)

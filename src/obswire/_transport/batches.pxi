@@ -33,6 +33,8 @@ cdef class Batches:
         cdef BatchBase last = self.last
         if last is None or last.memory is None:
             return None
+        if self.arena.is_usable():
+            ow_will_lock(&self.arena.region)
         cdef Buffer memory = last.memory
         cdef bint was_read = last.was_read()
         value = last.unpacked

@@ -81,7 +81,7 @@ cdef class SlotBase:
     cdef public object _shown  # the same arrays, in containers whose items cannot be rebound
     cdef readonly bint _is_open
 
-    cpdef void _end(self) noexcept
+    cdef void end(self) noexcept
 
 
 cdef class ReservationBase:

@@ -13,15 +13,15 @@ from libc.string cimport memset
 
 from obswire._codec.native cimport (
     ALIGNMENT, BatchBase, Buffer, Draft, Preamble, Stacker, Template, Unstacker, copy_bytes,
-    measured, needs_new_template, new_batch, new_stacker, private_buffer, recycle, renewed_batch,
-    template_for, template_like,
+    decode_slot, measured, needs_new_template, new_batch, new_stacker, private_buffer, recycle,
+    renewed_batch, template_for, template_like,
 )
 from obswire._codec.python_api cimport *
 from obswire._transport.queue_api cimport *
 
 import numpy as np
 
-from obswire._codec.native import decode, decode_slot
+from obswire._codec.native import decode
 from obswire._errors import Broken, Closed, Released, TooLarge
 from obswire._transport.states import NoRow, Ending, EndReason, Flag, Moved, OnFull, Outcome, Pattern
 

@@ -1,10 +1,16 @@
 # The common case of `Channel.reserve`: a block that its sender fills in place.
 # The subclasses in _api/slot.py and _api/reservation.py do the rest.
 
-cdef class SlotBase:
-    def __init__(self, Buffer message not None):
-        self._arrays, self._is_open = decode_slot(message), True
+cdef object slot_class
 
+
+def set_slot_class(cls):
+    """Name the subclass of SlotBase that is handed to users. Its module imports this one."""
+    global slot_class
+    slot_class = cls
+
+
+cdef class SlotBase:
     def __getitem__(self, key):
         if is_exactly(self._arrays, PyDict_Type):
             part = (<dict>self._arrays)[key]
@@ -12,8 +18,11 @@ cdef class SlotBase:
                 return part
         return self._item(key)
 
-    cpdef void _end(self) noexcept:
+    def _end(self):
         """Drop the views."""
+        self.end()
+
+    cdef void end(self) noexcept:
         self._arrays, self._shown, self._is_open = None, None, False
 
 
@@ -31,15 +40,17 @@ cdef class ReservationBase:
             self._block, self._memory = self._wait_for_room(model)
         else:
             recycle(model)
-        self._slot = self._slot_class(self._memory)
-        return self._slot
+        cdef SlotBase slot = <SlotBase>allocate(slot_class, ())
+        slot._arrays, slot._is_open = decode_slot(self._memory), True
+        self._slot = slot
+        return slot
 
     def __exit__(self, kind, error, traceback):
         try:
             if kind is None and not self.send_at_once():
                 self._send()
         finally:
-            self._slot._end()
+            self._slot.end()
             block, self._block, self._memory = self._block, None, None
             if block is not None:
                 self._give_up(block)
@@ -49,7 +60,7 @@ cdef class ReservationBase:
         cdef Lease block = self._block
         if self._slot._shown is not None or block is not self._memory:
             return False
-        self._slot._end()
+        self._slot.end()
         if block.exports or not block.arena.commit(&block.claim):
             return False
         block.leave()

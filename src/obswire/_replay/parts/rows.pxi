@@ -39,10 +39,10 @@ cdef class Rows:
     cdef void write(self, Py_ssize_t index, const char* source, Py_ssize_t count) noexcept:
         cdef size_t size = count * self.width
         if size < RELEASE_GIL_FROM:
-            store_bytes(self.row(index), source, size, self.size)
+            ow_copy(self.row(index), source, size, self.size)
         else:
             with nogil:
-                store_bytes(self.row(index), source, size, self.size)
+                ow_copy(self.row(index), source, size, self.size)
 
     cdef void gather(self, char* target, const int64_t* indices, Py_ssize_t count) noexcept:
         """Copy out the rows at `indices`."""
@@ -51,18 +51,6 @@ cdef class Rows:
         else:
             with nogil:
                 gather_rows(target, self.base, self.width, indices, count)
-
-
-cdef inline void store_bytes(
-    char* target, const char* source, size_t size, size_t among
-) noexcept nogil:
-    """Copy into an array of `among` bytes; past the cache, if the array would not stay there."""
-    cdef size_t to_line = <size_t>(64 - <size_t>target % 64)
-    if size <= 4096:
-        memcpy(target, source, size)
-    else:
-        memcpy(target, source, to_line)
-        ow_copy(target + to_line, source + to_line, size - to_line, among)
 
 
 cdef void gather_rows(

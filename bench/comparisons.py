@@ -56,6 +56,8 @@ def _comparisons():
     yield _stream("frame", 45, small, 1.4, (16, 1024))
     yield _stream("rollout", 6, large, 1.3, (1, 4))
     yield _stream("bulk", 2.5, large, 2, (1, 4))
+    test = "test_kept.py::test_{}"
+    yield _pair("Kept Atari frames", test, "obswire", "the bare emulator", 0.9, "no_sending")
     yield _pair("16 senders", "test_senders.py::test_senders[{}-obswire]", 16, "one", 0.8, 1)
     test = "test_reserve.py::test_a_small_message_at_default_settings[{}]"
     yield _pair("`reserve`", test, "peer0-obswire", "`send`", 1 / 2, "peer1-obswire, by `send`")

@@ -49,6 +49,9 @@ OW_API void ow_os_on_fork(void (*in_child)(void));
  * address, so that it no longer sees what others write there. False if it has no memory for that. */
 OW_API bool ow_os_make_private(char *start, uint64_t size);
 
+/* Map all the pages of these bytes at once, where that is quicker than a fault for each. */
+OW_API void ow_os_prefault(char *start, uint64_t size);
+
 /* The CPUs that this process may run on, and the bytes in the largest cache; 0 if unknown. */
 OW_API uint32_t ow_os_cpu_count(void);
 OW_API uint64_t ow_os_cache_size(void);

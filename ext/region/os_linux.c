@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -70,6 +71,12 @@ bool ow_os_alive(uint32_t pid, uint64_t start_time) {
     if (start_time && status.start_time != start_time) return false;
     /* The first thread turns zombie while others may still be finishing a copy. */
     return (status.state != 'Z' && status.state != 'X') || status.threads > 1;
+}
+
+void ow_os_prefault(char *start, uint64_t size) {
+    enum { POPULATE_WRITE = 23 }; /* a kernel before 5.14 refuses it, which does no harm */
+    size_t before = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise(start - before, before + size, POPULATE_WRITE);
 }
 
 uint32_t ow_os_cpu_count(void) {

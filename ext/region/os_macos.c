@@ -51,6 +51,8 @@ bool ow_os_alive(uint32_t pid, uint64_t start_time) {
     return result == UNKNOWN || (result == FOUND && (!start_time || found == start_time));
 }
 
+void ow_os_prefault(char *start, uint64_t size) { (void)start, (void)size; }
+
 uint32_t ow_os_cpu_count(void) {
     long count = sysconf(_SC_NPROCESSORS_ONLN);
     return count > 0 ? (uint32_t)count : 0;

@@ -103,6 +103,8 @@ bool ow_os_make_private(char *start, uint64_t size) {
     return true;
 }
 
+void ow_os_prefault(char *start, uint64_t size) { (void)start, (void)size; }
+
 uint32_t ow_os_cpu_count(void) {
     DWORD_PTR allowed, all;
     uint32_t count = 0;

@@ -1,5 +1,9 @@
 # The memory of one message.
 
+cdef enum:
+    PREFAULT_FROM = 32 * 1024
+
+
 @cython.no_gc
 cdef class Buffer:
     """The bytes of one message. It is the base of every view of them, so it outlives those.
@@ -38,6 +42,12 @@ cdef class Buffer:
 
     def __releasebuffer__(self, Py_buffer* view):
         self.exports -= 1
+
+    def prefault(self):
+        """Get all of its pages at once. That halves their cost, if they are new to the process."""
+        if self.size >= PREFAULT_FROM:
+            with nogil:
+                ow_os_prefault(self.data, self.size)
 
     def fill(self, source):
         """Copy in the bytes of a whole message."""

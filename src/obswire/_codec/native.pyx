@@ -43,6 +43,9 @@ cdef extern from "region/copy.h" nogil:
     void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
     void ow_copy_pieces(const ow_piece* pieces, size_t count)
 
+cdef extern from "region/os.h" nogil:
+    void ow_os_prefault(char* start, uint64_t size)
+
 import_array()
 ow_copy_init()
 

@@ -88,7 +88,8 @@ cdef class Arena:
             return False
         self.sleep(wait, deadline[0] - now)
         if wait.starving and self.is_member():
-            ow_count_starved(&self.region, ow_os_now() - now)
+            self.last_sleep = ow_os_now() - now
+            ow_count_starved(&self.region, self.last_sleep)
         PyErr_CheckSignals()
         return self.is_usable()
 
@@ -247,8 +248,9 @@ cdef class Arena:
             return False
         cdef ow_claim* claim = &lease.claim
         while (status := ow_take(&self.region, claim, OW_TAKE_PLAIN, NO_LIMIT, &wait)) != OW_OK:
-            if status == OW_WAIT and self.may_gather and not (has_sent or deadline):
-                wait.delay = GATHER_FOR
+            if status == OW_WAIT and not (has_sent or deadline):
+                wait.spin = self.last_sleep < SLOW_STREAM
+                wait.delay = GATHER_FOR if self.may_gather and wait.spin else 0
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return False
         has_sent, self.may_gather = False, claim.size <= SMALL and not self.keeps_few()

@@ -193,6 +193,8 @@ class LocalPort:
         if taken.lendable:
             return Received(taken, handles, taken.order)
         copy = private_buffer(taken.size)
+        if taken.crowded:  # the receiver keeps its batches, so this memory is new
+            yield Copy(copy.prefault, taken.size)
         yield Copy(partial(copy.fill, taken), taken.size)
         return Received(copy, handles, taken.order)
 

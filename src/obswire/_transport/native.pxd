@@ -19,6 +19,7 @@ cdef class Arena:
     cdef bint joined  # whether this process has a row in the arena
     cdef bint attached  # whether new work may begin
     cdef bint may_gather  # whether the last message that was lent was one of many small ones
+    cdef uint64_t last_sleep  # how long it last waited for a message, in nanoseconds
     cdef bint is_private  # whether its leases' bytes have been copied to this process's own memory
     cdef void* leases  # the newest Lease, which links to the others; each needs the memory
     cdef size_t calls  # those under way, which need it too, and may be running without the GIL

@@ -21,7 +21,7 @@ cdef extern from "region/region.h" nogil:
         uint64_t max_message
     ctypedef struct ow_wait:
         uint32_t bell, seen, delay
-        bint watching, starving
+        bint spin, watching, starving
         uint64_t limit
 
     ow_status ow_join(ow_region*, void* memory, uint64_t capacity)

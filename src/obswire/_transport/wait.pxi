@@ -8,6 +8,9 @@ cdef uint64_t FIRST_WAIT = 10 * OW_MILLISECOND  # longer waits are left to Pytho
 cdef uint32_t GATHER_FOR = 20000  # nanoseconds
 cdef uint64_t SMALL = 16 * 1024  # the copy of a larger message costs more than those lines do
 cdef bint has_sent = False
+# If its last wait was this long, such a receiver does not spin either: the message would not come
+# in time, and an environment may need the core.
+cdef uint64_t SLOW_STREAM = 200000
 
 
 cpdef double seconds_of(timeout, str name="timeout") except -1:

@@ -15,14 +15,21 @@ from obswire._values.arrays import (
     is_dense,
     is_tensor,
     object_array,
-    private_copy,
     shares_with_numpy,
 )
 from obswire._values.combine import join_rest
 from obswire._values.dtypes import NUMBERS, fits
 from obswire._values.joiner import Joiner
 from obswire._values.sequences import Sequences, replace_sequences
-from obswire._values.tree import Form, KeyPath, format_path, leaves, map_leaves, node_of
+from obswire._values.tree import (
+    Form,
+    KeyPath,
+    format_path,
+    leaves,
+    map_leaves,
+    node_of,
+    private_tree,
+)
 
 if TYPE_CHECKING:
     from obswire._codec.native import Part
@@ -34,7 +41,7 @@ _END_OF_STREAM = 8
 
 
 def private(value: Any) -> Any:
-    return map_leaves(private_copy, value)
+    return private_tree(value)
 
 
 def once(items: list[Any]) -> Iterator[Any]:

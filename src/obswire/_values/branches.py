@@ -24,7 +24,7 @@ from obswire._values.nodes import MappingNode
 from obswire._values.optional import below
 from obswire._values.sequences import Sequences
 from obswire._values.tensordicts import TensorDictNode
-from obswire._values.tree import KeyPath, Node, map_leaves, node_class, node_of
+from obswire._values.tree import KeyPath, Node, node_class, node_of, private_tree
 from obswire._values.written import Written
 
 
@@ -250,7 +250,7 @@ class _Lists(Listed):
         if not isinstance(part, list | tuple):
             kind = type(self._parts[0]).__name__
             raise self.error(f"is {describe(part)}, but a {kind} in item 0: make the items agree")
-        self._parts.append(part := map_leaves(private_copy, part))
+        self._parts.append(part := private_tree(part))
         self._contexts.append(context)
         if self._columns is not None:
             try:

@@ -22,7 +22,7 @@ from obswire._values.arrays import (
 from obswire._values.chained import Context
 from obswire._values.dtypes import NUMBERS, common_dtype, is_exact, may_lose
 from obswire._values.optional import KeyTree
-from obswire._values.tree import KeyPath, children, format_path, map_leaves
+from obswire._values.tree import KeyPath, children, format_path, private_tree
 
 _SCALARS = (int, float, str, np.number, np.bool_)
 
@@ -145,7 +145,7 @@ class Optional(Listed):
     """A part that is None in some items. It stacks into an object array, which loses nothing."""
 
     def add(self, part: Any, context: Context) -> None:
-        self._parts.append(None if part is None else map_leaves(private_copy, part))
+        self._parts.append(None if part is None else private_tree(part))
 
     def result(self) -> Any:
         return object_array(self._parts)

@@ -5,12 +5,12 @@ import traceback
 from typing import Any
 
 from obswire._errors import NoItems, ShapeError
-from obswire._values.arrays import describe, private_copy
+from obswire._values.arrays import describe
 from obswire._values.branches import plan_new, plan_out
 from obswire._values.chained import Context, context_of
 from obswire._values.collectors import Collector, Options
 from obswire._values.optional import KeyTree
-from obswire._values.tree import map_leaves
+from obswire._values.tree import private_tree
 
 _NO_CONTEXT = Context()
 
@@ -83,6 +83,6 @@ class Joiner:
 def _copy_if_possible(value: Any) -> Any:
     """A value that was refused because it cannot be copied is handed back itself."""
     try:
-        return map_leaves(private_copy, value)
+        return private_tree(value)
     except Exception:
         return value

@@ -23,6 +23,7 @@ from obswire._values.tree import (
     KeyPath,
     children,
     format_path,
+    is_flat,
     leaves,
     map_children,
     node_class,
@@ -157,6 +158,8 @@ def is_plainly_rows(entries: Sequence[Any], path: KeyPath) -> bool:
 
 def is_zipped(batch: Any) -> bool:
     """Whether `batch` looks like `zip(*steps)` or `tuple(steps)`, so that tuples may hold rows."""
+    if is_flat(batch):
+        return False
     parts = [part for _, part in children(batch) or () if part is not None]
     if np.ndarray in map(type, parts):
         return False

@@ -25,7 +25,6 @@ from obswire._values.arrays import (
     is_masked,
     is_tensor,
     object_array,
-    private_copy,
     unwrap,
 )
 from obswire._values.dtypes import list_as_array
@@ -34,9 +33,10 @@ from obswire._values.tree import (
     KeyPath,
     children,
     format_path,
+    is_flat,
     leaves,
     map_children,
-    map_leaves,
+    private_tree,
 )
 
 _STEPS: KeyPath = ("steps",)
@@ -177,7 +177,10 @@ def replace_sequences(
     """`value` with each `Sequences` in it changed. A part that has none stays the same object."""
     if isinstance(value, Sequences):
         return change(path, value)
-    pairs = list(children(value) or ())
+    if is_flat(value) or (type(value) is list and all(map(is_flat, value))):
+        return value
+    if not (pairs := list(children(value) or ())):
+        return value
     parts = {key: replace_sequences(change, part, (*path, key)) for key, part in pairs}
     if all(parts[key] is part for key, part in pairs):
         return value
@@ -259,7 +262,7 @@ def _pad(mask: NDArray[np.bool_], path: KeyPath, column: Any) -> Any:
     if isinstance(column, list | tuple):
         if not all(isinstance(entry, int | float | np.number | np.bool_) for entry in column):
             entries = np.full(mask.shape, None)
-            entries[mask] = object_array(map_leaves(private_copy, list(column)))
+            entries[mask] = object_array(private_tree(list(column)))
             return entries
         column = list_as_array(column, name)
     shape = (*mask.shape, *column.shape[1:])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from obswire._values.arrays import SCALARS, private_copy
 from obswire._values.libraries import is_rllib, is_tensor_collection, is_tensordict
 from obswire._values.nodes import Attribute as Attribute
 from obswire._values.nodes import Form as Form
@@ -49,6 +50,14 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None if make is None else make.pairs(value)
 
 
+def is_flat(value: Any) -> bool:
+    """Whether `value` is a list or a dict of Python's scalars, which a walk need not enter."""
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        return False
+    return SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+
+
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every leaf with its key path, depth first."""
     pairs = children(value)
@@ -73,6 +82,19 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     if node_class(value.__class__) is None:
         return change(value)
     return map_children(lambda _, child: map_leaves(change, child), value)
+
+
+def private_tree(value: Any) -> Any:
+    """A copy of `value` that shares no container and no memory with it."""
+    if is_flat(value):
+        return value.copy()
+    if type(value) is list:
+        return list(map(private_tree, value))
+    if type(value) is dict:
+        return {key: private_tree(child) for key, child in value.items()}
+    if node_class(value.__class__) is None:
+        return private_copy(value)
+    return map_children(lambda _, child: private_tree(child), value)
 
 
 def format_path(path: Sequence[object], root: str = "value") -> str:

@@ -21,7 +21,7 @@ from obswire._values.chained import Context
 from obswire._values.collectors import Collector, Options
 from obswire._values.dtypes import NUMBERS, fits, list_as_array
 from obswire._values.lists import is_empty, is_list
-from obswire._values.tree import KeyPath, format_path, map_leaves
+from obswire._values.tree import KeyPath, format_path, private_tree
 
 
 class Written(Collector):
@@ -87,7 +87,7 @@ class Written(Collector):
             return part
         if self._takes_anything:
             is_boxed = isinstance(part, np.ndarray) and not part.ndim and part.dtype.kind in "OU"
-            return map_leaves(private_copy, part.item() if is_boxed else part)
+            return private_tree(part.item() if is_boxed else part)
         if not self._is_stacking and is_empty(part):
             part = np.empty((0, *self._shape), self._dtype)
         elif not self._is_stacking and is_list(part):

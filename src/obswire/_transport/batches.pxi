@@ -33,16 +33,16 @@ cdef class Batches:
         cdef BatchBase last = self.last
         if last is None or last.memory is None:
             return None
-        if self.arena.is_usable():
-            ow_will_lock(&self.arena.region)
+        cdef Arena arena = self.arena
+        if arena.is_usable():
+            ow_will_lock(&arena.region)
         cdef Buffer memory = last.memory
         cdef bint was_read = last.was_read()
         value = last.unpacked
         last.end()
-        if memory.size > SMALL:
+        if memory.size > SMALL or not arena.is_usable() or not ow_queued(&arena.region):
             return None
 
-        cdef Arena arena = self.arena
         cdef Lease lease = Lease.__new__(Lease) if self.spare_lease is None else self.spare_lease
         spare, self.spare_batch, self.spare_lease = self.spare_batch, last, None
         cdef BatchBase batch = renewed_batch(<PyObject*>spare, lease)

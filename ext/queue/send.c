@@ -108,16 +108,18 @@ static void allocate(ow_region *region, ow_claim *claim, uint32_t before) {
     if (claim->size > queue->largest) queue->largest = claim->size;
 }
 
-/* Collecting reads cache lines that receivers have just written, which costs as much as copying a
- * small message. So while there is plenty of room, small messages do it only now and then. */
-static uint32_t room_without_collecting(const ow_region *region, uint64_t size) {
+/* Collecting reads cache lines that receivers have just written, and asking the line of senders
+ * reads the clock. Each costs as much as copying a small message. So while there is room, only
+ * every so many small messages do it; and if the line refuses that one, none can follow it. */
+static uint32_t room_at_a_glance(const ow_region *region, const ow_claim *claim) {
     const ow_header *header = region->header;
     const ow_queue *queue = ow_queue_in(region);
-    if (size > SMALL_MESSAGE || queue->sent % COLLECT_EVERY == 0 || queue->line.head ||
-        queue->pattern != OW_STREAM || ow_blocks_with_bytes(header) >= region->block_limit / 4 ||
+    uint64_t number = queue->sent + header->count[OW_WRITING];
+    if (claim->size > SMALL_MESSAGE || number % COLLECT_EVERY == 0 || claim->block ||
+        queue->pattern != OW_STREAM || ow_blocks_with_bytes(header) >= region->block_limit / 2 ||
         is_at_maxsize(region, header->count[OW_QUEUED]))
         return OW_NONE;
-    return ow_find_gap(region, OW_MAIN, size);
+    return ow_find_gap(region, OW_MAIN, claim->size);
 }
 
 ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
@@ -126,7 +128,7 @@ ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     ow_status status = refusal(region, claim);
     if (status != OW_OK || (status = ow_enter(region, wait)) != OW_OK) return status;
     OW_STEP("send: locked");
-    uint32_t before = room_without_collecting(region, claim->size);
+    uint32_t before = room_at_a_glance(region, claim);
     if (before) {
         allocate(region, claim, before);
         ow_unlock(region);

@@ -189,3 +189,17 @@ def test_threads_that_wait_for_room_do_not_overwrite_each_other(cluster):
             assert_alike(batch.value, step(numbers[-1]))
         list(sending)
     assert sorted(numbers) == list(range(2000))
+
+
+@pytest.mark.parametrize("change", ["dtype", "rows", "int for float", "a key more"])
+def test_a_call_that_differs_is_not_taken_for_the_others(cluster, change):
+    def plain(n):
+        return {"obs": step(n)["obs"], "reward": n / 2}
+
+    values = [NEAR_MISSES[change](plain(n)) if n == ALIKE else plain(n) for n in range(2 * ALIKE)]
+    with ow.Service() as service:
+        pending = [service.submit(value) for value in values]
+        for value, requests in zip(values, service.requests(1), strict=False):
+            assert_alike(requests.value, ow.stack([value]))
+            requests.reply(requests.value["reward"])
+        assert [call.result() for call in pending] == [value["reward"] for value in values]

@@ -75,6 +75,21 @@ def test_room_is_saved_up_for_the_sender_at_the_front():
         assert not try_to_queue(arena, 1024)
 
 
+def test_only_a_few_small_messages_pass_a_front_that_has_waited():
+    arena = smallest_arena()
+    while try_to_queue(arena, 2048):
+        pass
+    large = native.Lease(arena)
+    assert acquire(large, arena.max_message_size) is not Outcome.DONE
+    time.sleep(2 * PATIENCE)
+    passed = 0
+    while acquire(large, arena.max_message_size) is not Outcome.DONE:
+        take(arena).free()
+        while try_to_queue(arena, 64):
+            passed += 1
+    assert passed < 16  # COLLECT_EVERY in ext/queue/send.c
+
+
 @pytest.mark.slow
 def test_a_sender_that_stopped_in_line_loses_its_turn_and_may_come_back():
     arena = smallest_arena()

@@ -33,9 +33,10 @@ class Requests:
 
     __slots__ = ("__weakref__", "_group", "_is_deferred", "_length", "_port", "_service", "value")
 
-    def __init__(self, service: "Service", port: ServicePort, group: Any, value: Any) -> None:
+    def __init__(self, service: "Service", port: ServicePort, group: Any) -> None:
         self._service, self._port, self._group = service, port, group
-        self._length, self.value, self._is_deferred = len(group), value, False
+        self._length, self._is_deferred = 0, False
+        self.value: Any = None
 
     def __len__(self) -> int:
         return self._length
@@ -123,8 +124,9 @@ class RequestGroups:
     def __next__(self) -> Requests:
         self._end_turn()
         service, group = self._service, self._new_group()
+        requests = Requests(service, service._local, group)  # now, while no caller waits for it
         if group.take_soon(service._inbox) and group.messages is None:
-            return self._hand_out(service._local, group, group.value)
+            return self._hand_out(requests, group.value)
         try:
             return run(self._take(group))
         except Closed:
@@ -148,13 +150,14 @@ class RequestGroups:
         group.stacks, group.is_lenient = not terms.has_ragged, terms.has_optional
         return group
 
-    def _hand_out(self, port: ServicePort, group: Any, value: Any) -> Requests:
+    def _hand_out(self, requests: Requests, value: Any) -> Requests:
+        group = requests._group
+        requests.value, requests._length = value, (length := len(group))
         # Looking at a long queue for each small group would take quadratic time.
         if group.has_returned:
-            self._service._window = 2 * len(group) + _LOOK_AHEAD
-        elif len(group) == self._service._window:
-            self._service._window = min(2 * len(group), MOST_CALLS)
-        requests = Requests(self._service, port, group, value)
+            self._service._window = 2 * length + _LOOK_AHEAD
+        elif length == self._service._window:
+            self._service._window = min(2 * length, MOST_CALLS)
         self._last = weakref.ref(requests)
         return requests
 
@@ -164,7 +167,7 @@ class RequestGroups:
             while True:
                 taken = group if len(group) else (yield from port.take(group))
                 if taken.value is not None:
-                    return self._hand_out(port, taken, taken.value)
+                    return self._hand_out(Requests(self._service, port, taken), taken.value)
                 if (requests := (yield from self._stack_odd(port, taken))) is not None:
                     return requests
                 group = self._new_group()
@@ -186,7 +189,7 @@ class RequestGroups:
             yield from _fail(self._service, port, group, error)
             return None
         yield from port.keep_only(group, indices)
-        return self._hand_out(port, group, value)
+        return self._hand_out(Requests(self._service, port, group), value)
 
 
 class _Loop(RequestGroups):

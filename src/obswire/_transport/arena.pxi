@@ -175,26 +175,35 @@ cdef class Arena:
         claim.size, claim.pickled = draft.size, draft.pickled
         return draft.handles is None and self.deliver(&claim, draft, NULL, patience)
 
-    cdef bint deliver_bytes(self, Buffer message, uint64_t patience) except -1:
-        cdef ow_claim claim
-        memset(&claim, 0, sizeof(claim))
-        claim.size = message.size
-        return self.deliver(&claim, None, message.data, patience)
+    cdef Template filled_template(self, value):
+        """The template with `value` in it, if that fits. The caller must put it back."""
+        cdef Template template = self.template
+        if self.is_usable():
+            ow_will_lock(&self.region)
+        if template is None or not template.fill(value):
+            return None
+        self.template, self.misses = None, 0
+        return template
+
+    cdef Draft measure(self, value):
+        """The draft of a value that did not fit the template."""
+        cdef Draft draft = measured(value, True)
+        if needs_new_template(&self.misses):
+            self.template = template_for(draft)
+        return draft
 
     cdef object send_within(self, value, uint64_t patience):
         global has_sent
         has_sent = True
-        cdef Template template = self.template
-        if self.is_usable():
-            ow_will_lock(&self.region)
-        if template is not None and template.fill(value):
-            self.template, self.misses = None, 0
-            is_sent = self.deliver_bytes(template.message, patience)
+        cdef ow_claim claim
+        cdef Template template = self.filled_template(value)
+        if template is not None:
+            memset(&claim, 0, sizeof(claim))
+            claim.size = template.message.size
+            is_sent = self.deliver(&claim, None, template.message.data, patience)
             self.template = template
             return None if is_sent else measured(value, True)
-        cdef Draft draft = measured(value, True)
-        if needs_new_template(&self.misses):
-            self.template = template_for(draft)
+        cdef Draft draft = self.measure(value)
         if not self.deliver_draft(draft, patience):
             return draft
         recycle(draft)

@@ -262,6 +262,8 @@ cdef class Arena:
                 wait.delay = GATHER_FOR if self.may_gather and wait.spin else 0
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return False
+        if not deadline:  # it was there at once, so the last sleep may just have been slow to end
+            self.last_sleep = 0
         has_sent, self.may_gather = False, claim.size <= SMALL and not self.keeps_few()
         lease.join(self)
         lease.open()

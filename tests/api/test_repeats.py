@@ -203,3 +203,11 @@ def test_a_call_that_differs_is_not_taken_for_the_others(cluster, change):
             assert_alike(requests.value, ow.stack([value]))
             requests.reply(requests.value["reward"])
         assert [call.result() for call in pending] == [value["reward"] for value in values]
+
+
+def test_a_reward_is_kept_only_if_every_bit_is_the_same(channel):
+    rewards = [0.0] * ALIKE + [-0.0, 0.0, float("nan"), 1.0, 1.0, 0.0]
+    for reward in rewards:
+        channel.send({"reward": reward})
+    received = [repr(batch["reward"]) for batch in islice(channel, len(rewards))]
+    assert received == list(map(repr, rewards))

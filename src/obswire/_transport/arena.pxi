@@ -136,7 +136,9 @@ cdef class Arena:
         """Get a block, and write `draft` to it, or else the bytes at `data`."""
         if not self.acquire(claim, patience):
             return False
-        if draft is None:
+        if draft is None and sizeof(Preamble) <= claim.size <= SMALL:
+            copy_small(self.base + claim.offset, data, claim.size)
+        elif draft is None:
             copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
         else:
             draft.write_to(self.base + claim.offset, claim.backlog, True)
@@ -175,35 +177,16 @@ cdef class Arena:
         claim.size, claim.pickled = draft.size, draft.pickled
         return draft.handles is None and self.deliver(&claim, draft, NULL, patience)
 
-    cdef Template filled_template(self, value):
-        """The template with `value` in it, if that fits. The caller must put it back."""
-        cdef Template template = self.template
-        if self.is_usable():
-            ow_will_lock(&self.region)
-        if template is None or not template.fill(value):
-            return None
-        self.template, self.misses = None, 0
-        return template
-
-    cdef Draft measure(self, value):
-        """The draft of a value that did not fit the template."""
-        cdef Draft draft = measured(value, True)
-        if needs_new_template(&self.misses):
-            self.template = template_for(draft)
-        return draft
-
     cdef object send_within(self, value, uint64_t patience):
         global has_sent
         has_sent = True
         cdef ow_claim claim
-        cdef Template template = self.filled_template(value)
+        cdef Template template = filled_template(self, value, &claim)
         if template is not None:
-            memset(&claim, 0, sizeof(claim))
-            claim.size = template.message.size
             is_sent = self.deliver(&claim, None, template.message.data, patience)
             self.template = template
             return None if is_sent else measured(value, True)
-        cdef Draft draft = self.measure(value)
+        cdef Draft draft = measured_after_miss(self, value)
         if not self.deliver_draft(draft, patience):
             return draft
         recycle(draft)
@@ -213,7 +196,7 @@ cdef class Arena:
         return self.send_within(value, FIRST_WAIT)
 
     def send_by(self, value, timeout):
-        """The same with a timeout. It is apart since a second argument makes a call much slower."""
+        """The same with a timeout. It is apart since a call with one argument is quicker."""
         return self.send_within(value, patience_for(timeout))
 
     def offer(self, Draft draft not None):

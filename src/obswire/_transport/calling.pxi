@@ -168,15 +168,13 @@ cdef Ticket placed(Arena arena, list unreleased, value, uint64_t patience, bint 
     cdef Ticket ticket = Ticket.__new__(Ticket)
     cdef ow_claim claim
     ticket.arena, ticket.unreleased, ticket.is_awaited = arena, unreleased, awaited
-    cdef Template template = None if unreleased else arena.filled_template(value)
+    cdef Template template = None if unreleased else filled_template(arena, value, &claim)
     if template is not None:
-        memset(&claim, 0, sizeof(claim))
-        claim.size = template.message.size
         is_placed = ticket.place(&claim, None, template.message.data, patience)
         arena.template = template
         ticket.draft = None if is_placed else measured(value, True)
         return ticket
-    cdef Draft draft = arena.measure(value)
+    cdef Draft draft = measured_after_miss(arena, value)
     if not unreleased and ticket.place_draft(draft, patience):
         recycle(draft)
     else:

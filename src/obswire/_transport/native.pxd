@@ -48,8 +48,6 @@ cdef class Arena:
     cdef bint deliver(self, ow_claim* claim, Draft draft, const char* data,
                       uint64_t patience) except -1
     cdef bint deliver_draft(self, Draft draft, uint64_t patience) except -1
-    cdef Template filled_template(self, value)
-    cdef Draft measure(self, value)
     cdef object send_within(self, value, uint64_t patience)
     cdef bint take(self, Lease lease, uint64_t patience) except -1
     cdef bint keeps_few(self) noexcept

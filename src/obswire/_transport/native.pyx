@@ -9,7 +9,7 @@ is rare are left to Python. The classes are declared in native.pxd.
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcmp, memcpy, memset
 
 from obswire._codec.native cimport (
     ALIGNMENT, BatchBase, Buffer, Draft, Preamble, Stacker, Template, Unstacker, copy_bytes,
@@ -31,6 +31,7 @@ assert list(Ending) == [OW_NO_CALL, OW_ANSWERED, OW_FAILED_CALL, OW_DROPPED, OW_
 
 include "process.pxi"
 include "wait.pxi"
+include "repeats.pxi"
 include "arena.pxi"
 include "upkeep.pxi"
 include "lease.pxi"

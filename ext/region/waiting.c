@@ -13,7 +13,7 @@
 bool ow_lock(ow_region *region, ow_wait *wait) {
     uint32_t *lock = &region->header->lock;
     if (ow_cas32(lock, 0, region->me + 1)) return true; /* [lock] */
-    /* Each look takes the lock's cache line from its holder, so the looks get ever further apart. */
+    /* Each look takes the lock's cache line from its holder, so the looks get further apart. */
     for (int spins = 0, gap = 4; spins < LOCK_SPINS; spins += gap++) {
         for (int spin = 0; spin < gap; spin++) ow_pause();
         if (!ow_load32(lock) && ow_cas32(lock, 0, region->me + 1)) return true; /* [lock] */

@@ -37,7 +37,8 @@ cdef class Template:
     cdef bint fill(self, value) except -1:
         """Make `message` the message of `value`. False if that has another structure or shape."""
         cdef Walk walk
-        walk.entry, walk.message, walk.shared_count = <Entry*>self.entries.data, self.message.data, 0
+        walk.entry, walk.message = <Entry*>self.entries.data, self.message.data
+        walk.shared_count = 0
         (<Preamble*>walk.message).sender = this_process
         return fill_part(&walk, <PyObject*>value)
 
@@ -172,7 +173,7 @@ cdef inline bint fill_part(Walk* walk, PyObject* part) except -1:
         return entry.tag == DICT and occurs_once(walk, part) and fill_dict(walk, entry.length, part)
     elif kind == &PyTuple_Type:
         return entry.tag == TUPLE and occurs_once(walk, part) and fill_tuple(walk, entry.length, part)
-    elif entry.tag == SCALAR and kind == dtype_scalar_type(<object>common_dtypes[entry.dtype_code]):
+    elif entry.tag == SCALAR and kind == dtype_scalar_type(common_dtype(entry.dtype_code)):
         PyArray_ScalarAsCtype(<object>part, cell)
     else:
         return entry.tag == NONE and <object>part is None
@@ -235,7 +236,7 @@ cdef inline bint has_key(Entry* entry, PyObject* key) noexcept:
     return True
 
 
-# ---- Reading by one. `old` is the same part of the last value, or NULL if others can reach it. ----
+# ---- Reading by one. `old` is that part of the last value, or NULL if others can reach it. ----
 
 cdef inline object read_part(Walk* walk, PyObject* old):
     cdef Entry* entry = walk.entry

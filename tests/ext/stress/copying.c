@@ -37,14 +37,15 @@ static void *copy_at_random(void *argument) {
     for (size_t at = 0; at < MOST + GUARD; at++) noise[at] = (char)(at * 31 + at / 4093) | 1;
     for (unsigned round = 0; round < rounds; round++) {
         size_t size = (size_t)rand_r(&seed) % MOST >> rand_r(&seed) % 3 * 2;
-        char *target = room + GUARD + rand_r(&seed) % GUARD, *source = noise + rand_r(&seed) % GUARD;
+        char *target = room + GUARD + rand_r(&seed) % GUARD;
+        const char *source = noise + rand_r(&seed) % GUARD;
         memset(target - GUARD, 0, size + 2 * GUARD);
         if (round % 3 == 2) copy_in_pieces(target, source, size);
         else ow_copy(target, source, size, round % 3 ? 0 : UINT32_MAX); /* cached, or streamed */
         check(!memcmp(target, source, size), "a copy differs from its source");
         check(!memcmp(target - GUARD, zeros, GUARD) && !memcmp(target + size, zeros, GUARD),
               "a copy wrote outside its target");
-        if (round == rounds / 2) ow_os_nap(3 * OW_SECOND / 2); /* long enough for the helper to end */
+        if (round == rounds / 2) ow_os_nap(3 * OW_SECOND / 2); /* the helper ends meanwhile */
     }
     free(noise), free(room);
     return NULL;

@@ -9,6 +9,7 @@ import time
 from importlib.metadata import version
 
 import numpy as np
+import pytest
 import ray
 
 from obswire._keepers.pool import live_channels
@@ -17,6 +18,7 @@ MiB = 2**20
 STORE_SIZE = 100 * MiB
 RAY_VERSION = tuple(map(int, version("ray").split(".")[:2]))
 HAS_NUMPY_2 = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+needs_numpy_2 = pytest.mark.skipif(not HAS_NUMPY_2, reason="the sample has a pickle of numpy 2's")
 
 
 def eventually(condition, within=10.0):

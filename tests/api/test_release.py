@@ -9,11 +9,13 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from arenas import joined_to
 from samples import assert_same, frame
-from support import MiB
+from support import MiB, eventually
 
 import obswire as ow
 from obswire._cli.demo.store import StoreWatch
+from obswire._transport import native
 
 ignore_retention = pytest.mark.filterwarnings("ignore::obswire.RetentionWarning")
 
@@ -178,3 +180,17 @@ def test_a_view_that_only_the_garbage_collector_can_free_is_released(channel):
     del cycle
     gc.collect()
     assert channel.stats().held == channel.stats().busy_bytes == 0
+
+
+def test_an_ended_channel_gives_its_memory_back_while_a_lease_without_a_block_lives(cluster):
+    """A receive that failed leaves such a lease in its traceback, which may lie in a cycle."""
+    before = ow.safe_capacity()
+    with ow.Channel("8MiB") as channel:
+        empty = native.Lease(joined_to(channel).arena)
+        channel.send(np.arange(3))
+        kept = channel.receive().value
+    assert kept.tolist() == [0, 1, 2] and ow.safe_capacity() < before
+    del kept
+    eventually(lambda: ow.safe_capacity() >= before)
+    with pytest.raises(ow.Broken):
+        empty.take(False)

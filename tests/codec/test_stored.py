@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from samples import COMPILED, PICKLED, assert_same
-from support import HAS_NUMPY_2
+from support import needs_numpy_2
 
 import obswire as ow
 from obswire._codec import native as codec
 
 DATA = Path(__file__).parents[1] / "data"
 SINCE_FORMAT_2 = ["namedtuples", "dataclasses", "enums", "ordered dict", "sets", "many texts"]
-needs_numpy_2 = pytest.mark.skipif(not HAS_NUMPY_2, reason="the sample has a pickle of numpy 2's")
 
 
 def stored(name):

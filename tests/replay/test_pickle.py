@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+from support import needs_numpy_2
 
 import obswire as ow
 from obswire._units import parse_size
@@ -112,7 +113,7 @@ def test_format_2_opens_and_goes_on():
             replay.append(samples.stacked_step(i))
 
 
-@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("protocol", [4, pytest.param(5, marks=needs_numpy_2)])
 def test_format_3_opens_and_goes_on(protocol):
     stored = (DATA / f"replay-v3-protocol{protocol}.pickle").read_bytes()
     replays = [pickle.loads(stored), samples.format_3()]

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from support import eventually
+from support import eventually, needs_numpy_2
 
 import obswire as ow
 from obswire._shared_replay import checkpoint
@@ -30,6 +30,7 @@ def write_sample(path):
         replay.save(path)
 
 
+@needs_numpy_2
 def test_the_sample_goes_on_where_it_was_and_saves_again(cluster, tmp_path, monkeypatch):
     with ow.SharedReplay.load(SAMPLE) as replay:
         stats = replay.stats()

@@ -169,10 +169,10 @@ cdef inline bint fill_part(Walk* walk, PyObject* part) except -1:
         (<int64_t*>cell)[0] = <object>part is True
     elif kind == &PyLong_Type and entry.tag == INT:
         (<int64_t*>cell)[0] = PyLong_AsLongLongAndOverflow(<object>part, &overflow)
-    elif kind == &PyDict_Type:
-        return entry.tag == DICT and occurs_once(walk, part) and fill_dict(walk, entry.length, part)
-    elif kind == &PyTuple_Type:
-        return entry.tag == TUPLE and occurs_once(walk, part) and fill_tuple(walk, entry.length, part)
+    elif kind == &PyDict_Type and entry.tag == DICT:
+        return occurs_once(walk, part) and fill_dict(walk, entry.length, part)
+    elif kind == &PyTuple_Type and entry.tag == TUPLE:
+        return occurs_once(walk, part) and fill_tuple(walk, entry.length, part)
     elif entry.tag == SCALAR and kind == dtype_scalar_type(common_dtype(entry.dtype_code)):
         PyArray_ScalarAsCtype(<object>part, cell)
     else:

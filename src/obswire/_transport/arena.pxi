@@ -51,6 +51,13 @@ cdef class Arena:
         """Checked before every write to the arena."""
         return self.joined and self.forks == forks
 
+    cdef bint needs_memory(self) noexcept:
+        """A lease without a block does not count: a traceback may keep one until a collection."""
+        cdef void* lease = self.leases
+        while lease and not ((<Lease>lease).claim.block or (<Lease>lease).data):
+            lease = (<Lease>lease).older
+        return lease != NULL or self.calls != 0
+
     cdef void leave_now(self) noexcept:
         if self.is_member():
             ow_leave(&self.region)
@@ -59,11 +66,11 @@ cdef class Arena:
         self.spares = None
         if self.forks != forks:
             Py_INCREF(self.memory)  # a child that dropped the view would unpin it for its parent
-        if not self.leases and not self.calls:
+        if not self.needs_memory():
             self.memory = None
 
     cdef void leave_if_done(self) noexcept:
-        if not self.attached and not self.leases and not self.calls:
+        if not self.attached and not self.needs_memory():
             self.leave_now()
 
     cdef void end_call(self) noexcept:

@@ -21,7 +21,7 @@ cdef class Arena:
     cdef bint may_gather  # whether the last message that was lent was one of many small ones
     cdef uint64_t last_sleep  # how long it last waited for a message, in nanoseconds
     cdef bint is_private  # whether its leases' bytes have been copied to this process's own memory
-    cdef void* leases  # the newest Lease, which links to the others; each needs the memory
+    cdef void* leases  # the newest Lease, which links to the others
     cdef size_t calls  # those under way, which need it too, and may be running without the GIL
     cdef readonly object end_reason  # why it is not attached
     cdef list leftovers  # messages that must be received before any in the arena
@@ -34,6 +34,7 @@ cdef class Arena:
     cdef bint is_member(self) noexcept
     cdef ow_region* checked(self) except NULL
     cdef object outcome(self, ow_status status, ow_wait* wait)
+    cdef bint needs_memory(self) noexcept
     cdef void leave_now(self) noexcept
     cdef void leave_if_done(self) noexcept
     cdef void end_call(self) noexcept

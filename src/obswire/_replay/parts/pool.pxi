@@ -16,7 +16,7 @@ cdef class Pool:
 
     def __init__(self, Slab slab not None, hints, uint8_t sharers):
         self.slab = slab
-        self.hints = np.require(hints, np.uint32, "CAW").reshape(-1, WAYS, 2)
+        self.hints = np.require(hints, np.uint32, ["C", "A", "W"]).reshape(-1, WAYS, 2)
         if not len(self.hints):
             raise ValueError("the steps are damaged: a pool has no hints")
         self.sharers = sharers

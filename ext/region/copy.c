@@ -30,29 +30,26 @@ static void with_memcpy(char *target, const char *source, size_t size) {
 }
 
 #if defined(__x86_64__) || defined(_M_X64)
-#include <emmintrin.h>
+#include <immintrin.h>
 
-static inline void by_lines(char *target, const char *source, size_t size, bool streams) {
-    size_t unaligned = least((0 - (uintptr_t)target) % 64, size);
-    memcpy(target, source, unaligned);
-    target += unaligned, source += unaligned, size -= unaligned;
-    for (; size >= 64; target += 64, source += 64, size -= 64) {
-        const __m128i *from = (const __m128i *)source;
-        __m128i *to = (__m128i *)target;
-        __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
-        __m128i c = _mm_loadu_si128(from + 2), d = _mm_loadu_si128(from + 3);
-        if (streams) {
-            _mm_stream_si128(to, a), _mm_stream_si128(to + 1, b);
-            _mm_stream_si128(to + 2, c), _mm_stream_si128(to + 3, d);
-        } else {
-            to[0] = a, to[1] = b, to[2] = c, to[3] = d;
-        }
-    }
+/* Copy up to the target's next cache line, and return how many bytes that was. */
+static size_t copy_to_line(char *target, const char *source, size_t size) {
+    size = least((0 - (uintptr_t)target) % 64, size);
     memcpy(target, source, size);
+    return size;
 }
 
 static void past_cache(char *target, const char *source, size_t size) {
-    by_lines(target, source, size, true);
+    size_t at = copy_to_line(target, source, size);
+    for (; at + 64 <= size; at += 64) {
+        const __m128i *from = (const __m128i *)(source + at);
+        __m128i *to = (__m128i *)(target + at);
+        __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
+        __m128i c = _mm_loadu_si128(from + 2), d = _mm_loadu_si128(from + 3);
+        _mm_stream_si128(to, a), _mm_stream_si128(to + 1, b);
+        _mm_stream_si128(to + 2, c), _mm_stream_si128(to + 3, d);
+    }
+    memcpy(target + at, source + at, size - at);
     _mm_sfence(); /* a release store does not order streaming ones */
 }
 #else
@@ -63,15 +60,28 @@ static void past_cache(char *target, const char *source, size_t size) {
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 
-static void with_a_loop(char *target, const char *source, size_t size) {
-    by_lines(target, source, size, false);
+__attribute__((target("avx")))
+static void with_avx(char *target, const char *source, size_t size) {
+    size_t at = copy_to_line(target, source, size);
+    for (; at + 64 <= size; at += 64) {
+        const __m256i *from = (const __m256i *)(source + at);
+        __m256i *to = (__m256i *)(target + at);
+        __m256i a = _mm256_loadu_si256(from), b = _mm256_loadu_si256(from + 1);
+        to[0] = a, to[1] = b;
+    }
+    memcpy(target + at, source + at, size - at);
 }
 
 /* glibc copies these sizes with `rep movsb`, which on AMD's CPUs is slower than a loop. */
 static copier best_into_cache(void) {
-    unsigned levels, vendor[3];
-    __cpuid(0, levels, vendor[0], vendor[2], vendor[1]);
-    return levels && !memcmp(vendor, "AuthenticAMD", sizeof vendor) ? with_a_loop : with_memcpy;
+    enum { SAVES_AVX_REGISTERS = 6 };
+    unsigned a, b, c, d, needed = bit_AVX | bit_OSXSAVE;
+    __cpuid(0, a, b, c, d);
+    if (b != signature_AMD_ebx) return with_memcpy;
+    __cpuid(1, a, b, c, d);
+    if ((c & needed) != needed) return with_memcpy;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    return (a & SAVES_AVX_REGISTERS) == SAVES_AVX_REGISTERS ? with_avx : with_memcpy;
 }
 #else
 static copier best_into_cache(void) { return with_memcpy; }

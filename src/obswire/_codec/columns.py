@@ -28,7 +28,6 @@ from obswire._values.tree import (
     leaves,
     map_leaves,
     node_of,
-    private_tree,
 )
 
 if TYPE_CHECKING:
@@ -38,10 +37,6 @@ ABSENT = object()
 """Stands for an optional key that an item lacks."""
 
 _END_OF_STREAM = 8
-
-
-def private(value: Any) -> Any:
-    return private_tree(value)
 
 
 def once(items: list[Any]) -> Iterator[Any]:

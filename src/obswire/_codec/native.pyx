@@ -31,7 +31,7 @@ from obswire._values import chained, lists
 from obswire._values.lent import Lent
 from obswire._values.optional import below
 from obswire._values.sequences import Sequences, set_quick_check
-from obswire._values.tree import node_of
+from obswire._values.tree import node_of, private_tree
 
 cdef extern from "region/copy.h" nogil:
     ctypedef struct ow_piece:

@@ -202,7 +202,7 @@ cdef bint add_gap(Stacker stacker, Part part, key, item) except -1:
         return False
     if not (item is None or item is ABSENT or is_exactly(item, PyUnicode_Type)):
         try:
-            item = python_columns.private(item)
+            item = private_tree(item)
         except Exception:  # The general path meets the same error, and reports it.
             return False
     if stacker.new_gaps is None:

@@ -10,6 +10,7 @@ from obswire._errors import Released, ShapeError
 from obswire._transport import native
 from obswire._values.arrays import as_array, as_tensor, describe, dtype_of, is_masked, is_tensor
 from obswire._values.dtypes import fits, list_as_array
+from obswire._values.narrow_floats import widen
 from obswire._values.tree import Attribute, Form, KeyPath, format_path, node_class, node_of
 
 
@@ -185,7 +186,7 @@ def _write(target: Any, new: Any, path: KeyPath) -> None:
     if is_masked(new) and new.mask.any():
         raise TypeError(f"{format_path(path, 'slot')} has no mask: fill the masked values first.")
     # Whole floats would fit too, but then the mistake would only show at the first fraction.
-    is_float_for_integer = source.dtype.kind == "f" and dtype.kind in "biu" and source.size > 0
+    is_float_for_integer = widen(source.dtype).kind == "f" and dtype.kind in "biu" and source.size
     if is_float_for_integer or not fits(source, dtype):
         raise TypeError(
             f"{format_path(path, 'slot')} has dtype {target.dtype}, which cannot hold these "

@@ -1,6 +1,7 @@
 """Leaves as numpy arrays or torch tensors. Importing this module does not import torch."""
 
 import copy
+import importlib
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from obswire._values.narrow_floats import is_narrow, narrow_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -78,20 +81,28 @@ def describe(node: Any) -> str:
 def as_array(leaf: Any) -> NDArray[Any]:
     """`leaf` as an array, without a copy where numpy can view it.
 
-    Floats that only torch has become float32. What is no array, number or text becomes a 0-d
-    object array. So do jagged and sparse tensors, and so do `bytes` and a string that ends in a
-    zero, since numpy would drop trailing zeros.
+    What is no array, number or text becomes a 0-d object array. So does a tensor that is jagged,
+    sparse or of a dtype that no array has, such as a quantized one. So do `bytes` and a string
+    that ends in a zero, since numpy would drop trailing zeros.
     """
     if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
         return np.asarray(leaf)
     if isinstance(leaf, str) and not leaf.endswith("\0"):
         return np.asarray(str.__str__(leaf))  # For a member of an enum, this is its value.
     if is_tensor(leaf):
-        if is_dense(leaf):
-            return np.asarray((leaf.float() if _is_torch_only(leaf) else leaf).numpy(force=True))
+        if is_dense(leaf) and not (dtype := _numpy_dtype(leaf.dtype)).hasobject:
+            if is_narrow(dtype):
+                return _narrow_array(leaf, dtype)
+            return np.asarray(leaf.numpy(force=True))
     elif is_array(leaf):
         return np.asarray(unwrap(leaf))
     return object_array([leaf]).reshape(())
+
+
+def _narrow_array(tensor: "torch.Tensor", dtype: np.dtype[Any]) -> NDArray[Any]:
+    bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+    array: NDArray[Any] = tensor.detach().resolve_conj().resolve_neg().view(bits).numpy(force=True)
+    return array.view(dtype)
 
 
 def object_array(entries: list[Any]) -> NDArray[Any]:
@@ -106,7 +117,11 @@ def dtype_of(leaf: Any) -> np.dtype[Any]:
 
 @cache
 def _numpy_dtype(dtype: "torch.dtype") -> np.dtype[Any]:
-    return as_array(sys.modules["torch"].empty(0, dtype=dtype, device="cpu")).dtype
+    name = str(dtype).removeprefix("torch.")
+    if name in np.sctypeDict and np.dtype(name).isbuiltin == 1:
+        return np.dtype(name)
+    narrow = narrow_dtype(name)
+    return np.dtype(object) if narrow is None else narrow
 
 
 def is_dense(tensor: "torch.Tensor") -> bool:
@@ -116,12 +131,8 @@ def is_dense(tensor: "torch.Tensor") -> bool:
 
 def shares_with_numpy(tensor: "torch.Tensor") -> bool:
     """Whether `as_array(tensor)` is a view."""
-    return tensor.is_cpu and not (_is_torch_only(tensor) or tensor.is_conj() or tensor.is_neg())
-
-
-def _is_torch_only(tensor: "torch.Tensor") -> bool:
-    is_narrow_float = tensor.is_floating_point() and tensor.element_size() < 4
-    return bool(is_narrow_float and tensor.dtype != sys.modules["torch"].float16)
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and not (is_lazy or _numpy_dtype(tensor.dtype).hasobject)
 
 
 def as_tensor(leaf: Any) -> "torch.Tensor":
@@ -132,6 +143,10 @@ def as_tensor(leaf: Any) -> "torch.Tensor":
     if is_tensor(leaf):
         return leaf
     array = as_array(leaf)
+    if is_narrow(array.dtype):
+        dtype = getattr(importlib.import_module("torch"), array.dtype.name, None)
+        if dtype is not None:
+            return as_tensor(array.view(f"i{array.itemsize}")).view(dtype)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"torch has no dtype {array.dtype}")
     # Spelled by size, since torch refuses aliases such as `ulonglong`.

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from obswire._values.narrow_floats import is_narrow
+
 _TIME_UNITS = {("s", 1), ("ms", 1), ("us", 1), ("ns", 1)}
 
 
@@ -19,9 +21,13 @@ def arrow_type(dtype: np.dtype[Any]) -> pa.DataType:
         raise TypeError(f"dtype {dtype} holds pointers, so its bytes mean nothing to Arrow")
     if dtype.kind == "b":
         return pa.bool8()
-    if dtype.isnative and (
-        (dtype.kind in "iuf" and dtype.itemsize <= 8)
-        or (dtype.kind in "mM" and np.datetime_data(dtype) in _TIME_UNITS)
+    if (
+        dtype.isnative
+        and not is_narrow(dtype)
+        and (
+            (dtype.kind in "iuf" and dtype.itemsize <= 8)
+            or (dtype.kind in "mM" and np.datetime_data(dtype) in _TIME_UNITS)
+        )
     ):
         # Spelled by size, since pyarrow refuses aliases such as an 8-byte long double.
         return pa.from_numpy_dtype(np.dtype(dtype.str))

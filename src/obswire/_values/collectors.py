@@ -21,6 +21,7 @@ from obswire._values.arrays import (
 )
 from obswire._values.chained import Context
 from obswire._values.dtypes import NUMBERS, common_dtype, is_exact, may_lose
+from obswire._values.narrow_floats import is_narrow, widen
 from obswire._values.optional import KeyTree
 from obswire._values.tree import KeyPath, children, format_path, private_tree
 
@@ -91,6 +92,10 @@ class Collector(ABC):
                 "into `out`: pad it, as with to_padded_tensor"
             )
         shape = tuple(leaf.shape) if isinstance(leaf, np.ndarray) or is_tensor(leaf) else ()
+        if is_tensor(leaf) and dtype_of(leaf).hasobject:
+            raise self.error(
+                f"has dtype {leaf.dtype}, which no array can hold: convert it, as with dequantize"
+            )
         if self.options.axis is not None:
             return shape
         if not shape:
@@ -185,6 +190,11 @@ def _is_harmless(scalar: Any) -> bool:
     return not (isinstance(scalar, str) and scalar.endswith("\0"))
 
 
+def _widened(leaf: Any) -> Any:
+    is_numpy = isinstance(leaf, np.ndarray | np.generic)
+    return leaf.astype(widen(leaf.dtype), copy=False) if is_numpy else leaf
+
+
 class Gathered(Listed):
     """Any leaves that become one array. They are kept until their common dtype is known."""
 
@@ -197,6 +207,7 @@ class Gathered(Listed):
         self._dtype = dtype_of(first)
         self._scalar_types: set[type] = set()
         """The types of the scalars so far, of which more need no check."""
+        self._mixes_narrow = False
 
     def add(self, part: Any, context: Context) -> Collector | None:
         kind = type(part)
@@ -231,10 +242,13 @@ class Gathered(Listed):
                     f"{conflict}, and {common} would change some {dtype_of(leaf)} values: "
                     "convert one of them"
                 )
+        self._mixes_narrow |= is_narrow(dtype) or is_narrow(self._dtype)
         self._dtype = common
 
     def result(self) -> Any:
         parts = self._parts
+        if self._mixes_narrow:  # numpy would promote these otherwise, or not at all.
+            parts = [p if is_tensor(p) else _widened(p) for p in parts]
         kinds = set(map(type, parts))
         if kinds == {np.ndarray} and self._axis is None:
             return np.concatenate(parts)
@@ -243,7 +257,7 @@ class Gathered(Listed):
         if kinds <= self._scalar_types and self._dtype.kind in NUMBERS:
             return np.array(parts, self._dtype)
         tensors = [part for part in parts if is_tensor(part)]
-        if tensors and self._dtype.kind in NUMBERS and not any(map(is_masked, parts)):
+        if tensors and widen(self._dtype).kind in NUMBERS and not any(map(is_masked, parts)):
             return self._join_tensors(tensors[0].device)
         arrays = [part if is_masked(part) else as_array(part) for part in parts]
         library: Any = np.ma if any(map(is_masked, parts)) else np

@@ -2,7 +2,8 @@
 
 Dtypes promote as in numpy, with two limits. Numbers, text, bytes and times never turn into each
 other. And promotion never changes a value: what it would round or overflow is refused. Where the
-user has chosen the dtype, floats may be rounded to it, and nothing else may change.
+user has chosen the dtype, floats may be rounded to it, and nothing else may change. A narrow
+float, such as bfloat16, promotes with any other dtype as float32 does.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
 from obswire._values.arrays import as_array
+from obswire._values.narrow_floats import is_narrow, widen
 
 NUMBERS = "biufc"
 """The kinds of dtype that are numbers."""
@@ -23,6 +25,7 @@ def common_dtype(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | No
     """The dtype for values of both, or None if there is none. `is_exact` checks the values."""
     if one == other:
         return one
+    one, other = widen(one), widen(other)
     if "O" not in (one.kind, other.kind) and not _are_related(one, other):
         return None
     try:
@@ -58,6 +61,10 @@ def fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     source = array.dtype
     if source == dtype:
         return True
+    if is_narrow(source):
+        return fits(array.astype(widen(source)), dtype)
+    if is_narrow(dtype):
+        return fits(array, widen(dtype)) and _survives_narrowing(array, dtype)
     if dtype.kind == "O":
         # As objects, the times that `datetime` cannot hold would become plain integers.
         return source.kind not in "mM" or not any(
@@ -78,6 +85,14 @@ def fits(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
             return _survives_cast(array, dtype)
     except OverflowError:  # of a time, since numpy 2.5
         return False
+
+
+def _survives_narrowing(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype).astype(widen(dtype))
+    if array.dtype.kind in "fc":
+        return bool((np.isfinite(cast) == np.isfinite(array)).all())
+    return np.array_equal(cast, array)
 
 
 def _survives_cast(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
@@ -123,7 +138,7 @@ def list_as_array(entries: Sequence[Any], name: str) -> NDArray[Any]:
         dtype = None if dtype is None else common_dtype(dtype, row.dtype)
     if dtype is None or not all(is_exact(row, dtype) for row in rows):
         raise ShapeError(f"{name} is a list whose entries no one dtype holds: convert some of them")
-    return np.stack(rows)
+    return np.stack([row.astype(dtype, copy=False) for row in rows])
 
 
 def _need_uint64(rows: Sequence[NDArray[Any]]) -> bool:

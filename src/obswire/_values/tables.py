@@ -24,6 +24,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.arrow_types import arrow_type, tensor_type
+from obswire._values.narrow_floats import widen
 from obswire._values.sequences import Sequences, replace_sequences
 from obswire._values.tree import KeyPath, children, format_path, map_leaves, node_of
 
@@ -167,7 +168,9 @@ def _column(layout: _Layout, rows: int | None) -> pa.Array | None:
 def _from_array(array: NDArray[Any]) -> pa.Array | None:
     if array.dtype.kind in "OUT":
         return _from_objects(_plain(array))
-    flat = np.require(np.asarray(array), array.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
+    flat = np.require(np.asarray(array), widen(array.dtype).newbyteorder("="), ["C", "A"]).reshape(
+        -1
+    )
     element = arrow_type(flat.dtype)
     missing = np.ma.getmaskarray(array).reshape(-1) if is_masked(array) else np.False_
     if pa.types.is_temporal(element):

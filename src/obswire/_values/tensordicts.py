@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from obswire._values.arrays import as_tensor, is_array, is_tensor
 from obswire._values.dtypes import NUMBERS
 from obswire._values.libraries import is_non_tensor, mapping_items
+from obswire._values.narrow_floats import widen
 from obswire._values.nodes import MappingNode
 
 
@@ -82,7 +83,7 @@ class TensorDictNode(MappingNode):
             return part.to_dict()  # With no leaf to follow, it takes its parent's batch size.
         if not isinstance(part, np.ndarray):
             return part
-        if part.dtype.kind in NUMBERS:
+        if widen(part.dtype).kind in NUMBERS:
             return as_tensor(part)
         entries = part.ravel().tolist()
         if not size or not entries or (key in self._shared and _are_equal(entries)):

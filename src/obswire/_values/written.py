@@ -21,6 +21,7 @@ from obswire._values.chained import Context
 from obswire._values.collectors import Collector, Options
 from obswire._values.dtypes import NUMBERS, fits, list_as_array
 from obswire._values.lists import is_empty, is_list
+from obswire._values.narrow_floats import is_narrow
 from obswire._values.tree import KeyPath, format_path, private_tree
 
 
@@ -98,7 +99,7 @@ class Written(Collector):
             part = part.to_dense()
         if is_masked(part) and part.mask.any() and not is_masked(self._target):
             raise self.error(f"has masked values, but {self._name} has no mask: fill them first")
-        if dtype_of(part) != self._dtype and not self._fits(part):
+        if dtype_of(part) != self._dtype and not fits(as_array(part), self._dtype):
             raise self.error(
                 f"has {dtype_of(part)} values that {self._name}, of dtype {self._target.dtype}, "
                 "cannot hold: give it a wider dtype"
@@ -107,15 +108,6 @@ class Written(Collector):
             return as_tensor(part).detach()
         source = part if is_masked(part) else as_array(part)
         return private_copy(source) if self._dtype.hasobject else source
-
-    def _fits(self, part: Any) -> bool:
-        array = as_array(part)
-        if not fits(array, self._dtype):
-            return False
-        if self._is_torch_only and array.dtype.kind in "iu":
-            # A dtype such as bfloat16 holds fewer integers than the float32 that stands for it.
-            return np.array_equal(as_array(as_tensor(array).to(self._target.dtype)), array)
-        return True
 
     def _list_as_array(self, entries: list[Any]) -> Any:
         if self._dtype.kind == "O" and not self._shape:
@@ -134,7 +126,7 @@ class Written(Collector):
 
 def _scalar_ranges(dtype: np.dtype[Any]) -> dict[type, tuple[float, float] | None]:
     """The types of scalar that surely fit `dtype`: within some limits, or else all their values."""
-    if dtype.kind not in NUMBERS:
+    if dtype.kind not in NUMBERS or is_narrow(dtype):
         return {}
     ranges: dict[type, tuple[float, float] | None] = {dtype.type: None, bool: None}
     if dtype.kind in "iu":

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obswire import _errors
 from obswire._api.channel import Channel
 from obswire._codec import native as codec
+from obswire._ray import unpickling
 from obswire._transport.states import Pattern
 from obswire._transport.waiting import Deadline, Expired, run
 from obswire._units import format_size
@@ -71,7 +72,7 @@ class Queue:
             Full: There was no room in time, or an unbounded queue is out of memory.
         """
         if isinstance(item, ray.ObjectRef):
-            item = ray.get(item)
+            item = unpickling.get(item)
         try:
             self._items.send(item, timeout=self._put_timeout(block, timeout))
         except _errors.ObswireError:

@@ -16,6 +16,7 @@ from ray.cloudpickle import CloudPickler
 from obswire import _pickling, _ray
 from obswire._codec.header import damaged
 from obswire._errors import ShapeError, TooLarge
+from obswire._ray import unpickling
 from obswire._values.sequences import is_received
 from obswire._values.tree import Attribute, KeyPath, children, format_path
 
@@ -75,7 +76,7 @@ def loads_unchecked(
         is_received.set(True),
     )
     try:
-        return pickle.loads(payload, buffers=buffers)
+        return unpickling.loads(payload, buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
         raise damaged(f"its pickle cannot be read ({error})") from error
     finally:

@@ -1,6 +1,7 @@
 """What Ray knows of this process, its cluster and its actors."""
 
 import functools
+import signal
 import subprocess
 import sys
 import threading
@@ -15,14 +16,26 @@ import ray._private.state
 import ray._private.worker
 import ray.util.client
 
+_TERMINATE = getattr(signal, "SIGBREAK", signal.SIGTERM)  # Ray uses SIGBREAK on Windows
+
 
 def ensure_started() -> None:
-    """Start or join Ray if this process has not, as `ray.put` would."""
+    """Start or join Ray if this process has not, as `ray.put` would.
+
+    Ray takes over the signal that asks a program to end. A program's own handler is put back.
+    """
     # Private, but it is the very function that `ray.put` calls, so it honours the same settings.
     from ray._private.auto_init_hook import auto_init_ray
 
-    if not ray.is_initialized():
+    if ray.is_initialized():
+        return
+    handler = signal.getsignal(_TERMINATE)
+    try:
         auto_init_ray()
+    finally:
+        # Ray's handler is only there if this is the main thread, the one that may set handlers.
+        if handler not in (signal.SIG_DFL, None, signal.getsignal(_TERMINATE)):
+            signal.signal(_TERMINATE, handler)
 
 
 def is_client() -> bool:

@@ -7,7 +7,6 @@ import contextlib
 import glob
 import io
 import os
-import pickle
 import secrets
 import struct
 import zlib
@@ -20,6 +19,7 @@ import ray.cloudpickle
 
 from obswire._api.channel import Channel
 from obswire._errors import Empty
+from obswire._ray import unpickling
 from obswire._shared_replay.client import Client
 from obswire._shared_replay.messages import POLL, Request
 
@@ -88,7 +88,7 @@ class Reader:
             raise ValueError(
                 f"{file.name} is not a checkpoint that `SharedReplay.save` has written"
             )
-        self.header: dict[str, Any] = pickle.loads(self._block())
+        self.header: dict[str, Any] = unpickling.loads(self._block())
         if self.header["format"] > FORMAT:
             raise ValueError(
                 f"{file.name} was saved in format {self.header['format']}, and this release of "
@@ -122,7 +122,7 @@ def send_state(state: Any, pipe: Channel) -> None:
 
 
 def receive_state(pipe: Channel) -> Any:
-    return pickle.load(io.BufferedReader(_Pipe(pipe)))
+    return unpickling.load(io.BufferedReader(_Pipe(pipe)))
 
 
 class _Pipe(io.RawIOBase):

@@ -1,12 +1,12 @@
 """Calling the stores of a shared replay, and saying why that is no longer possible."""
 
-import pickle
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from obswire._api.service import Call
 from obswire._errors import Broken, Closed, Empty, Unanswered
+from obswire._ray import unpickling
 from obswire._shared_replay.messages import POLL, Outcome, Parts, Request, request
 from obswire._transport.waiting import Deadline
 
@@ -55,7 +55,7 @@ class Client:
             self.raise_broken(error)
         if outcome == Outcome.DONE:
             return value
-        raise NotYet(value) if outcome == Outcome.LATER else pickle.loads(value)
+        raise NotYet(value) if outcome == Outcome.LATER else unpickling.loads(value)
 
     def call(self, shard: int, method: str, *args: Any) -> Any:
         return self.result(self.submit(shard, method, *args))

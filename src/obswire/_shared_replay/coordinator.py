@@ -12,6 +12,7 @@ from ray.util.metrics import Gauge
 
 from obswire._api.requests import Requests
 from obswire._errors import Broken, Closed, Empty
+from obswire._ray import unpickling
 from obswire._shared_replay.client import GRACE, NotYet
 from obswire._shared_replay.limiter import Limiter
 from obswire._shared_replay.messages import (
@@ -200,7 +201,7 @@ class Coordinator:
 
     def schema(self, offer: tuple[int, bytes] | None) -> tuple[int, bytes]:
         if offer is not None and offer[0] == self._schema[0] + 1:
-            pickle.loads(offer[1])  # A class that the stores lack must not become everyone's.
+            unpickling.loads(offer[1])  # A class that the stores lack must not become everyone's.
             self._schema = offer
         return self._schema
 
@@ -209,7 +210,7 @@ class Coordinator:
 
     def raise_refusal(self, writer: int) -> None:
         if writer in self._refusals:
-            error = pickle.loads(self._refusals.pop(writer))
+            error = unpickling.loads(self._refusals.pop(writer))
             error.add_note(
                 "A store refused this from an earlier call of this process to the shared replay. "
                 "The call that raises it has done nothing."

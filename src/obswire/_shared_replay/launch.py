@@ -14,6 +14,7 @@ from obswire._api.latest import Latest
 from obswire._api.service import Service
 from obswire._errors import Broken, Closed
 from obswire._memory.sizing import MIN_CAPACITY
+from obswire._ray import unpickling
 from obswire._replay.options import Options
 from obswire._shared_replay import checkpoint
 from obswire._shared_replay.client import Client
@@ -118,6 +119,6 @@ def _raise_failure(stores: list[ray.ObjectRef]) -> None:
     """Raise what kept a store from starting, such as a `CapacityError`, as it was raised there."""
     for store in ray.wait(stores, num_returns=len(stores), timeout=1)[0]:
         try:
-            ray.get(store)
+            unpickling.get(store)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None

@@ -13,6 +13,7 @@ from obswire._api.channel import Channel
 from obswire._api.latest import Latest
 from obswire._api.requests import Requests
 from obswire._api.service import Service
+from obswire._ray import unpickling
 from obswire._replay.options import Options
 from obswire._replay.shards import Masses
 from obswire._shared_replay.limiter import Rate
@@ -134,7 +135,7 @@ def request(method: str, *args: Any) -> bytes:
 def opened(call: Requests) -> tuple[str, tuple[Any, ...]]:
     """The name of the method that is called, and its arguments."""
     value = call.value[0]
-    method, args = value.contents if isinstance(value, Request) else pickle.loads(value)
+    method, args = value.contents if isinstance(value, Request) else unpickling.loads(value)
     return method, args
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import pickle
 import secrets
 import threading
 import time
@@ -14,6 +13,7 @@ import ray.cloudpickle
 from numpy.typing import NDArray
 
 from obswire._errors import Broken, Closed, Full, ShapeError
+from obswire._ray import unpickling
 from obswire._replay.adding import Priorities
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.schema import Schema, chunks_of
@@ -155,7 +155,7 @@ class Writer:
         """Adopt the coordinator's schema. That is `offer`, unless another writer's came first."""
         pickled = None if offer is None else (offer.version, ray.cloudpickle.dumps(offer.empty))
         version, empty = self._client.call(0, "schema", pickled)
-        self._own.schema = Schema(pickle.loads(empty), version)
+        self._own.schema = Schema(unpickling.loads(empty), version)
         return self._own.schema
 
     def _extend(self, kind: int, steps: Any, priorities: Priorities, deadline: Deadline) -> None:

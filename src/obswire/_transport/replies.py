@@ -9,6 +9,7 @@ import ray.cloudpickle
 
 from obswire._codec.native import Draft, decode, pack
 from obswire._errors import TooLarge, Unanswered
+from obswire._ray import unpickling
 from obswire._transport.messages import Encoded, Message, Received
 from obswire._transport.states import Ending
 
@@ -65,7 +66,7 @@ def pickled_error(error: BaseException) -> bytes:
 
 def unpickled_error(failure: bytes) -> tuple[str, BaseException | None]:
     """The text of an error from another process, and the error itself if it can be had here."""
-    text, pickled = pickle.loads(failure)
+    text, pickled = unpickling.loads(failure)
     with contextlib.suppress(Exception):  # its class may be one that this process lacks
-        return text, pickle.loads(pickled)
+        return text, unpickling.loads(pickled)
     return text, None

@@ -15,6 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import ray
 
+from obswire._ray import unpickling
 from obswire._transport import native
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class Get:
 
     def block(self) -> Any:
         try:
-            return ray.get(self.ref, timeout=limit_of(max(self.seconds, 0.001)))
+            return unpickling.get(self.ref, timeout=limit_of(max(self.seconds, 0.001)))
         except ray.exceptions.GetTimeoutError:
             raise Expired from None
 

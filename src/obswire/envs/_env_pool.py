@@ -1,6 +1,5 @@
 """Stepping whichever environments are ready first."""
 
-import pickle
 import time
 from collections.abc import Iterable
 from typing import Any, Self
@@ -10,6 +9,7 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from obswire._ray import unpickling
 from obswire.envs import _actions, native
 from obswire.envs._failures import error_in
 from obswire.envs._group import CHECK_INTERVAL, Worker, WorkerGroup, deadline_after
@@ -36,7 +36,7 @@ class _Gathering:
         native.place(self.columns, position * width, columns)
         if pickled_infos is not None:
             shift = (position - env) * width
-            self.infos += [(row + shift, *rest) for row, *rest in pickle.loads(pickled_infos)]
+            self.infos += [(row + shift, *rest) for row, *rest in unpickling.loads(pickled_infos)]
         self.envs.append(env)
 
     def merged_infos(self) -> dict[str, Any]:

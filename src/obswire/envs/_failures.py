@@ -2,11 +2,11 @@
 
 import contextlib
 import multiprocessing
-import pickle
 import traceback
 from typing import NamedTuple
 
 from obswire import Broken
+from obswire._ray import unpickling
 from obswire.envs._messages import dumps
 
 
@@ -53,11 +53,11 @@ class Failure(NamedTuple):
 
     def _rebuilt(self) -> Exception:
         with contextlib.suppress(Exception):
-            error: Exception = pickle.loads(self.whole)
+            error: Exception = unpickling.loads(self.whole)
             if str(error) == self.message:  # not so if `__init__` has formatted it a second time
                 return error
         with contextlib.suppress(Exception):
-            kind: type[Exception] = pickle.loads(self.kind)
+            kind: type[Exception] = unpickling.loads(self.kind)
             error = kind.__new__(kind)
             error.args = (self.message,)
             str(error)  # a class may need more than that to be printed
@@ -66,7 +66,7 @@ class Failure(NamedTuple):
 
 
 def error_in(failure: bytes) -> Exception:
-    return Failure.error(pickle.loads(failure))
+    return Failure.error(unpickling.loads(failure))
 
 
 def _try_dumps(value: object) -> bytes:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 import obswire as ow
 from obswire import _ray
+from obswire._ray import unpickling
 from obswire.envs import native
 from obswire.envs._failures import WaitTimeout, WorkerDied, error_in, named
 from obswire.envs._layout import Layout
@@ -173,7 +173,7 @@ class WorkerGroup:
             worker.process = _process(worker.pid, born)
             if failure is not None:
                 raise error_in(failure)
-            descriptions.append(pickle.loads(description))
+            descriptions.append(unpickling.loads(description))
         return descriptions
 
     def _serve(self, worker: Worker) -> None:
@@ -259,7 +259,7 @@ def _ready(refs: list[Any], seconds: float) -> set[Any]:
 
 def _result(worker: Worker, ref: Any) -> Any:
     try:
-        return ray.get(ref)
+        return unpickling.get(ref)
     except ray.exceptions.RayError as error:
         raise WorkerDied(f"The worker for {named(worker.envs)} has died: {error}") from error
 
@@ -274,7 +274,7 @@ def _process(pid: int, born: float) -> psutil.Process | None:
 
 def _unless_dead(ref: Any) -> Any:
     with contextlib.suppress(ray.exceptions.RayError):
-        return ray.get(ref)
+        return unpickling.get(ref)
 
 
 @functools.cache

@@ -8,13 +8,13 @@ versions, each holds all the commands that are not yet known to have been read.
 
 import contextlib
 import os
-import pickle
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import obswire as ow
 from obswire import _ray
+from obswire._ray import unpickling
 from obswire.envs._messages import Command, Reply, dumps
 
 Send = Callable[[Command], None]
@@ -71,7 +71,7 @@ class WorkerEnd:
             for serial, command in unread.get(self.id, ()):
                 if serial > newest:
                     newest = serial
-                    yield pickle.loads(command)
+                    yield unpickling.loads(command)
 
 
 class Links:

@@ -1,10 +1,10 @@
 """Giving all workers a command at once, and joining their replies."""
 
 import itertools
-import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from obswire._ray import unpickling
 from obswire.envs import _actions, native
 from obswire.envs._failures import error_in
 from obswire.envs._group import Worker, WorkerGroup, deadline_after
@@ -53,12 +53,12 @@ class Lockstep:
         infos: list[Info] = []
         for pickled in self._wait(columns, timeout):
             if pickled is not None:
-                infos += pickle.loads(pickled)
+                infos += unpickling.loads(pickled)
         return columns, infos
 
     def results(self, timeout: float | None) -> list[Any]:
         """The results of a call, in the order of the environments."""
-        return list(map(pickle.loads, itertools.chain(*self._wait(None, timeout))))
+        return list(map(unpickling.loads, itertools.chain(*self._wait(None, timeout))))
 
     def _by_worker(self, items: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         return [

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from obswire._ray import unpickling
 from obswire.envs._messages import dumps
 
 EnvFn = Callable[[], Any]
@@ -67,7 +67,7 @@ class Surroundings:
         specs = {}
         for name, spec in self.specs.items():
             with contextlib.suppress(Exception):
-                specs[name] = pickle.loads(spec)
+                specs[name] = unpickling.loads(spec)
         gymnasium.registry.update(specs)
         if sys.platform != "win32":  # a waiter gives way only to a process of its own priority
             os.nice(max(self.niceness - os.nice(0), 0))

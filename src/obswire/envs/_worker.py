@@ -1,7 +1,6 @@
 """The actor that holds some of the environments."""
 
 import contextlib
-import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import ray
 from gymnasium.vector import AutoresetMode
 
 import obswire as ow
+from obswire._ray import unpickling
 from obswire.envs import _actions, native
 from obswire.envs._failures import Failure
 from obswire.envs._layout import Layout
@@ -64,7 +64,7 @@ class EnvWorker:
             description = None
             try:
                 for env_fn in env_fns:
-                    self._envs.append(self._checked(pickle.loads(env_fn)()))
+                    self._envs.append(self._checked(unpickling.loads(env_fn)()))
                 description = dumps(_describe(self._envs))
             except Exception as error:
                 self._fail(min(len(self._envs), len(env_fns) - 1), error)
@@ -77,7 +77,7 @@ class EnvWorker:
         if self._has_served:
             return
         self._has_served, self._end = True, end
-        self._take_up(pickle.loads(pickled_assignment))
+        self._take_up(unpickling.loads(pickled_assignment))
         step_all, fail, singles = self._stepper.step_all, self._fail, _actions.singles
         with contextlib.suppress(ow.Broken, ow.Closed):
             for serial, operation, argument in end:
@@ -137,7 +137,7 @@ class EnvWorker:
 
     def _reset(self, serial: int, resets: list[tuple[int, Any, bool]], *, together: bool) -> None:
         def reset(index: int, keywords: Any, only_if_over: bool) -> None:
-            self._stepper.reset(index, pickle.loads(keywords), only_if_over)
+            self._stepper.reset(index, unpickling.loads(keywords), only_if_over)
 
         for each in resets:
             self._guarded(reset, *each)
@@ -147,7 +147,7 @@ class EnvWorker:
             self._reply_with_rows(serial, self._range, self._table.columns)
 
     def _call(self, index: int, pickled_call: Any) -> bytes:
-        function, args = pickle.loads(pickled_call)
+        function, args = unpickling.loads(pickled_call)
         return dumps(function(self._envs[index], *args))
 
     def _guarded(self, work: Callable[..., Any], index: int, *args: Any) -> Any:

@@ -17,6 +17,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.execution import rollout_ops
 
 from obswire import Broken, Channel, Empty, Latest
+from obswire._ray import unpickling
 from obswire.rllib import _shortcuts
 from obswire.rllib._fragments import fragments_of
 from obswire.rllib._learning import weights_of
@@ -163,7 +164,7 @@ class RemoteRunners(Runners):
         # A fixed order of runners lets a seed repeat a run.
         reports.sort(key=lambda report: (report.version, report.runner))
         for _, of_a_round in itertools.groupby(reports, lambda report: report.version):
-            self._log([cloudpickle.loads(report.metrics) for report in of_a_round])
+            self._log([unpickling.loads(report.metrics) for report in of_a_round])
         if has_lost_one:  # One that only lost its connection must be free to answer RLlib's probe.
             self.pause()
         return [episode for report in reports for episode in report.episodes]

@@ -43,6 +43,7 @@ class Lender:
     def lending(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_group, "_Actor", self)
+            patch.setattr(_group, "exit_normally", lambda workers, deadline: None)
             patch.setattr(ray, "kill", self._take_back)
             yield
 

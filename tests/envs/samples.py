@@ -139,6 +139,16 @@ class Counter(gym.Env):
             self.on_close()
 
 
+class Unloadable:
+    """Its pickle cannot be loaded, as if the caller lacked its module."""
+
+    def __reduce__(self):
+        return divmod, (1, 0)
+
+    def __deepcopy__(self, memo):
+        return self
+
+
 def ones(count):
     return np.ones((count, 1), np.float32)
 

@@ -1,9 +1,11 @@
 """RayEnvPool. That each environment's stream is its own is in test_same_results.py."""
 
+import numpy as np
 import pytest
 from gymnasium.error import ClosedEnvironmentError
+from gymnasium.spaces import Text
 
-from envs.samples import Counter, ones, wait_for
+from envs.samples import Counter, Random, Unloadable, ones, wait_for
 from obswire.envs import RayEnvPool
 
 pytestmark = pytest.mark.usefixtures("lent")
@@ -78,3 +80,31 @@ def test_misuse_is_refused_at_once_and_changes_nothing():
         assert (info["env_id"].tolist(), obs.tolist()) == ([2, 1], [[0], [1]])
     with pytest.raises(ClosedEnvironmentError):
         pool.recv()
+
+
+def test_infos_that_cannot_be_merged_lose_nothing():
+    odd = doing(lambda step: (*step[:4], {"count": np.ones(5)}))
+    with RayEnvPool([Counter, odd, Counter], 3, num_workers=1) as pool:
+        pool.async_reset()
+        pool.send(ones(3), pool.recv()[4]["env_id"][[2, 0, 1]])
+        with pytest.raises(ValueError, match="environment 1 cannot be merged") as caught:
+            pool.recv()
+        obs, *_, info = pool.recv()
+        assert caught.value.env_index == 1 and info["env_id"].tolist() == [2, 0, 1]
+        assert obs.tolist() == [[1]] * 3 and info["_count"].tolist() == [True, True, False]
+        assert info["_unmerged"].tolist() == [False, False, True]
+        assert info["unmerged"][2]["count"].shape == (5,)
+
+
+def test_an_observation_that_cannot_be_unpickled_is_not_waited_for():
+    class Unreadable(Random):
+        def _observe(self):
+            return Unloadable()
+
+    env_fns = [lambda kind=kind: kind(Text(3), Text(3)) for kind in (Random, Unreadable)]
+    with RayEnvPool(env_fns, 2, num_workers=1) as pool:
+        pool.async_reset()
+        with pytest.raises(ZeroDivisionError, match="environment 1"):
+            pool.recv()
+        with pytest.raises(RuntimeError, match="only 1 are to come"):
+            pool.recv(timeout=5)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -89,6 +90,68 @@ def test_a_worker_is_replaced_during_a_reset_or_a_call(lent, quick_checks):
         lose_a_worker(envs, 0)
         assert envs.get_attr("length") == (3, 3)
         assert envs.step(ones(2))[3].tolist() == [True, False]
+
+
+class Masked(Counter):
+    resets = 0
+
+    def reset(self, **keywords):
+        self.resets += 1
+        return super().reset(**keywords)
+
+    def action_masks(self):
+        assert self.resets
+        return self.resets
+
+
+@pytest.mark.parametrize("steps", [1, 3], ids=["in an episode", "after its end"])
+def test_a_replacement_can_be_asked_at_once_and_adds_no_episode(lent, quick_checks, steps):
+    with RayVectorEnv([lambda: gym.wrappers.OrderEnforcing(Masked())], restart=True) as envs:
+        envs.reset()
+        for _ in range(steps):
+            envs.step(ones(1))
+        lose_a_worker(envs, 0)
+        assert envs.render()[0].shape == (2, 2, 3) and envs.call("action_masks") == (1,)
+        results = [envs.step(ones(1)) for _ in range(3)]
+        expected = [(1, True), (0, False), (1, False), (2, False)][steps == 3 :][:3]
+        assert [(obs.item(), truncated.item()) for obs, _, _, truncated, _ in results] == expected
+        assert ["worker_restarted" in info for *_, info in results] == [True, False, False]
+        assert envs.get_attr("resets") == (1,)
+
+
+@pytest.fixture
+def lose_replies(lent, far, quick_checks):
+    """A function after which the next replies vanish, as with the keeper of their node."""
+
+    def lose(owner, count):
+        replies, left = owner._group.links._replies, [count]
+
+        class Leaky:
+            destroy = replies.destroy
+
+            def receive(self, timeout):
+                while left[0]:
+                    replies.receive(timeout=timeout)
+                    left[0] -= 1
+                return replies.receive(timeout=timeout)
+
+        owner._group.links._replies = Leaky()
+
+    return lose
+
+
+def test_replies_that_are_lost_between_nodes_are_repeated(lose_replies):
+    with (
+        RayVectorEnv([Counter] * 2, num_workers=2) as envs,
+        RayEnvPool([Counter] * 3, 3, num_workers=1) as pool,
+    ):
+        envs.reset(), pool.async_reset(), pool.recv()
+        lose_replies(envs, 1), lose_replies(pool, 2)
+        envs.step_async(ones(2)), pool.send(ones(3), [0, 1, 2])
+        assert envs.step_wait(timeout=30)[0].tolist() == [[1]] * 2
+        assert pool.recv(timeout=30)[0].tolist() == [[1]] * 3
+        assert envs.step(ones(2))[0].tolist() == [[2]] * 2
+        assert pool.step(ones(3), [0, 1, 2])[0].tolist() == [[2]] * 3
 
 
 def test_a_pool_replaces_a_killed_worker_while_the_other_keeps_it_busy(lent):
@@ -296,6 +359,46 @@ def test_two_nodes_and_the_death_of_one():
                 cluster.remove_node(far)
                 assert envs.step(ones(2))[3].tolist() == [False, True]
                 assert envs.step(ones(2))[0].tolist() == [[2], [0]]
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    """)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.own_ray
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray runs clusters only on Linux")
+def test_steps_go_on_while_far_keepers_are_killed():
+    run_program("""
+        import random, threading, psutil, ray
+        from ray.cluster_utils import Cluster
+        from envs.samples import Counter, ones
+        from obswire.envs import RayVectorEnv
+        from support import STORE_SIZE
+
+        def kill_keeper(raylet):
+            for process in raylet.children(recursive=True):
+                if "Keeper" in " ".join(process.cmdline()):
+                    process.kill()
+                    killed.append(process.pid)
+
+        cluster, killed = Cluster(), []
+        try:
+            cluster.add_node(num_cpus=0, object_store_memory=STORE_SIZE, include_dashboard=False)
+            far = cluster.add_node(num_cpus=2, object_store_memory=STORE_SIZE)
+            raylet = psutil.Process(far.all_processes["raylet"][0].process.pid)
+            ray.init(cluster.address)
+            with RayVectorEnv([lambda: Counter(10**9)] * 2) as envs:
+                assert [worker.node_id for worker in envs.processes] == [far.node_id] * 2
+                envs.reset()
+                count = 0
+                while len(killed) < 12:
+                    (timer := threading.Timer(random.random() / 10, kill_keeper, [raylet])).start()
+                    steps_after = 50
+                    while steps_after := steps_after - (not timer.is_alive()):
+                        envs.step_async(ones(2))
+                        count += 1
+                        assert envs.step_wait(timeout=60)[0].tolist() == [[count]] * 2
         finally:
             ray.shutdown()
             cluster.shutdown()

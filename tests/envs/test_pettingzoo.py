@@ -1,5 +1,7 @@
 """PettingZoo's parallel environments, with a row for each possible agent."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -82,7 +84,7 @@ def test_attributes_and_restarts_go_by_environment():
         envs.reset()
         lose_a_worker(envs, 1)
         *_, truncated, info = envs.step(np.zeros(4, int))
-        assert truncated.tolist() == info["worker_restarted"].tolist() == [F, F, T, T]
+        assert truncated.tolist() == info["worker_restarted"].tolist() == [F, F, T, F]  # Bob is out
         assert envs.step(np.zeros(4, int))[0].tolist() == [22, 22, 30, 0]
 
 
@@ -116,3 +118,63 @@ def test_games_of_different_sizes_are_refused():
 
     with pytest.raises(RuntimeError, match="Environment 1 has 1 possible agents"):
         RayVectorEnv([Relay, Solo], num_workers=1)
+
+
+class Untidy(Relay):
+    """Ann is truncated at step 2, and again at each step until Bob ends. Both stay in `agents`."""
+
+    render_mode = None
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["ann", "bob"]
+        return dict.fromkeys(self.agents, 10), {"ann": {}, "bob": {}, "common": {"time": 0}}
+
+    def step(self, actions):
+        assert list(actions) == self.agents and self.time < 6
+        self.time += 1
+        return (
+            dict.fromkeys(self.agents, 10 + self.time),
+            {"ann": float(self.time <= 2), "bob": 2.0},
+            {"ann": False, "bob": self.time == 6},
+            {"ann": self.time >= 2, "bob": False},
+            {"ann": {}, "bob": {}, "common": {"time": self.time}},
+        )
+
+
+def test_a_game_that_keeps_ended_agents_is_reset_and_its_common_info_is_kept():
+    with RayVectorEnv([Untidy]) as envs:
+        assert envs.reset()[1]["common"]["_time"].all()
+        steps = [envs.step(np.zeros(2, int)) for _ in range(8)]
+    assert [obs.tolist() for obs, *_ in steps[4:]] == [[0, 15], [0, 16], [10, 10], [11, 11]]
+    assert [truncated[0] for *_, truncated, _ in steps] == [F, T, F, F, F, F, F, F]
+    assert [info["alive"][0] for *_, info in steps] == [T, T, F, F, F, F, T, T]
+    assert [info["common"]["time"][1] for *_, info in steps] == [1, 2, 3, 4, 5, 6, 0, 1]
+
+
+def test_a_death_after_a_games_end_adds_no_episode_and_calls_work():
+    with RayVectorEnv([Relay], restart=True) as envs:
+        envs.reset()
+        for _ in range(3):
+            envs.step(np.zeros(2, int))
+        lose_a_worker(envs, 0)
+        assert envs.get_attr("agents") == (["ann"],)
+        obs, _, _, truncated, info = envs.step(np.zeros(2, int))
+        assert obs.tolist() == [10, 0] and not truncated.any() and info["worker_restarted"][0]
+
+
+def test_stable_baselines3_sees_the_episode_of_an_agent_that_ends_early(tmp_path):
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    from stable_baselines3.common.monitor import load_results
+
+    from obswire.envs import RayVecEnv
+
+    with contextlib.closing(vec_env.VecMonitor(RayVecEnv([Untidy]), str(tmp_path))) as envs:
+        envs.reset()
+        steps = [envs.step(np.zeros(2, int)) for _ in range(12)]
+    assert [obs[0] for obs, *_ in steps] == [11, 0, 0, 0, 0, 10] * 2
+    anns = [infos[0] for _, _, dones, infos in steps if dones[0]]
+    assert [(i["terminal_observation"], i["TimeLimit.truncated"]) for i in anns] == [(12, T)] * 2
+    assert [(info["episode"]["r"], info["episode"]["l"]) for info in anns] == [(2, 2)] * 2
+    assert (
+        sorted(load_results(tmp_path)[["r", "l"]].values.tolist()) == [[2, 2]] * 2 + [[12, 6]] * 2
+    )

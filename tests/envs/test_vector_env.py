@@ -1,10 +1,13 @@
 """RayVectorEnv and make_vec, as programs use and misuse them."""
 
+import dataclasses
 import functools
 import multiprocessing
 import sys
 import threading
 import traceback
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -12,9 +15,10 @@ import pytest
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from support import eventually
 
 import obswire as ow
-from envs.samples import Counter, Random, assert_same, closes_in, ones, wait_for
+from envs.samples import Counter, Random, Unloadable, assert_same, closes_in, ones, wait_for
 from obswire.envs import RayVectorEnv, make_vec
 
 pytestmark = pytest.mark.usefixtures("lent")
@@ -171,12 +175,45 @@ def test_an_exception_keeps_its_type_traceback_and_index(envs, make):
     assert envs.step(ones(3))[0].tolist() == [[2]] * 3
 
 
+class Unprintable(Exception):
+    def __str__(self):
+        raise ValueError
+
+    __repr__ = __str__
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    reason: str
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"), [(Unprintable, Unprintable), (lambda: Frozen("cold"), RuntimeError)]
+)
+def test_an_exception_that_cannot_be_printed_or_annotated(envs, make, kind):
+    def explode(_):
+        raise make()
+
+    envs.set_attr("on_step", [None, None, explode])
+    with pytest.raises(kind) as caught:
+        envs.step(ones(3))
+    assert caught.value.env_index == 2 and envs.get_attr("length") == (3, 3, 3)
+
+
+def inside_itself(info):
+    info["one"] = info["other"] = info
+    return info
+
+
 @pytest.mark.parametrize(
     ("spoil", "kind", "words"),
     [
         (lambda step: (np.zeros(2, "f4"), *step[1:]), ow.ShapeError, r"\(2,\).* has \(1,\)"),
-        (lambda step: (np.float32(0), *step[1:]), ow.ShapeError, r"shape \(\)"),
         (lambda step: (np.zeros(1, complex), *step[1:]), TypeError, "cast"),
+        (lambda step: (*step[:4], inside_itself({})), ValueError, "contains itself"),
+        (lambda step: (*step[:4], {"a": inside_itself(OrderedDict())}), RecursionError, ""),
+        (lambda step: (*step[:4], {"count": np.ones(5)}), ValueError, "broadcast"),
+        (lambda step: (*step[:4], {"a": Unloadable()}), ZeroDivisionError, ""),
         (lambda step: step[:4], ValueError, "unpack"),
         (lambda step: (step[0], "much", *step[2:]), ValueError, "much"),
         (lambda step: (*step[:4], None), TypeError, "must be a dict"),
@@ -186,8 +223,74 @@ def test_an_exception_keeps_its_type_traceback_and_index(envs, make):
 )
 def test_a_result_that_does_not_fit_names_its_environment(envs, spoil, kind, words):
     envs.set_attr("on_step", [None, spoil, None])
-    with pytest.raises(kind, match=f"(?s){words}.*environment 1"):
+    with pytest.raises(kind, match=f"(?s){words}.*environment(s 0 to)? 1"):
         envs.step(ones(3))
+    assert envs.get_attr("length") == (3, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("space", "taken", "refused"),
+    [
+        (spaces.Box(0, 255, (2,), np.uint8), np.array([0, 255]), np.array([0, 256])),
+        (spaces.Box(0, 255, (2,), np.uint8), [1.0, 2.0], [1.0, np.nan]),
+        (spaces.Box(0, 9, (1,)), 7, [7, 7]),
+        (spaces.Box(0, 9, (2, 3)), np.arange(6), np.arange(6).reshape(3, 2)),
+        (spaces.Discrete(9), np.array([7.0]), 7.5),
+        (spaces.MultiBinary(2), [1.0, 0.0], ["1", "0"]),
+    ],
+)
+def test_an_observation_is_taken_if_no_value_changes(space, taken, refused):
+    class Given(gym.Env):
+        observation_space = action_space = space
+
+        def reset(self, *, seed=None, options=None):
+            return options["obs"], {}
+
+    with RayVectorEnv([Given]) as envs:
+        expected = np.reshape(taken, (1, *space.shape)).astype(space.dtype)
+        assert_same(envs.reset(options={"obs": taken})[0], expected)
+        with pytest.raises((TypeError, ow.ShapeError), match=r"(?s)observation.*environment 0"):
+            envs.reset(options={"obs": refused})
+
+
+def test_a_class_in_an_info_or_an_error_stays_as_the_caller_has_it(envs):
+    @dataclasses.dataclass
+    class Outcome(Exception):
+        level = 1
+
+    def explode(_):
+        raise Outcome
+
+    envs.set_attr("on_step", lambda step: (*step[:4], {"outcome": Outcome()}))
+    envs.set_attr("gravity", explode)
+    Outcome.level = 2
+    assert type(envs.step(ones(3))[4]["outcome"][0]) is Outcome
+    with pytest.raises(Outcome):
+        envs.call("gravity", None)
+    assert Outcome.level == 2
+
+
+def test_a_second_thread_is_refused_but_may_close(envs, tmp_path):
+    envs.set_attr("on_step", lambda _: (tmp_path / "in").touch() or wait_for(tmp_path / "go")(_))
+    with ThreadPoolExecutor() as threads:
+        stepping = threads.submit(envs.step, ones(3))
+        eventually((tmp_path / "in").exists)
+        for use in (envs.reset, envs.step_wait, envs.render, lambda: envs.step(ones(3))):
+            with pytest.raises(RuntimeError, match="Another thread"):
+                use()
+        (tmp_path / "go").touch()
+        assert stepping.result()[0].tolist() == [[1]] * 3
+        envs.step_async(ones(3))  # threads may take turns
+        assert threads.submit(envs.step_wait).result()[0].tolist() == [[2]] * 3
+        for name in ("in", "go"):
+            (tmp_path / name).unlink()
+        stepping = threads.submit(envs.step, ones(3))
+        eventually((tmp_path / "in").exists)
+        closing = threads.submit(envs.close)
+        with pytest.raises(ClosedEnvironmentError):
+            stepping.result()
+        (tmp_path / "go").touch()
+        closing.result()
 
 
 def test_a_bad_action_names_its_environment():
@@ -373,6 +476,9 @@ def test_the_default_is_a_worker_for_each_free_cpu_and_at_most_for_each_environm
     here, there = _ray.node_id(), "ab" * 28
     free = {there: {"CPU": 3.0, "GPU": 1.0}, here: {"CPU": 2.5}}
     monkeypatch.setattr(_placement, "free_resources", lambda: free)
+    monkeypatch.setattr(_placement, "usable_cpus", lambda: 1)
+    assert nodes(None, 99) == [here] + [there] * 3
+    monkeypatch.setattr(_placement, "usable_cpus", lambda: 8)
     assert nodes(None, 99) == [here] * 2 + [there] * 3
     assert nodes(None, 3) == [here] * 2 + [there]
     assert nodes(7, 99) == [here] * 4 + [there] * 3

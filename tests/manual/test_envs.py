@@ -24,6 +24,18 @@ def test_the_swap(block):
     assert names["obs"].shape == (64, 4) and names["envs"].closed
 
 
+@with_block("envs", "obs_rms")
+def test_state_is_carried_over_a_restart(block):
+    import gymnasium as gym
+    from envs.test_life_cycle import lose_a_worker
+
+    from obswire.envs import RayVectorEnv
+
+    with run(block, gym=gym, RayVectorEnv=RayVectorEnv)["envs"] as envs:
+        lose_a_worker(envs, 0)
+        assert envs.get_attr("obs_rms")[0].count > 200
+
+
 @with_block("envs", "import RayEnvPool")
 def test_the_pool(block):
     import gymnasium as gym

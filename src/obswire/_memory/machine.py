@@ -67,23 +67,25 @@ def cgroup_space(physical: int, root: Path = Path("/")) -> Usage | None:
     The two may come from different levels: siblings can fill a parent whose limit is larger.
     A limit of `physical` bytes or more is no limit.
     """
-    levels = [level for group in _cgroups(root) if (level := _cgroup_level(group, physical))]
+    levels = [
+        level for group in cgroups("memory", root) if (level := _cgroup_level(group, physical))
+    ]
     if not levels:
         return None
     return Usage(min(level.total for level in levels), min(level.free for level in levels))
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's memory cgroup and of every ancestor that it can see."""
+def cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup for a controller, and of each ancestor that it sees."""
     own = {}
     for line in read_if_there(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     for line in read_if_there(root / "proc/self/mountinfo").splitlines():
         mount, _, source = line.partition(" - ")
         kind, *_, options = source.split(" ")
-        if kind not in own or (kind == "cgroup" and "memory" not in options.split(",")):
+        if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
             continue
         subtree, mount_point = map(_unescape, mount.split(" ")[3:5])
         # A mount shows one subtree, which may be another container's.

@@ -57,13 +57,15 @@ def holds_task_cpu() -> bool:
     return threading.current_thread() is threading.main_thread() and is_task_worker()
 
 
+def is_worker() -> bool:
+    """Whether this process runs tasks or an actor, rather than being a driver."""
+    # Private: the public `get_task_id` logs a warning when a driver calls it.
+    return not is_client() and bool(ray._private.worker.global_worker.mode == ray.WORKER_MODE)
+
+
 def is_task_worker() -> bool:
     """Whether this process runs plain tasks, rather than being a driver or an actor."""
-    if is_client():
-        return False
-    # Private: the public `get_task_id` logs a warning when a driver calls it.
-    worker = ray._private.worker.global_worker
-    return bool(worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil())
+    return is_worker() and bool(ray._private.worker.global_worker.actor_id.is_nil())
 
 
 def actor_node(actor_id: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Stepping whichever environments are ready first."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -9,15 +9,16 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from obswire._ray import unpickling
 from obswire.envs import _actions, native
-from obswire.envs._failures import error_in
-from obswire.envs._group import CHECK_INTERVAL, Worker, WorkerGroup, deadline_after
+from obswire.envs._failures import UNMERGED, blamed, error_in, loads_from
+from obswire.envs._group import CHECK_INTERVAL, WorkerGroup, deadline_after
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
 from obswire.envs._messages import RESET_EACH, STEP_EACH, Info, dumps
 from obswire.envs._placement import checked_count
+from obswire.envs._process import Worker
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
+from obswire.envs._threads import one_thread_at_a_time
 from obswire.envs._vector_env import Step, seeds_for
 
 
@@ -30,20 +31,40 @@ class _Gathering:
         self.columns, self.num_envs = native.empty_like(like), len(like[REWARDS])
         self.envs: list[int] = []
         self.infos: list[Info] = []
+        self._merged: dict[str, Any] | None = None
 
     def add(self, env: int, columns: tuple[Any, ...], pickled_infos: bytes | None) -> None:
         width, position = len(columns[REWARDS]), len(self.envs)
         native.place(self.columns, position * width, columns)
         if pickled_infos is not None:
             shift = (position - env) * width
-            self.infos += [(row + shift, *rest) for row, *rest in unpickling.loads(pickled_infos)]
+            infos = loads_from(range(env, env + 1), pickled_infos)
+            self.infos += [(row + shift, *rest) for row, *rest in infos]
         self.envs.append(env)
 
     def merged_infos(self) -> dict[str, Any]:
-        infos = native.merge_infos(self.infos, self.num_envs, self._add_info)
+        """If some cannot be merged, this raises once. After that they are under "unmerged"."""
+        if self._merged is not None:
+            return self._merged
+        errors: dict[int, Exception] = {}
+        infos = native.merge_infos(self.infos, self.num_envs, self._add_info, errors.__setitem__)
         infos["env_id"] = np.array(self.envs, np.int32).repeat(self.num_envs // len(self.envs))
         infos["_env_id"] = np.ones(self.num_envs, bool)
+        if errors:
+            self._merged = infos | self._unmerged(errors)
+            row, error = next(iter(errors.items()))
+            env = int(infos["env_id"][row])
+            advice = ' The next `recv` gives this batch, with that info in `info["unmerged"]`.'
+            raise blamed(error, range(env, env + 1), UNMERGED + advice)
         return infos
+
+    def _unmerged(self, rows: Container[int]) -> dict[str, Any]:
+        column, mask = np.full(self.num_envs, None), np.zeros(self.num_envs, bool)
+        for row, info, final in self.infos:
+            if row in rows:
+                ending = {} if final is None else {"final_obs": final[0], "final_info": final[1]}
+                column[row], mask[row] = ending | info, True
+        return {"unmerged": column, "_unmerged": mask}
 
 
 class RayEnvPool:
@@ -92,7 +113,7 @@ class RayEnvPool:
             self.single_action_space = spaces.action
             self.observation_space = batch_space(spaces.observation, rows)
             self.action_space = batch_space(spaces.action, rows)
-            self._layout = Layout(spaces.observation)
+            self._layout = Layout(spaces.observation, has_agents=group.has_agents)
             self._like = self._layout.zeros(rows)
             self._gathering = _Gathering(self._like)
             # The environments whose results are to come: the keywords of a reset, or else None.
@@ -105,6 +126,7 @@ class RayEnvPool:
     def closed(self) -> bool:
         return self._group.is_closed
 
+    @one_thread_at_a_time
     def async_reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Begin to reset every environment. Results that were not yet received are dropped."""
         self._require_open()
@@ -118,6 +140,7 @@ class RayEnvPool:
             self._resend(worker)
         self._group.links.flush()
 
+    @one_thread_at_a_time
     def recv(self, timeout: float | None = None) -> Step:
         """The next `batch_size` results, whose environments are named in `info["env_id"]`.
 
@@ -140,10 +163,12 @@ class RayEnvPool:
                 if failure is not None:
                     raise error_in(failure)
                 gathering.add(env, columns, infos)
+        merged = gathering.merged_infos()
         self._gathering, columns = _Gathering(self._like), gathering.columns
         outcomes = columns[REWARDS], columns[TERMINATED], columns[TRUNCATED]
-        return self._layout.observations(columns), *outcomes, gathering.merged_infos()
+        return self._layout.observations(columns), *outcomes, merged
 
+    @one_thread_at_a_time
     def send(self, actions: Any, env_id: Any) -> None:
         """Begin a step of these environments, each of which must have been received."""
         self._require_open()
@@ -157,6 +182,7 @@ class RayEnvPool:
             self._step(worker, [envs[position] for position in own], _actions.select(batch, rows))
         group.links.flush()
 
+    @one_thread_at_a_time
     def step(self, actions: Any, env_id: Any) -> Step:
         """`send`, and then `recv`."""
         self.send(actions, env_id)

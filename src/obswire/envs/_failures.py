@@ -2,12 +2,22 @@
 
 import contextlib
 import multiprocessing
+import pickle
 import traceback
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from obswire import Broken
 from obswire._ray import unpickling
 from obswire.envs._messages import dumps
+
+T = TypeVar("T")
+
+UNMERGED = "The info of {} cannot be merged with those before it."
+_NOT_IMPORTABLE = (
+    "A worker does not import your script, so it cannot hand the script's functions and classes to "
+    "another process. Move them into a module, and import that."
+)
 
 
 class WorkerDied(Broken):
@@ -36,41 +46,57 @@ class Failure(NamedTuple):
     summary: str
     whole: bytes
     kind: bytes
-    message: str
+    message: str | None  # None if `str` raises
 
     @classmethod
     def pickled(cls, envs: range, error: Exception) -> bytes:
-        trace, summary = "".join(traceback.format_exception(error)), repr(error)
-        whole, kind = _try_dumps(error), _try_dumps(type(error))
-        return dumps(cls(envs, trace, summary, whole, kind, str(error)))
+        summary = _attempt(repr, error) or type(error).__name__
+        trace = "".join(_attempt(traceback.format_exception, error) or [summary])
+        whole, kind = _attempt(dumps, error) or b"", _attempt(dumps, type(error)) or b""
+        return dumps(cls(envs, trace, summary, whole, kind, _attempt(str, error)))
 
     def error(self) -> Exception:
-        error = self._rebuilt()
-        error.__cause__ = WorkerTraceback(f"in {named(self.envs)}\n{self.trace.rstrip()}")
-        vars(error)["env_index"] = self.envs[0]
-        error.add_note(f"Raised by {named(self.envs)}.")
-        return error
-
-    def _rebuilt(self) -> Exception:
         with contextlib.suppress(Exception):
             error: Exception = unpickling.loads(self.whole)
-            if str(error) == self.message:  # not so if `__init__` has formatted it a second time
-                return error
+            # The message differs if `__init__` has formatted it a second time.
+            if _attempt(str, error) == self.message:
+                return self._traced(error)
         with contextlib.suppress(Exception):
             kind: type[Exception] = unpickling.loads(self.kind)
             error = kind.__new__(kind)
             error.args = (self.message,)
             str(error)  # a class may need more than that to be printed
-            return error
-        return RuntimeError(self.summary)
+            return self._traced(error)
+        return self._traced(RuntimeError(self.summary))
+
+    def _traced(self, error: Exception) -> Exception:
+        error.__cause__ = WorkerTraceback(f"in {named(self.envs)}\n{self.trace.rstrip()}")
+        if isinstance(error, pickle.PicklingError) and "__main__" in self.summary:
+            error.add_note(_NOT_IMPORTABLE)
+        return blamed(error, self.envs, "Raised by {}.")
 
 
 def error_in(failure: bytes) -> Exception:
     return Failure.error(unpickling.loads(failure))
 
 
-def _try_dumps(value: object) -> bytes:
+def blamed(error: Exception, envs: range, note: str) -> Exception:
+    """`error`, with these environments in `env_index` and in the `{}` of a note."""
+    vars(error)["env_index"] = envs[0]
+    error.add_note(note.format(named(envs)))
+    return error
+
+
+def loads_from(envs: range, pickled: bytes) -> Any:
+    """Unpickle what these environments have given, which may need a module that only they have."""
     try:
-        return dumps(value)
+        return unpickling.loads(pickled)
+    except Exception as error:
+        raise blamed(error, envs, "A result of {} cannot be unpickled in the caller.") from None
+
+
+def _attempt(function: Callable[[Any], T], value: Any) -> T | None:
+    try:
+        return function(value)
     except Exception:
-        return b""
+        return None

@@ -12,63 +12,31 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import psutil
 import ray
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 import obswire as ow
 from obswire import _ray
 from obswire._ray import unpickling
 from obswire.envs import native
-from obswire.envs._failures import WaitTimeout, WorkerDied, error_in, named
-from obswire.envs._layout import Layout
-from obswire.envs._links import Links, Send
+from obswire.envs._failures import Failure, WaitTimeout, WorkerDied, error_in, loads_from, named
+from obswire.envs._layout import REWARDS, Layout
+from obswire.envs._links import Links
 from obswire.envs._messages import Reply, dumps
-from obswire.envs._placement import checked_count, worker_options
-from obswire.envs._recipe import EnvFn, Surroundings, pickled_env_fns
+from obswire.envs._placement import checked_count, starts_here, worker_options
+from obswire.envs._process import Worker, exit_normally, ready
+from obswire.envs._recipe import EnvFn, pickled_env_fns
+from obswire.envs._surroundings import Surroundings
 from obswire.envs._worker import Assignment, Description, EnvWorker
 
 CHECK_INTERVAL = 0.25  # between looks for dead workers; a channel is slower with a shorter timeout
 STEP_GRACE = 5.0  # for a step that nobody waits for any more, before its worker counts as stuck
+EXIT_GRACE = 5.0  # for a worker's threads and exit handlers, once its environments are closed
 CLOSE_GRACE = 10.0  # for closing environments that the program did not close
 
 _Actor = ray.remote(EnvWorker)
 _open_groups: set["WorkerGroup"] = set()
-
-
-class Worker:
-    """A share of the environments, and the actor that has them now."""
-
-    pid: int
-    node_id: str
-    send: Send
-
-    def __init__(self, index: int, envs: range, options: dict[str, Any]) -> None:
-        self.index, self.envs, self.options = index, envs, options
-        self.id = -1  # of the actor, in its replies
-        self.actor: Any = None
-        self.process: psutil.Process | None = None  # if it is on this machine
-        self.serving: Any = None  # the ref of the actor's loop, which is ready once that has ended
-        self.owed = 0  # replies
-        self.is_on_trial = False  # a replacement that has not yet replied
-        self.settings: dict[tuple[int, str], Any] = {}  # the attributes to give a replacement
-
-    def is_alive(self) -> bool:
-        return self.serving is not None and not ray.wait([self.serving], timeout=0)[0]
-
-    def kill(self) -> None:
-        """End the actor, and what it has started. Ray ends only direct children, only on Linux."""
-        descendants = []
-        with contextlib.suppress(psutil.Error):
-            if self.process is not None and self.process.is_running():
-                descendants = self.process.children(recursive=True)
-        ray.kill(self.actor)
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-    def __repr__(self) -> str:
-        return f"<worker for {named(self.envs)}>"
 
 
 class WorkerGroup:
@@ -90,11 +58,15 @@ class WorkerGroup:
         if not env_fns:
             raise ValueError("env_fns is empty. Give a function for each environment.")
         count = None if num_workers is None else checked_count("num_workers", num_workers)
-        self._env_fns, self._surroundings = pickled_env_fns(env_fns), Surroundings.here()
+        self._env_fns, given = pickled_env_fns(env_fns), actor_options or {}
         self.size, self.restarts, self.serial = len(env_fns), restart, 0
         _ray.ensure_started()
         most = min(self.size, most_workers or self.size)
-        options = worker_options(count, most, actor_options or {})
+        self._surroundings = Surroundings(given.get("runtime_env") or {})
+        options = [
+            each | {"runtime_env": self._surroundings.runtime_env(starts_here(each))}
+            for each in worker_options(count, most, given)
+        ]
         bounds = [-(-index * self.size // len(options)) for index in range(len(options) + 1)]
         self.workers = [
             Worker(index, range(*bounds[index : index + 2]), each)
@@ -103,6 +75,8 @@ class WorkerGroup:
         self.worker_of = [worker for worker in self.workers for _ in worker.envs]
         self._by_id: dict[int, Worker] = {}
         self._ids, self._pid, self._closing = itertools.count(), os.getpid(), threading.RLock()
+        self.in_use = threading.RLock()  # held by the thread that is in a call of the owner's
+        self.is_closed = False  # true from the moment that closing begins
         self._last_columns: tuple[Any, ...] | None = None
         self.links = Links(len(self.workers))
         _close_all_on_leaving()
@@ -111,13 +85,10 @@ class WorkerGroup:
         with self.closing_on_error():
             self.descriptions = self._start(self.workers)
         self.width = len(self.descriptions[0].observation_spaces[0])  # rows for each environment
-
-    @property
-    def is_closed(self) -> bool:
-        return self not in _open_groups
+        self.has_agents = self.descriptions[0].is_parallel
 
     def serve(self, layout: Layout, mode: AutoresetMode) -> None:
-        self._layout, self._mode = layout, mode
+        self._layout, self._mode, self._has_objects = layout, mode, layout.has_objects
         for worker in self.workers:
             self._serve(worker)
         if self.restarts:
@@ -136,13 +107,28 @@ class WorkerGroup:
             elif (worker := self._by_id.get(reply[0])) is not None:
                 worker.owed -= 1
                 worker.is_on_trial = False
+                if self._has_objects and reply[3] is not None:
+                    reply = self._with_objects(reply)
                 if self._last_columns is not None and reply[3] is not None:
+                    worker.has_results = True
                     native.place(self._last_columns, reply[2] * self.width, reply[3])
                 return worker, reply
 
+    def _with_objects(self, reply: Reply) -> Reply:
+        """A reply with its columns of objects unpickled, or else with that failure."""
+        worker, serial, first, columns, infos, failure = reply
+        try:
+            columns = tuple(unpickling.loads(c) if type(c) is bytes else c for c in columns)
+        except Exception as error:
+            envs = range(first, first + len(columns[REWARDS]) // self.width)
+            columns, failure = None, failure or Failure.pickled(envs, error)
+        return worker, serial, first, columns, infos, failure
+
     def check(self, resend: Callable[[Worker], None]) -> None:
-        """Replace the workers that have died, or raise `WorkerDied`."""
-        ended = _ready([worker.serving for worker in self.workers], 0)
+        """Ask again for lost replies, and replace dead workers or raise `WorkerDied`."""
+        if self.is_closed:
+            raise ClosedEnvironmentError("The environments were closed during this call.")
+        ended = ready([worker.serving for worker in self.workers], 0)
         dead = [worker for worker in self.workers if worker.serving in ended]
         for worker in dead:
             if not self.restarts or worker.is_on_trial:  # or it might be replaced for ever
@@ -159,21 +145,21 @@ class WorkerGroup:
             self._serve(worker)
             worker.is_on_trial = True
             resend(worker)
-        self.links.flush()
+        self.links.remind(worker.id for worker in self.workers if worker.owed > 0)
 
     def _start(self, workers: list[Worker]) -> list[Description]:
         making = {}
         for worker in workers:
             worker.actor = _Actor.options(**worker.options).remote(worker.envs)
             env_fns = self._env_fns[worker.envs.start : worker.envs.stop]
-            making[worker.actor.make.remote(self._surroundings, env_fns)] = worker
+            making[worker.call("make", self._surroundings, env_fns)] = worker
         descriptions = []
         for ref, worker in making.items():
-            worker.pid, born, worker.node_id, description, failure = _result(worker, ref)
-            worker.process = _process(worker.pid, born)
+            pid, born, worker.node_id, description, failure = _result(worker, ref)
+            worker.find_process(pid, born)
             if failure is not None:
                 raise error_in(failure)
-            descriptions.append(unpickling.loads(description))
+            descriptions.append(loads_from(worker.envs, description))
         return descriptions
 
     def _serve(self, worker: Worker) -> None:
@@ -183,8 +169,10 @@ class WorkerGroup:
         rows = slice(worker.envs.start * self.width, worker.envs.stop * self.width)
         last = self._last_columns and tuple(column[rows] for column in self._last_columns)
         settings = [(index, call) for (index, _), call in worker.settings.items()]
-        assignment = Assignment(self._layout, self._mode, self.width, last, settings)
-        worker.serving = worker.actor.serve.remote(end, dumps(assignment))
+        assignment = Assignment(
+            self._layout, self._mode, self.width, last, worker.has_results, settings
+        )
+        worker.serving = worker.call("serve", end, dumps(assignment))
 
     # ---- Ending ----
 
@@ -199,15 +187,22 @@ class WorkerGroup:
         with self._closing:
             if self.is_closed:
                 return
+            self.is_closed = True
             started = [worker for worker in self.workers if worker.actor is not None]
             try:
+                # A thread that is waiting for a step sees that at its next check, and leaves.
+                if self.in_use.acquire(timeout=4 * CHECK_INTERVAL):
+                    self.in_use.release()
                 stuck = self._stuck(min(deadline, deadline_after(STEP_GRACE)))
-                for worker in started if timeout == 0 else stuck:
+                killed = started if timeout == 0 else stuck
+                for worker in killed:
                     worker.kill()
                 self.links.destroy()
-                closings = [worker.actor.close.remote() for worker in started]
-                closed = _ready(closings, deadline - time.monotonic())
+                closings = {each.call("close"): each for each in started if each not in killed}
+                closed = ready(list(closings), deadline - time.monotonic())
                 failures = [_unless_dead(ref) for ref in closings if ref in closed]
+                exit_deadline = min(deadline, deadline_after(EXIT_GRACE))
+                exit_normally([closings[ref] for ref in closed], exit_deadline)
             finally:
                 for worker in started:
                     worker.kill()
@@ -222,7 +217,8 @@ class WorkerGroup:
             if time.monotonic() >= deadline:
                 break
             try:
-                reply = self.links.receive(0.05)
+                if (reply := self.links.receive(0.05)) is None:
+                    self.links.remind(worker.id for worker in owing)
             except ow.Broken:
                 break
             if reply is not None and reply[0] in self._by_id:
@@ -251,25 +247,11 @@ def deadline_after(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def _ready(refs: list[Any], seconds: float) -> set[Any]:
-    """The calls that have ended, once all have or the time has passed."""
-    timeout = None if seconds == math.inf else max(seconds, 0)
-    return set(ray.wait(refs, num_returns=len(refs), timeout=timeout)[0]) if refs else set()
-
-
 def _result(worker: Worker, ref: Any) -> Any:
     try:
         return unpickling.get(ref)
     except ray.exceptions.RayError as error:
         raise WorkerDied(f"The worker for {named(worker.envs)} has died: {error}") from error
-
-
-def _process(pid: int, born: float) -> psutil.Process | None:
-    """The same pid is another process on another machine, or in another container."""
-    with contextlib.suppress(psutil.Error):
-        if (process := psutil.Process(pid)).create_time() == born:
-            return process
-    return None
 
 
 def _unless_dead(ref: Any) -> Any:

@@ -11,6 +11,7 @@ from obswire import ShapeError
 from obswire.envs.native import snapshot
 
 REWARDS, TERMINATED, TRUNCATED, FIRST_LEAF = range(4)  # the columns, as in native.pyx
+PLAYING = -1  # a last column for games among agents: whether the row's agent has a next step
 
 
 def _batches_as(space: Any, kind: type) -> bool:
@@ -40,15 +41,17 @@ def _nest(space: Any, leaves: Iterator[Any]) -> Any:
 class Layout:
     """The columns for one observation space.
 
-    A lenient layout stores observations as Stable-Baselines3 does: with any cast, and whatever
-    axes of length 1 they have or lack.
+    An observation may be flat, and have or lack axes of length 1. It is cast as in `SyncVectorEnv`,
+    or in any way that changes no value. A lenient layout takes any cast, as Stable-Baselines3 does.
     """
 
-    def __init__(self, space: Any, *, lenient: bool = False) -> None:
-        self._space, self._lenient = space, lenient
+    def __init__(self, space: Any, *, has_agents: bool, lenient: bool = False) -> None:
+        self._space, self._has_agents, self._lenient = space, has_agents, lenient
         leaves = list(_leaves(space))
         self.paths = tuple(path for path, _ in leaves)
         self._leaves = [leaf for _, leaf in leaves]
+        self._leaf_columns = slice(FIRST_LEAF, FIRST_LEAF + len(leaves))
+        self.has_objects = not all(_batches_as(leaf, spaces.Box) for leaf in self._leaves)
         self._is_one_array = _batches_as(space, spaces.Box)
 
     def zeros(self, rows: int) -> tuple[Any, ...]:
@@ -58,7 +61,8 @@ class Layout:
             else [None] * rows
             for leaf in self._leaves
         ]
-        return np.zeros(rows), np.zeros(rows, bool), np.zeros(rows, bool), *leaves
+        playing = [np.zeros(rows, bool)] if self._has_agents else []
+        return np.zeros(rows), np.zeros(rows, bool), np.zeros(rows, bool), *leaves, *playing
 
     def store(self, leaf: int, column: Any, row: int, value: Any) -> None:
         """Store a leaf of an observation that is not already an array just like its row."""
@@ -66,24 +70,36 @@ class Layout:
             column[row] = snapshot(value)
             return
         array, target = np.asanyarray(value), column[row, ...]
-        if self._lenient and array.squeeze().shape == target.squeeze().shape:
-            target[...] = array.reshape(target.shape)
-        elif array.shape == target.shape:
-            np.copyto(target, array, casting="same_kind")
-        else:
-            where = "".join(f"[{key!r}]" for key in self.paths[leaf])
-            raise ShapeError(
-                f"observation{where} has shape {array.shape}, but its space has {target.shape}."
-            )
+        if array.shape != target.shape:
+            is_flat = array.size == target.size and 1 in (array.ndim, target.ndim)
+            if not is_flat and array.squeeze().shape != target.squeeze().shape:
+                raise ShapeError(
+                    f"{self._name(leaf)} has shape {array.shape}, but its space has {target.shape}."
+                )
+            array = array.reshape(target.shape)
+        if not (self._lenient or np.can_cast(array.dtype, target.dtype, "same_kind")):
+            with np.errstate(invalid="ignore"):
+                is_exact = (
+                    array.dtype.kind in "iufO" and (array.astype(target.dtype) == array).all()
+                )
+            if not is_exact:
+                raise TypeError(
+                    f"{self._name(leaf)} is of {array.dtype}, and a cast to its space's "
+                    f"{target.dtype} would change its values."
+                )
+        target[...] = array
+
+    def _name(self, leaf: int) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.paths[leaf])
 
     def clear(self, columns: Sequence[Any], row: int) -> None:
         """Leave no observation in a row."""
-        for column in columns[FIRST_LEAF:]:
+        for column in columns[self._leaf_columns]:
             column[row] = None if isinstance(column, list) else 0
 
     def observation(self, columns: Sequence[Any], row: int) -> Any:
         """A copy of one row's observation."""
-        return _nest(self._space, (snapshot(column[row]) for column in columns[FIRST_LEAF:]))
+        return _nest(self._space, (snapshot(column[row]) for column in columns[self._leaf_columns]))
 
     def observations(self, columns: Sequence[Any]) -> Any:
         """The batched observation, which is made of these very arrays."""
@@ -93,6 +109,6 @@ class Layout:
             concatenate(leaf, column, create_empty_array(leaf, len(column)))
             if isinstance(column, list)
             else column
-            for leaf, column in zip(self._leaves, columns[FIRST_LEAF:], strict=True)
+            for leaf, column in zip(self._leaves, columns[self._leaf_columns], strict=True)
         )
         return _nest(self._space, batched)

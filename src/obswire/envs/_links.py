@@ -4,22 +4,28 @@ Replies share one `Channel`, so the caller has one thing to wait on, and a node'
 network together. A worker on the caller's node has a `Channel` for its commands. The workers of
 any other node share a `Latest`, so a step is one transfer to that node. Since a reader may miss
 versions, each holds all the commands that are not yet known to have been read.
+
+Replies from another node are lost if its keeper dies. So a far worker numbers its replies, and
+keeps each until a version says that it has arrived. A caller that has waited publishes again, and
+the worker then repeats what should have arrived by now.
 """
 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import obswire as ow
 from obswire import _ray
 from obswire._ray import unpickling
 from obswire.envs._messages import Command, Reply, dumps
+from obswire.envs._placement import usable_cpus
 
 Send = Callable[[Command], None]
 
 _LONGEST_POLL = 0.002  # seconds
+_REPEAT_AFTER = 1.0  # seconds in which a reply may still be on its way
 _let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -42,6 +48,30 @@ class WorkerEnd:
     commands: ow.Channel | ow.Latest
     replies: ow.Channel
     has_own_core: bool = False
+    _count: int = 0  # of the replies that have been numbered
+    # The replies that are not known to have arrived, by number, with the time of their last send.
+    _unconfirmed: dict[int, tuple[float, Reply]] = field(default_factory=dict)
+
+    def sender(self) -> Callable[[Reply], None]:
+        """The function that sends a reply."""
+        return self.replies.send if isinstance(self.commands, ow.Channel) else self._send_next
+
+    def _send_next(self, reply: Reply) -> None:
+        self._send_numbered(self._count, reply)
+        self._count += 1
+
+    def _send_numbered(self, number: int, reply: Reply) -> None:
+        """Its columns are kept as views. They change only once the caller has no use for them."""
+        self.replies.send((*reply, number))
+        self._unconfirmed[number] = time.monotonic(), reply
+
+    def _repeat_overdue(self, arrived: int) -> None:
+        kept = self._unconfirmed = {
+            n: each for n, each in self._unconfirmed.items() if n >= arrived
+        }
+        if kept and time.monotonic() > kept[arrived][0] + _REPEAT_AFTER:
+            for number, (_, reply) in list(kept.items()):
+                self._send_numbered(number, reply)
 
     def __iter__(self) -> Iterator[Command]:
         """Commands in private memory, since an environment may change or keep its action."""
@@ -67,8 +97,10 @@ class WorkerEnd:
     def _posted(self, board: ow.Latest) -> Iterator[Command]:
         version = newest = 0
         while True:
-            version, unread = board.get(newer_than=version)
-            for serial, command in unread.get(self.id, ()):
+            version, posts = board.get(newer_than=version)
+            unread, arrived = posts.get(self.id, ((), self._count))
+            self._repeat_overdue(arrived)
+            for serial, command in unread:
                 if serial > newest:
                     newest = serial
                     yield unpickling.loads(command)
@@ -78,12 +110,13 @@ class Links:
     """The caller's end. A worker's commands must have rising serial numbers."""
 
     def __init__(self, workers: int) -> None:
-        self._has_core_for_each = workers <= (os.cpu_count() or 1)
+        self._has_core_for_each = workers <= usable_cpus()
         self._node, self._replies = _ray.node_id(), ow.Channel()
         self._channels: dict[int, ow.Channel] = {}  # by worker
         self._boards: dict[str, ow.Latest] = {}  # by node
         self._nodes: dict[int, str] = {}  # of each far worker
         self._unread: dict[int, list[tuple[int, bytes]]] = {}  # by far worker
+        self._arrived: dict[int, int] = {}  # the count of each far worker's replies
         self._changed: set[str] = set()
 
     def connect(self, worker: int, node: str) -> tuple[Send, WorkerEnd]:
@@ -97,7 +130,7 @@ class Links:
 
         if node not in self._boards:
             self._boards[node] = ow.Latest()
-        self._nodes[worker], self._unread[worker] = node, []
+        self._nodes[worker], self._unread[worker], self._arrived[worker] = node, [], 0
         return post, WorkerEnd(worker, self._boards[node], self._replies)
 
     def disconnect(self, worker: int) -> None:
@@ -110,17 +143,28 @@ class Links:
         while self._changed:
             node = self._changed.pop()
             workers = (worker for worker, where in self._nodes.items() if where == node)
-            self._boards[node].publish({worker: self._unread[worker] for worker in workers})
+            posts = {worker: (self._unread[worker], self._arrived[worker]) for worker in workers}
+            self._boards[node].publish(posts)
+
+    def remind(self, workers: Iterable[int]) -> None:
+        """Have these workers repeat any replies that have been lost."""
+        self._changed.update(self._nodes[worker] for worker in workers if worker in self._nodes)
+        self.flush()
 
     def receive(self, timeout: float) -> Reply | None:
-        """The next reply, whose arrays are views that should not be kept."""
-        try:
-            reply: Reply = self._replies.receive(timeout=timeout).value
-        except ow.Empty:
-            return None
-        if unread := self._unread.get(reply[0]):
-            unread[:] = [each for each in unread if each[0] > reply[1]]
-        return reply
+        """The next reply, whose arrays are views that should not be kept. None if there is none."""
+        while True:
+            try:
+                reply = self._replies.receive(timeout=timeout).value
+            except ow.Empty:
+                return None
+            if (worker := reply[0]) not in self._arrived:
+                return reply  # type: ignore[no-any-return]
+            if reply[-1] == self._arrived[worker]:  # any other is a repeat, or follows a lost one
+                self._arrived[worker] += 1
+                self._unread[worker] = [each for each in self._unread[worker] if each[0] > reply[1]]
+                return reply[:-1]  # type: ignore[no-any-return]
+            timeout = 0
 
     def destroy(self) -> None:
         for handle in (*self._channels.values(), *self._boards.values(), self._replies):

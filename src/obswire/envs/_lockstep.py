@@ -1,15 +1,14 @@
 """Giving all workers a command at once, and joining their replies."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from obswire._ray import unpickling
 from obswire.envs import _actions, native
-from obswire.envs._failures import error_in
-from obswire.envs._group import Worker, WorkerGroup, deadline_after
+from obswire.envs._failures import error_in, loads_from
+from obswire.envs._group import WorkerGroup, deadline_after
 from obswire.envs._layout import Layout
-from obswire.envs._messages import CALL, RESET, STEP, Info, dumps, shared_dumps
+from obswire.envs._messages import CALL, RESET, SET, STEP, Info, dumps, shared_dumps
+from obswire.envs._process import Worker
 
 
 class Lockstep:
@@ -41,7 +40,7 @@ class Lockstep:
         distinct = {id(value): value for value in values.values()}
         pickles = {key: shared_dumps((function, (name, value))) for key, value in distinct.items()}
         calls = self._by_worker({env: (pickles[id(value)],) for env, value in values.items()})
-        self._start(CALL, list(calls))
+        self._start(SET, list(calls))
         self.results(None)
         if self._group.restarts:
             for worker, own in zip(self._workers, calls, strict=True):
@@ -51,14 +50,15 @@ class Lockstep:
         """New columns that hold the results of a step or a reset, and the infos in row order."""
         columns = native.empty_like(self._like)
         infos: list[Info] = []
-        for pickled in self._wait(columns, timeout):
+        for index, pickled in enumerate(self._wait(columns, timeout)):
             if pickled is not None:
-                infos += unpickling.loads(pickled)
+                infos += loads_from(self._workers[index].envs, pickled)
         return columns, infos
 
     def results(self, timeout: float | None) -> list[Any]:
         """The results of a call, in the order of the environments."""
-        return list(map(unpickling.loads, itertools.chain(*self._wait(None, timeout))))
+        by_worker = zip(self._workers, self._wait(None, timeout), strict=True)
+        return [loads_from(worker.envs, each) for worker, results in by_worker for each in results]
 
     def _by_worker(self, items: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         return [

@@ -1,7 +1,8 @@
 """What the caller and its workers say to each other.
 
 Messages are plain tuples of few leaves and a steady structure, which a channel carries fastest.
-Whatever varies, as infos do, is pickled into one leaf.
+Whatever varies, as infos and columns of objects do, is pickled into one leaf. So the caller knows
+whose reply it has, even if it cannot unpickle that leaf.
 """
 
 import io
@@ -17,6 +18,7 @@ RESET = 1  # a list of (index, pickled keywords, whether to reset only a finishe
 CALL = 2  # a list of (index, a pickled function of the environment)
 STEP_EACH = 3  # an array of indices, and their actions; there is a reply for each
 RESET_EACH = 4  # as RESET; there is a reply for each
+SET = 5  # as CALL, for functions that set an attribute and so need no reset before them
 
 Command = tuple[int, int, Any]  # serial number, operation, argument
 # The worker's id, the command's serial number, the first environment that the reply is about,

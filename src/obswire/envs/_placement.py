@@ -5,14 +5,17 @@ and if they held the CPUs, the program's own tasks and its next vector env would
 """
 
 import operator
+import os
 import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _ray
+from obswire._memory.machine import cgroups, read_if_there
 from obswire._ray.resources import free_resources
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
@@ -32,12 +35,12 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
     asked |= given.get("resources") or {}
     needs = {name: amount for name, amount in asked.items() if amount}
     is_placed = any(given.get(key) for key in _PLACEMENTS)
-    free = _free_resources()
-    nodes = [
-        node
-        for node, resources in free.items()
-        for _ in range(int(min(resources["CPU"] + resources[_OWN_CPU], _room(resources, needs))))
-    ]
+    free, here = _free_resources(), _ray.node_id()
+    nodes = []
+    for node, resources in free.items():
+        cpus = resources["CPU"] + resources[_OWN_CPU]
+        usable = usable_cpus() if node == here else cpus
+        nodes += [node] * int(min(cpus, usable, _room(resources, needs)))
     count = min(count or len(nodes) or 1, most)
     if needs and not is_placed and _is_confined():
         room = sum(_room(resources, needs) for resources in free.values())
@@ -48,9 +51,8 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
             )
     # Every call to a worker can be repeated, so Ray may do that when a connection breaks.
     options = {"num_cpus": 0, **given, "max_restarts": 0, "max_task_retries": -1}
-    if sys.platform != "win32":
-        options["runtime_env"] = _at_normal_priority(given.get("runtime_env") or {})
-    nodes = nodes or [node for node in [_ray.node_id()] if node]
+    options.pop("max_concurrency", None)  # environments need the main thread, for signals
+    nodes = nodes or ([here] if here else [])
     if needs or is_placed or not nodes:
         return [options] * count
     options["memory"] = 1  # Ray puts an actor that needs nothing at all on a random node
@@ -61,13 +63,34 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
     ]
 
 
+def starts_here(options: dict[str, Any]) -> bool:
+    """Whether a worker with these options is known to go to the caller's node."""
+    strategy = options.get("scheduling_strategy")
+    if isinstance(strategy, NodeAffinitySchedulingStrategy):
+        return bool(strategy.node_id == _ray.node_id())
+    return [node["NodeID"] for node in ray.nodes() if node["Alive"]] == [_ray.node_id()]
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs this process may keep busy, by its affinity and the quotas of its cgroups.
+
+    Ray's count ignores the affinity, and any quota but a container's own.
+    """
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in cgroups("cpu", root):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # v2's has both numbers
+        quota_and_period = " ".join(read_if_there(group / name) for name in files).split()
+        if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
+            limits.append(int(quota_and_period[0]) // int(quota_and_period[1]))
+    return max(min(limits), 1)
+
+
 def _free_resources() -> dict[str, Counter[str]]:
     """By node, the caller's first. A caller in a placement group looks no further than that."""
     here = _ray.node_id()
     if here is None:
         return {node: Counter(resources) for node, resources in free_resources().items()}
-    context = ray.get_runtime_context()
-    own = context.get_assigned_resources() if context.worker.mode == ray.WORKER_MODE else {}
+    own = ray.get_runtime_context().get_assigned_resources() if _ray.is_worker() else {}
     free: dict[str, Counter[str]] = {here: Counter()}
     if (group := ray.util.get_current_placement_group()) is None:
         free |= {node: Counter(resources) for node, resources in free_resources().items()}
@@ -90,9 +113,3 @@ def _is_confined() -> bool:
 def _room(free: Counter[str], needs: dict[str, float]) -> int:
     """How many workers with these needs fit on a node."""
     return min((int(free[name] / need + 1e-6) for name, need in needs.items()), default=sys.maxsize)
-
-
-def _at_normal_priority(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """Ray makes workers nice, and then a caller that spins on their core does not let them run."""
-    variables = {"RAY_worker_niceness": "0"} | runtime_env.get("env_vars", {})
-    return {**runtime_env, "env_vars": variables}

@@ -1,18 +1,11 @@
-"""What a worker needs to make environments as a fork of the caller would."""
+"""The functions and specs that make environments, in a form that a worker can use."""
 
-import contextlib
 import copy
-import os
-import sys
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from obswire._ray import unpickling
 from obswire.envs._messages import dumps
 
 EnvFn = Callable[[], Any]
@@ -41,33 +34,3 @@ def portable(spec: Any) -> Any:
         spec = copy.copy(spec)
         spec.entry_point = load_env_creator(spec.entry_point)
     return spec
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """The caller's import path, Gymnasium registry and scheduling priority."""
-
-    path: list[str]
-    specs: dict[str, bytes]
-    niceness: int
-
-    @classmethod
-    def here(cls) -> "Surroundings":
-        specs = {}
-        for name, spec in gymnasium.registry.items():
-            with contextlib.suppress(Exception):  # most are of no concern to these environments
-                specs[name] = dumps(portable(spec))
-        niceness = 0 if sys.platform == "win32" else os.nice(0)
-        return cls([os.path.abspath(folder) for folder in sys.path], specs, niceness)
-
-    def adopt(self) -> None:
-        sys.path += [folder for folder in self.path if folder not in sys.path]
-        # Importing an environment's module may register it a second time.
-        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        specs = {}
-        for name, spec in self.specs.items():
-            with contextlib.suppress(Exception):
-                specs[name] = unpickling.loads(spec)
-        gymnasium.registry.update(specs)
-        if sys.platform != "win32":  # a waiter gives way only to a process of its own priority
-            os.nice(max(self.niceness - os.nice(0), 0))

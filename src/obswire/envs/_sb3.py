@@ -12,12 +12,58 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from obswire.envs import _actions, _calls
 from obswire.envs._group import WorkerGroup
-from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
+from obswire.envs._layout import PLAYING, REWARDS, TERMINATED, TRUNCATED, Layout
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
+from obswire.envs._threads import one_thread_at_a_time
 
 Indices = int | Iterable[int] | None
+
+
+class _AgentRows:
+    """Fits the rows of agents to Stable-Baselines3, which has no way to skip a step of a row.
+
+    Between two episodes an agent's row holds zeros. To the algorithms those steps are the start of
+    its next episode, where they change the return of no real step.
+    """
+
+    def __init__(self, layout: Layout, first_columns: list[Any]) -> None:
+        self._layout, self._playing = layout, first_columns[PLAYING]
+        self._lengths = np.zeros(len(self._playing), int)
+
+    def amend(self, columns: list[Any], dones: Any, infos: list[dict[str, Any]]) -> None:
+        self._lengths += self._playing
+        self._playing = columns[PLAYING]
+        for row in np.flatnonzero(dones).tolist():
+            infos[row] = _LastInfo(infos[row], int(self._lengths[row]))
+            self._lengths[row] = 0
+            if infos[row]["terminal_observation"] is None:  # the game gave it none
+                del infos[row]["terminal_observation"]
+            if not self._playing[row]:
+                self._layout.clear(columns, row)
+
+
+class _LastInfo(dict[str, Any]):
+    """An agent's last info. It corrects the length that `VecMonitor` stores in its copy.
+
+    `VecMonitor` counts every step since the row's last episode, including those that it sat out.
+    """
+
+    def __init__(self, info: dict[str, Any], length: int) -> None:
+        super().__init__(info)
+        self._length = length
+
+    def copy(self) -> "_LastInfo":
+        return _LastInfo(self, self._length)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "episode" and "l" in value:
+            value["l"] = self._length
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class RayVecEnv(VecEnv):  # type: ignore[misc]
@@ -50,8 +96,9 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
         )
         with group.closing_on_error():
             spaces = Spaces(group)
-            self._layout = Layout(spaces.observation, lenient=True)
+            self._layout = Layout(spaces.observation, has_agents=group.has_agents, lenient=True)
             self._lockstep = Lockstep(group, self._layout)
+            self._agents: _AgentRows | None = None
             self.num_workers, self.waiting = len(group.workers), False
             group.serve(self._layout, AutoresetMode.SAME_STEP)
             super().__init__(group.size * group.width, spaces.observation, spaces.action)
@@ -61,6 +108,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def closed(self) -> bool:
         return self._group.is_closed
 
+    @one_thread_at_a_time
     def reset(self) -> Any:
         """Reset every environment. A step that was begun is dropped."""
         keywords = {}
@@ -73,16 +121,21 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
         self.reset_infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for row, info, _ in infos:
             self.reset_infos[row] = info
+        self._agents = _AgentRows(self._layout, columns) if self._group.has_agents else None
         self._reset_seeds()
         self._reset_options()
         return self._observations(columns)
 
+    step = one_thread_at_a_time(VecEnv.step)
+
+    @one_thread_at_a_time
     def step_async(self, actions: Any) -> None:
         if type(actions) is not np.ndarray:
             actions = list(actions)
         self._idle().start_step(_actions.counted(actions, self.num_envs))
         self.waiting = True
 
+    @one_thread_at_a_time
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         if not self.waiting:
             raise RuntimeError("No step has been begun. Call `step_async` first.")
@@ -95,11 +148,13 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
             if final is None:
                 infos[row] = info | infos[row]
             else:
-                alive = {"alive": True} if self._group.descriptions[0].is_parallel else {}
+                alive = {"alive": True} if self._group.has_agents else {}
                 infos[row] = {**final[1], **alive, **infos[row], "terminal_observation": final[0]}
                 self.reset_infos[row] = info
-        rewards = columns[REWARDS].astype(np.float32)
-        return self._observations(columns), rewards, terminated | truncated, infos
+        dones = terminated | truncated
+        if self._agents is not None:
+            self._agents.amend(columns, dones, infos)
+        return self._observations(columns), columns[REWARDS].astype(np.float32), dones, infos
 
     def close(self) -> None:
         self.waiting = False
@@ -117,6 +172,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         return self._call(indices, _calls.get, attr_name)
 
+    @one_thread_at_a_time
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         self._idle().set_attr(setattr, attr_name, dict.fromkeys(self._envs(indices), value))
 
@@ -128,6 +184,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         return self._call(indices, is_wrapped, wrapper_class)
 
+    @one_thread_at_a_time
     def _call(self, indices: Indices, function: Callable[..., Any], *args: Any) -> list[Any]:
         envs = self._envs(indices)
         self._idle().start_call(envs, function, *args)

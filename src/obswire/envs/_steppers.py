@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
-from obswire.envs._layout import Layout
+from obswire.envs._layout import PLAYING, Layout
 from obswire.envs.native import Table, snapshot
 
 OnError = Callable[[int, Exception], None]
@@ -18,6 +18,25 @@ def is_parallel_env(env: Any) -> bool:
     return not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents")
 
 
+class _Replacement:
+    """An environment that takes a lost one's place, until its first episode has begun."""
+
+    def __init__(self, env: Any, needs_reset_for_calls: bool) -> None:
+        self.env, self._needs_reset_for_calls = env, needs_reset_for_calls
+        self._early_reset: tuple[Any, Any] | None = None
+
+    def prepare_for_call(self) -> None:
+        """To the caller it has been reset, so methods such as `render` must work."""
+        if self._needs_reset_for_calls and self._early_reset is None:
+            self._early_reset = self.env.reset()
+
+    def begin(self, keywords: dict[str, Any]) -> tuple[Any, Any]:
+        """Only an autoreset has no keywords. It need not repeat a reset that was made early."""
+        if self._early_reset is None or keywords:
+            return self.env.reset(**keywords)  # type: ignore[no-any-return]
+        return self._early_reset
+
+
 class Stepper:
     """For Gymnasium's environments, which have a row each."""
 
@@ -25,6 +44,7 @@ class Stepper:
         self._envs, self._table, self._layout = list(envs), table, layout
         self._next_step = mode is AutoresetMode.NEXT_STEP
         self._same_step = mode is AutoresetMode.SAME_STEP
+        self._replacements: dict[int, _Replacement] = {}
 
     def step_all(self, actions: Iterable[Any], on_error: OnError) -> None:
         self._table.step_all(self._envs, actions, self._next_step, self._same_step, on_error)
@@ -39,20 +59,34 @@ class Stepper:
         self._table.write_observation(index, observation)
         self._table.write_info(index, info, None)
 
-    def resume(self) -> None:
-        """Take over from a dead worker, whose last observations are in the table."""
-        for index in range(len(self._envs)):
-            self._table.write_outcome(index, 0.0, False, False)
-            last = self._layout.observation(self._table.columns, index)
-            self._envs[index] = _LostEpisode(self._envs, index, last, self._same_step)
+    def resume(self, has_results: bool) -> None:
+        """Take over from a dead worker, whose last results are in the table if it had any.
+
+        An episode that those results have ended is not truncated again.
+        """
+        for index, env in enumerate(self._envs):
+            self._replacements[index] = _Replacement(env, has_results)
+            self._take_over(index)
+
+    def prepare_for_call(self, index: int) -> None:
+        if index in self._replacements:
+            self._replacements[index].prepare_for_call()
+
+    def _take_over(self, index: int) -> None:
+        def begin(keywords: dict[str, Any]) -> tuple[Any, Any]:
+            first = self._replacements[index].begin(keywords)
+            self._envs[index] = self._replacements.pop(index).env
+            return first
+
+        last = self._layout.observation(self._table.columns, index)
+        self._envs[index] = _LostEpisode(last, begin, self._same_step)
 
 
 class _LostEpisode:
-    """Stands in for a new environment until its first reset, to end the episode that was lost."""
+    """Is stepped in place of a replacement, to end the episode that was lost."""
 
-    def __init__(self, envs: list[Any], index: int, observation: Any, same_step: bool) -> None:
-        self._envs, self._index, self._env = envs, index, envs[index]
-        self._observation, self._same_step = observation, same_step
+    def __init__(self, observation: Any, begin: Callable[..., Any], same_step: bool) -> None:
+        self._observation, self._begin, self._same_step = observation, begin, same_step
         self._reset_info = _RESTARTED
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -61,19 +95,24 @@ class _LostEpisode:
         return self._observation, 0.0, False, True, _RESTARTED
 
     def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self._env.reset(**keywords)
-        self._envs[self._index] = self._env
+        observation, info = self._begin(keywords)
         return observation, {**info, **self._reset_info}
 
 
 class ParallelStepper(Stepper):
-    """For PettingZoo's parallel environments, which have a row for each possible agent."""
+    """For PettingZoo's parallel environments, which have a row for each possible agent.
+
+    An agent plays while it is in `agents` and has not ended. Some games leave one there that has
+    ended, or go on reporting its end. A game is over when nobody plays.
+    """
 
     def __init__(self, envs: list[Any], table: Table, layout: Layout, mode: AutoresetMode) -> None:
         super().__init__(envs, table, layout, mode)
         self._width = len(envs[0].possible_agents)
+        self._playing = table.columns[PLAYING].reshape(len(envs), self._width)
         self._is_over = [False] * len(envs)
-        self._lost: set[int] = set()
+        self._ended: list[set[Any]] = [set() for _ in envs]
+        self._untold: set[int] = set()  # replacements whose reset must tell of the restart
 
     def _rows(self, index: int) -> Iterable[tuple[int, Any]]:
         return enumerate(self._envs[index].possible_agents, index * self._width)
@@ -91,15 +130,17 @@ class ParallelStepper(Stepper):
             if not self._next_step:
                 raise AssertionError("No agent is left and autoreset is disabled, so reset it.")
             return self.reset(index, {}, False)
-        observations, rewards, terminated, truncated, infos = self._play(index, actions)
-        present = {*observations, *rewards}
+        play = self._truncate_lost if index in self._replacements else self._play
+        present, (observations, rewards, terminated, truncated, infos) = play(index, actions)
+        self._is_over[index] = not self._playing[index].any()
+        infos, finals = self._agents_infos(index, infos), {}
         for row, agent in self._rows(index):
-            ends = terminated.get(agent, False), truncated.get(agent, False)
+            ends = [agent in present and each.get(agent, False) for each in (terminated, truncated)]
             self._table.write_outcome(row, rewards.get(agent, 0.0), *ends)
-        finals = {}
+            if self._same_step and agent in present and (any(ends) or self._is_over[index]):
+                finals[agent] = snapshot(observations.get(agent)), snapshot(infos[agent])
+        observations = {agent: observations[agent] for agent in present if agent in observations}
         if self._same_step and self._is_over[index]:
-            for agent in present:
-                finals[agent] = snapshot(observations.get(agent)), snapshot(infos.get(agent, {}))
             observations, infos = self._begin(index, {})
             present |= set(observations)
         return self._write(index, observations, infos, present, finals)
@@ -112,27 +153,55 @@ class ParallelStepper(Stepper):
             self._table.write_outcome(row, 0.0, False, False)
         return self._write(index, observations, infos, set(observations), {})
 
-    def resume(self) -> None:
-        self._lost = set(range(len(self._envs)))
+    def _take_over(self, index: int) -> None:
+        self._is_over[index] = not (self._same_step or self._playing[index].any())
+        self._untold.add(index)
 
-    def _play(self, index: int, actions: list[Any]) -> Any:
-        env, columns = self._envs[index], self._table.columns
-        if index in self._lost:
-            self._is_over[index] = True
-            last = {name: self._layout.observation(columns, row) for row, name in self._rows(index)}
-            return last, {}, {}, dict.fromkeys(last, True), dict.fromkeys(last, _RESTARTED)
+    def _play(self, index: int, actions: list[Any]) -> tuple[set[Any], Any]:
+        """The agents that count in this step, and its results."""
+        env, ended = self._envs[index], self._ended[index]
         given = dict(zip(env.possible_agents, actions, strict=True))
         results = env.step({agent: given[agent] for agent in env.agents})
-        self._is_over[index] = not env.agents
-        return results
+        observations, rewards, terminated, truncated, _ = results
+        ending = {agent for agent in given if terminated.get(agent) or truncated.get(agent)}
+        ended -= {agent for agent in env.agents if agent in observations} - ending  # they are back
+        present = {*observations, *rewards, *ending} - ended
+        ended |= ending
+        self._note_players(index)
+        return present, results
+
+    def _truncate_lost(self, index: int, actions: list[Any]) -> tuple[set[Any], Any]:
+        columns, playing = self._table.columns, self._table.columns[PLAYING]
+        rows = {agent: row for row, agent in self._rows(index) if playing[row]}
+        last = {agent: self._layout.observation(columns, row) for agent, row in rows.items()}
+        self._playing[index] = False
+        if not self._same_step:  # in that mode, the caller gets this step's info from the reset
+            self._untold.remove(index)
+        return set(last), (last, {}, {}, dict.fromkeys(last, True), dict.fromkeys(last, _RESTARTED))
 
     def _begin(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Any]:
-        observations, infos = self._envs[index].reset(**keywords)
-        if index in self._lost and (self._same_step or not self._is_over[index]):
-            infos = {agent: {**infos.get(agent, {}), **_RESTARTED} for agent in observations}
-        self._lost.discard(index)
-        self._is_over[index] = False
-        return observations, infos
+        if index in self._replacements:
+            observations, infos = self._replacements[index].begin(keywords)
+            del self._replacements[index]
+        else:
+            observations, infos = self._envs[index].reset(**keywords)
+        if index in self._untold:
+            self._untold.remove(index)
+            infos = {**infos, **_RESTARTED}
+        self._is_over[index], self._ended[index] = False, set()
+        self._note_players(index)
+        return observations, self._agents_infos(index, infos)
+
+    def _note_players(self, index: int) -> None:
+        env = self._envs[index]
+        players = set(env.agents) - self._ended[index]
+        self._playing[index] = [agent in players for agent in env.possible_agents]
+
+    def _agents_infos(self, index: int, infos: Any) -> dict[Any, dict[Any, Any]]:
+        """An info for each possible agent. Entries that are no agent's go to them all."""
+        agents = dict.fromkeys(self._envs[index].possible_agents)
+        shared = {key: value for key, value in infos.items() if key not in agents}
+        return {agent: {**shared, **infos.get(agent, {})} for agent in agents}
 
     def _write(self, index: int, observations: Any, infos: Any, alive: Any, finals: Any) -> None:
         for row, agent in self._rows(index):
@@ -140,10 +209,9 @@ class ParallelStepper(Stepper):
                 self._table.write_observation(row, observations[agent])
             else:
                 self._layout.clear(self._table.columns, row)
-            info = {**infos.get(agent, {}), "alive": agent in alive}
+            info = {**infos[agent], "alive": agent in alive}
             self._table.write_info(row, info, finals.get(agent))
 
     def _write_presence(self, index: int) -> None:
-        playing = () if index in self._lost else self._envs[index].agents
-        for row, agent in self._rows(index):
-            self._table.write_info(row, {"alive": agent in playing}, None)
+        for row, _ in self._rows(index):
+            self._table.write_info(row, {"alive": bool(self._table.columns[PLAYING][row])}, None)

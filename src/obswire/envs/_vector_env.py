@@ -11,12 +11,14 @@ from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space
 
 from obswire.envs import _actions, _calls, native
+from obswire.envs._failures import UNMERGED, blamed
 from obswire.envs._group import WorkerGroup
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._placement import checked_count
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces, check_observation_mode
+from obswire.envs._threads import one_thread_at_a_time
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 _IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
@@ -101,11 +103,17 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
             self.single_observation_space = spaces.observation
             self.single_action_space = spaces.action
             self.action_space = batch_space(spaces.action, self.num_envs)
-            self._layout = Layout(spaces.observation)
+            self._layout = Layout(spaces.observation, has_agents=group.has_agents)
             self._lockstep = Lockstep(group, self._layout)
             self.observations: Any = None  # the newest
             group.serve(self._layout, self.autoreset_mode)
 
+    # No other thread may come between the two halves of these.
+    reset = one_thread_at_a_time(AsyncVectorEnv.reset)
+    step = one_thread_at_a_time(AsyncVectorEnv.step)
+    call = one_thread_at_a_time(AsyncVectorEnv.call)
+
+    @one_thread_at_a_time
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Begin to reset the environments, or those that `options["reset_mask"]` selects."""
         group, seeds = self._group, seeds_for(seed, self._group.size)
@@ -130,6 +138,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         )
         self._state = AsyncState.WAITING_RESET
 
+    @one_thread_at_a_time
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The observations and infos of the reset that was begun."""
         if self._is_not(AsyncState.WAITING_RESET):
@@ -137,6 +146,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         observations, *_, infos = self._rows(timeout)
         return observations, infos
 
+    @one_thread_at_a_time
     def step_async(self, actions: Any) -> None:
         """Begin a step. The caller may then reuse `actions`."""
         if self._is_not(_IDLE):
@@ -144,12 +154,14 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         self._lockstep.start_step(_actions.checked(self.action_space, actions, self.num_envs))
         self._state = _STEPPING
 
+    @one_thread_at_a_time
     def step_wait(self, timeout: float | None = None) -> Step:
         """The results of the step that was begun. After a timeout they are dropped."""
         if self._is_not(_STEPPING):
             self._refuse("step_wait")
         return self._rows(timeout)
 
+    @one_thread_at_a_time
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Begin to call a method of each environment, or to get an attribute."""
         if self._is_not(_IDLE):
@@ -159,6 +171,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         self._lockstep.start_call(range(self._group.size), _calls.call_or_get, name, args, kwargs)
         self._state = AsyncState.WAITING_CALL
 
+    @one_thread_at_a_time
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The results of the call that was begun, one for each environment."""
         if self._is_not(AsyncState.WAITING_CALL):
@@ -166,6 +179,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         self._state = _IDLE
         return tuple(self._lockstep.results(timeout))
 
+    @one_thread_at_a_time
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of each environment. A list or a tuple has a value for each."""
         size = self._group.size
@@ -204,8 +218,14 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         self._state = _IDLE
         columns, infos = self._lockstep.rows(timeout)
         observations = self.observations = self._layout.observations(columns)
-        merged = native.merge_infos(infos, self.num_envs, self._add_info) if infos else {}
+        merged = {}
+        if infos:
+            merged = native.merge_infos(infos, self.num_envs, self._add_info, self._refuse_info)
         return observations, columns[REWARDS], columns[TERMINATED], columns[TRUNCATED], merged
+
+    def _refuse_info(self, row: int, error: Exception) -> None:
+        env = row // self._group.width
+        raise blamed(error, range(env, env + 1), UNMERGED)
 
     def _is_not(self, state: AsyncState) -> bool:
         return self._state is not state or self._group.is_closed

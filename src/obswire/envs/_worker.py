@@ -1,6 +1,7 @@
 """The actor that holds some of the environments."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ from obswire.envs import _actions, native
 from obswire.envs._failures import Failure
 from obswire.envs._layout import Layout
 from obswire.envs._links import WorkerEnd
-from obswire.envs._messages import CALL, RESET, STEP, STEP_EACH, dumps
-from obswire.envs._recipe import Surroundings
+from obswire.envs._messages import CALL, RESET, SET, STEP, STEP_EACH, dumps
 from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
+from obswire.envs._surroundings import Surroundings
 
 # A worker's pid, start time and node, and its pickled Description or Failure.
 Made = tuple[int, float, str, bytes | None, bytes | None]
@@ -44,6 +45,7 @@ class Assignment:
     mode: AutoresetMode
     width: int  # rows for each environment
     last_columns: tuple[Any, ...] | None
+    has_results: bool  # whether those columns are from a reset or a step
     settings: list[tuple[int, Any]]  # as the argument of a CALL
 
 
@@ -76,7 +78,7 @@ class EnvWorker:
         """Obey commands until they end."""
         if self._has_served:
             return
-        self._has_served, self._end = True, end
+        self._has_served, self._id, self._send = True, end.id, end.sender()
         self._take_up(unpickling.loads(pickled_assignment))
         step_all, fail, singles = self._stepper.step_all, self._fail, _actions.singles
         with contextlib.suppress(ow.Broken, ow.Closed):
@@ -86,8 +88,9 @@ class EnvWorker:
                     self._reply_with_rows(serial, self._range, self._table.columns)
                 elif operation == STEP_EACH:
                     self._step_each(serial, *argument)
-                elif operation == CALL:
-                    results = [self._guarded(self._call, *each) for each in argument]
+                elif operation in (CALL, SET):
+                    call = self._call_when_reset if operation == CALL else self._call
+                    results = [self._guarded(call, *each) for each in argument]
                     self._reply(serial, self._range, None, results)
                 else:
                     self._reset(serial, argument, together=operation == RESET)
@@ -101,6 +104,12 @@ class EnvWorker:
                 self._guarded(lambda _, env: env.close(), index, env)
             sys.stdout.flush()
         return self._failure
+
+    def exit(self) -> None:
+        """End the process. Environments are freed first, while what they started is running."""
+        vars(self).clear()
+        gc.collect()
+        ray.actor.exit_actor()
 
     def _checked(self, env: Any) -> Any:
         if hasattr(env, "agent_iter") and not isinstance(env, gymnasium.Env):
@@ -117,6 +126,7 @@ class EnvWorker:
 
     def _take_up(self, assignment: Assignment) -> None:
         width = self._width = assignment.width
+        self._has_objects = assignment.layout.has_objects
         table = native.Table(assignment.layout, self._range[0] * width, len(self._range) * width)
         kind = ParallelStepper if is_parallel_env(self._envs[0]) else Stepper
         self._table, self._stepper = (
@@ -125,7 +135,7 @@ class EnvWorker:
         )
         if assignment.last_columns is not None:
             native.place(table.columns, 0, assignment.last_columns)
-            self._stepper.resume()
+            self._stepper.resume(assignment.has_results)
         for setting in assignment.settings:
             self._guarded(self._call, *setting)
 
@@ -145,6 +155,10 @@ class EnvWorker:
                 self._reply_for_one(serial, each[0])
         if together:
             self._reply_with_rows(serial, self._range, self._table.columns)
+
+    def _call_when_reset(self, index: int, pickled_call: Any) -> bytes:
+        self._stepper.prepare_for_call(index)
+        return self._call(index, pickled_call)
 
     def _call(self, index: int, pickled_call: Any) -> bytes:
         function, args = unpickling.loads(pickled_call)
@@ -177,11 +191,15 @@ class EnvWorker:
         self._reply(serial, envs, columns, pickled_infos)
 
     def _reply(self, serial: int, envs: range, columns: Any, results: Any) -> None:
-        end, failure, self._failure = self._end, self._failure, None
+        failure, self._failure = self._failure, None
         try:
-            end.replies.send((end.id, serial, envs.start, columns, results, failure))
-        except (TypeError, ow.TooLarge) as error:
-            end.replies.send((end.id, serial, envs.start, None, None, Failure.pickled(envs, error)))
+            if self._has_objects and columns is not None:
+                columns = tuple([dumps(each) if type(each) is list else each for each in columns])
+            self._send((self._id, serial, envs.start, columns, results, failure))
+        except (ow.Broken, ow.Closed):
+            raise
+        except Exception as error:
+            self._send((self._id, serial, envs.start, None, None, Failure.pickled(envs, error)))
 
 
 def _describe(envs: list[Any]) -> Description:

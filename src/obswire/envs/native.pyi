@@ -32,4 +32,5 @@ def merge_infos(
     infos: list[tuple[int, dict[Any, Any], tuple[Any, Any] | None]],
     rows: int,
     add_info: Callable[[dict[Any, Any], dict[Any, Any], int], object],
+    on_error: Callable[[int, Exception], None],
 ) -> dict[str, Any]: ...

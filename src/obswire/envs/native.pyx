@@ -55,6 +55,9 @@ import_array()
 cdef enum:
     REWARDS, TERMINATED, TRUNCATED, FIRST_LEAF
 
+cdef enum:
+    DEEPEST = 200
+
 cdef object zeros = np.zeros
 
 
@@ -66,11 +69,17 @@ cdef inline bint is_number(value):
 
 cpdef object snapshot(value):
     """A deep copy, which is quick for what infos and observations are usually made of."""
+    return snapshot_at(value, 0)
+
+
+cdef object snapshot_at(value, int depth):
     kind = type(value)
     if is_number(value) or value is None or kind is str or is_numpy_bool(value):
         return value
     if kind is dict:
-        return {key: snapshot(item) for key, item in (<dict>value).items()}
+        if depth == DEEPEST:  # Python does not guard the stack of compiled code
+            raise ValueError(f"A dict contains itself, or is nested over {depth} levels deep.")
+        return {key: snapshot_at(item, depth + 1) for key, item in (<dict>value).items()}
     if is_array(value) and not holds_objects(value):
         return value.copy()
     return deepcopy(value)
@@ -213,21 +222,31 @@ def place(columns, Py_ssize_t row, tuple parts):
             column[row : row + count] = [snapshot(item) for item in part]
 
 
-def merge_infos(list infos, Py_ssize_t rows, add_info):
+def merge_infos(list infos, Py_ssize_t rows, add_info, on_error):
     """Infos as columns with masks, as Gymnasium's `add_info` would make them, one by one."""
     cdef dict merged = {}, mask_keys = {}
     for row, info, final in infos:
-        if final is not None:
-            add_info(merged, {"final_obs": final[0], "final_info": final[1]}, row)
-        for key, value in (<dict>info).items():
-            if not is_number(value) or type(key) is not str or key == "final_obs":
-                add_info(merged, {key: value}, row)
-                continue
-            if (mask_key := mask_keys.get(key)) is None:
-                mask_key = mask_keys[key] = "_" + key
-            if (column := merged.get(key)) is None:
-                column = merged[key] = zeros(rows, type(value))
-            if (mask := merged.get(mask_key)) is None:
-                mask = merged[mask_key] = zeros(rows, bool)
-            column[row], mask[row] = value, True
+        try:
+            merge_info(merged, mask_keys, rows, row, info, final, add_info)
+        except Exception as error:
+            on_error(row, error)
     return merged
+
+
+cdef inline int merge_info(
+    dict merged, dict mask_keys, Py_ssize_t rows, row, dict info, final, add_info
+) except -1:
+    if final is not None:
+        add_info(merged, {"final_obs": final[0], "final_info": final[1]}, row)
+    for key, value in info.items():
+        if not is_number(value) or type(key) is not str or key == "final_obs":
+            add_info(merged, {key: value}, row)
+            continue
+        if (mask_key := mask_keys.get(key)) is None:
+            mask_key = mask_keys[key] = "_" + key
+        if (column := merged.get(key)) is None:
+            column = merged[key] = zeros(rows, type(value))
+        if (mask := merged.get(mask_key)) is None:
+            mask = merged[mask_key] = zeros(rows, bool)
+        column[row], mask[row] = value, True
+    return 0

@@ -250,3 +250,31 @@ def test_nbytes_counts_priorities_and_links(steps):
     finally:
         tracemalloc.stop()
     assert 0.97 * replay.nbytes - 400 <= sum(trace.size for trace in traces) <= replay.nbytes
+
+
+@pytest.mark.parametrize(
+    ("sizes", "free", "batch", "compress"),
+    [(2, 200, 8, False), (8, 300, 1, False), (8, 400, 64, False), (5, 300, 8, True)],
+)
+def test_frames_of_many_sizes_leave_a_tenth_of_the_machine(sizes, free, batch, compress):
+    """The machine has `free` MiB, less what the process has come to hold."""
+    output = run_program(f"""
+        import numpy as np, psutil
+        import obswire as ow
+        from obswire._memory import machine
+
+        process, random = psutil.Process(), np.random.default_rng(0)
+        steps = {{f"obs{{i}}": np.ones(({batch}, 2, 625 + 50 * i)) for i in range({sizes})}}
+        start = process.memory_info().rss
+        machine.available_memory = lambda: {free * MiB} - (process.memory_info().rss - start)
+        replay = ow.ReplayBuffer(steps=10**6, frames=dict.fromkeys(steps, 0), compress={compress})
+        try:
+            while machine.available_memory() > 0:
+                for leaf in steps.values():
+                    random.random(out=leaf)
+                replay.extend(steps)
+        except ow.CapacityError:
+            replay.sample(1)
+        print(machine.available_memory())
+    """)
+    assert 0.1 <= int(output) / (free * MiB) < 0.25

@@ -1,6 +1,7 @@
 """How much room a replay buffer's budget buys, and whether the machine can pay for it."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from obswire._errors import CapacityError
 from obswire._memory import machine
+from obswire._replay.native import Slab
 from obswire._units import exact_size
 
 BUCKET = (4, 2)
@@ -117,15 +119,39 @@ def _steps(steps: int | None, nbytes: float | None, each: float) -> int:
     return min(limit for limit in (steps, bought) if limit is not None)
 
 
-def admit(nbytes: int, purpose: str, fix: str) -> None:
-    """Raise `CapacityError` unless this process can safely take `nbytes` more."""
+def admit(nbytes: int, purpose: str, fix: str, spare: int = 0) -> int:
+    """Raise `CapacityError` unless this process can safely take `nbytes` more.
+
+    That leaves a tenth of the available memory, and at least `spare` bytes. Returns what it left.
+    """
     available = machine.available_memory()
-    safe = int(available * _SAFE_SHARE)
+    safe = max(0, min(int(available * _SAFE_SHARE), available - spare))
     if nbytes > safe:
         raise CapacityError(
             f"{purpose} needs {exact_size(nbytes)}, but this machine or container has "
             f"{exact_size(available)} available, of which {exact_size(safe)} is safe to take: {fix}"
         )
+    return available - safe
+
+
+class Growth:
+    """Admits more memory to the pools of one table.
+
+    They leave `spare` bytes together, however often they ask. What one has been admitted and has
+    not yet written to still looks available, so it is not admitted to another.
+
+    Attributes:
+        lazy_slabs: Those whose memory is taken as it is needed. Each refers to this object.
+    """
+
+    def __init__(self, spare: int, page_bytes: int) -> None:
+        self._spare, self._page_bytes = spare, page_bytes
+        self.lazy_slabs = weakref.WeakSet[Slab]()
+
+    def admit(self, nbytes: int) -> None:
+        promised = sum(slab.untouched_bytes + self._page_bytes for slab in self.lazy_slabs)
+        purpose = "room for more frames in this replay buffer"
+        admit(nbytes, purpose, "lower steps or max_bytes", self._spare + promised)
 
 
 def take_memory(arrays: Sequence[NDArray[Any]]) -> None:

@@ -75,7 +75,7 @@ cdef class Structure:
 cdef class Slab:
     cdef readonly Py_ssize_t width
     cdef readonly Py_ssize_t limit  # No slot from here on may be used.
-    cdef Py_ssize_t allocated  # No slot from here on has memory yet.
+    cdef Py_ssize_t allocated  # No slot from here on has been admitted yet.
     cdef readonly Py_ssize_t reached  # No slot from here on has been used yet.
     cdef readonly Py_ssize_t live  # How many slots are in use.
     cdef uint32_t first_free
@@ -85,6 +85,7 @@ cdef class Slab:
     cdef uint8_t* uses  # The count of each slot, kept in `counts`.
     cdef cnp.ndarray addresses, counts
     cdef object admit
+    cdef object __weakref__
 
     cdef int allocate(self, Py_ssize_t count) except -1
     cdef fit_segments(self, Py_ssize_t count)

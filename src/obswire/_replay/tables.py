@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._replay.budget import BUCKET, Room, admit, take_memory
+from obswire._replay.budget import BUCKET, Growth, Room, admit, take_memory
 from obswire._replay.fields import Field, convert, fill_bytes
 from obswire._replay.groups import MOST_SHARERS
 from obswire._replay.layout import Layout
@@ -26,7 +26,7 @@ from obswire._replay.native import (
 )
 
 _SEGMENT_BYTES = 2**25  # From this size on, malloc gives freed memory back to the system.
-_FIX = "lower steps or max_bytes"
+_HUGE_PAGES_IN_SEGMENT = 16  # Writing one byte may take a whole one, of 2 MiB.
 
 
 def create(
@@ -43,13 +43,15 @@ def create(
 
     One that `is_bare` has no links or priorities until `complete` adds them.
     """
-    fix = _FIX
+    fix = "lower steps or max_bytes"
     if layout.options.max_bytes is None and not all(pool.is_lazy for pool in layout.cost.pools):
         fix += " (without max_bytes, next_of must allow for steps that share nothing)"
-    admit(bytes_to_take(layout, room), f"a replay buffer of {room.capacity:,} such steps", fix)
+    purpose = f"a replay buffer of {room.capacity:,} such steps"
+    spare = admit(bytes_to_take(layout, room), purpose, fix)
+    growth = Growth(spare, _SEGMENT_BYTES // _HUGE_PAGES_IN_SEGMENT)
     ring = Ring(room.capacity, 0, start, first_id)
     cells = [Rows(empty_column(cell, room.capacity)) for cell in layout.cells]
-    made = [_pool(layout, room, index) for index in range(len(layout.pools))]
+    made = [_pool(layout, room, index, growth) for index in range(len(layout.pools))]
     arrays = [rows.array for rows in cells]
     for pool, slots in zip(made, _taken(layout, room), strict=True):
         arrays += [pool.hints, *pool.slab.runs(slots)]
@@ -111,10 +113,11 @@ def empty_column(cell: Field, count: int) -> NDArray[Any]:
     return np.empty((count, *cell.shape), cell.dtype)
 
 
-def _pool(layout: Layout, room: Room, index: int) -> Pool:
-    group = layout.pools[index][0]
-    admit_more = partial(admit, purpose="room for more frames in this replay buffer", fix=_FIX)
-    slab = Slab(layout.cost.pools[index].width, room.limits[index], _SEGMENT_BYTES, admit_more)
+def _pool(layout: Layout, room: Room, index: int, growth: Growth) -> Pool:
+    group, cost = layout.pools[index][0], layout.cost.pools[index]
+    slab = Slab(cost.width, room.limits[index], _SEGMENT_BYTES, growth.admit)
+    if cost.is_lazy:
+        growth.lazy_slabs.add(slab)
     hints = np.empty((room.buckets[index], *BUCKET), np.uint32)
     if group.is_compressed:
         return CompressedPool(slab, hints, *layout.scratch())

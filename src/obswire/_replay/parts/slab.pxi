@@ -1,14 +1,16 @@
 # An allocator of equal slots, each with a count of its uses.
 
 cdef uint32_t NO_SLOT = 0xFFFFFFFF
+cdef int ALLOCATION_SHIFT = 5  # A segment is allocated in up to `1 << ALLOCATION_SHIFT` parts.
 
 
 @cython.final
 cdef class Slab:
     """At most `limit` slots of `width` bytes, in segments of at least `segment_bytes`.
 
-    A segment is allocated when it may soon be needed, if `admit(nbytes)` does not raise. Freed
-    slots are used again before any new one, so the memory past `reached` is never touched.
+    The system gives a segment memory only as it is written to. So slots are allocated a few at a
+    time, when they may soon be needed, if `admit(nbytes)` does not raise. Freed slots are used
+    again before any new one, so the memory past `reached` is never touched.
     """
 
     def __init__(self, Py_ssize_t width, Py_ssize_t limit, Py_ssize_t segment_bytes, admit):
@@ -38,11 +40,20 @@ cdef class Slab:
 
     cdef int allocate(self, Py_ssize_t count) except -1:
         """Make sure that `count` slots have memory, or as many as the limit allows."""
+        cdef Py_ssize_t mapped
         if self.allocated < min(count, self.limit):
-            count = min(self.limit, ((count - 1 >> self.shift) + 1) << self.shift)
+            count = min(self.limit, rounded_up(count, max(0, self.shift - ALLOCATION_SHIFT)))
             self.admit((count - self.allocated) * (self.width + 1))
-            self.fit_segments(count)
+            mapped = min(self.limit, rounded_up(count, self.shift))
+            if mapped > len(self.counts):
+                self.fit_segments(mapped)
+            self.allocated = count
         return 0
+
+    @property
+    def untouched_bytes(self):
+        """What has been admitted, and the system still counts as free."""
+        return (self.allocated - self.reached) * (self.width + 1)
 
     cdef fit_segments(self, Py_ssize_t count):
         """Add, resize or drop segments, so that they have exactly `count` slots."""
@@ -60,7 +71,6 @@ cdef class Slab:
         self.segments, self.counts, self.addresses = segments, counts, addresses
         self.uses = <uint8_t*>cnp.PyArray_DATA(counts)
         self.bases = <char**>cnp.PyArray_DATA(addresses)
-        self.allocated = count
 
     cdef inline char* row(self, Py_ssize_t slot) noexcept nogil:
         cdef Py_ssize_t segment = slot >> self.shift
@@ -111,7 +121,8 @@ cdef class Slab:
         self.limit = limit
         self.reached = min(self.reached, limit)
         self.link_free_slots()
-        self.fit_segments(min(self.allocated, limit))
+        self.allocated = min(self.allocated, limit)
+        self.fit_segments(min(len(self.counts), limit))
 
     cdef inline uint32_t link(self, Py_ssize_t slot) noexcept nogil:
         """The slot that is named at the start of `slot`: for a free one, the next free one."""
@@ -121,3 +132,7 @@ cdef class Slab:
 
     cdef inline void set_link(self, Py_ssize_t slot, uint32_t target) noexcept:
         memcpy(self.row(slot), &target, sizeof(target))
+
+
+cdef inline Py_ssize_t rounded_up(Py_ssize_t count, int shift) noexcept:
+    return ((count - 1 >> shift) + 1) << shift

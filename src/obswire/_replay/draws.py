@@ -12,6 +12,7 @@ from obswire._replay import values, windows
 from obswire._replay.native import Column, Links, Table
 from obswire._replay.options import Options, checked_int
 from obswire._replay.windows import NStep
+from obswire._values.narrow_floats import widen
 from obswire._values.tensors import to_torch
 
 __all__ = ["Draw", "NStep", "check_windows", "draw", "pick"]
@@ -136,9 +137,10 @@ def _take_n_steps(
     for index in plan.rewards:
         field = layout.fields[index]
         (terms,) = storage.read([storage.columns[index]], [steps])
+        terms = terms.astype(widen(terms.dtype), copy=False)
         terms = terms.reshape(indices.size, longest, prod(field.shape))
         sums = powers[:longest] @ np.where(is_inside, terms, np.zeros((), terms.dtype))
-        dtype = np.promote_types(field.dtype, np.float32) if field.dtype.kind == "f" else np.float64
+        dtype = np.promote_types(terms.dtype, np.float32) if terms.dtype.kind == "f" else np.float64
         columns[index] = sums.reshape(columns[index].shape).astype(dtype)
     discounts = powers[lengths].astype(np.float32).reshape(indices.shape + (1,) * plan.extra_axes)
     return values.as_batch(layout, columns, indices.shape, plan.summed), discounts

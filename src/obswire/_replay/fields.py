@@ -12,6 +12,7 @@ from obswire._replay import ids
 from obswire._replay.settings import Settings
 from obswire._values.arrays import as_array, count_rows, is_masked
 from obswire._values.dtypes import common_dtype, fits, is_exact, list_as_array
+from obswire._values.narrow_floats import widen
 from obswire._values.tree import KeyPath, format_path
 
 _INT64 = np.dtype(np.int64)
@@ -52,7 +53,7 @@ def plain_array(leaf: Any, is_key: bool = False) -> NDArray[Any] | None:
     if (array := ids.encode(leaf)) is not None:
         return array
     array = as_array(leaf)
-    if is_key and array.dtype.kind == "f" and fits(array, _INT64):
+    if is_key and widen(array.dtype).kind == "f" and fits(array, _INT64):
         array = array.astype(_INT64)
     return None if array.dtype.hasobject or is_masked(leaf) else array
 

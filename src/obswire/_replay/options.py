@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from obswire._replay.native import Keys, first_bad_priority
 from obswire._units import parse_size
 from obswire._values.arrays import as_array, describe, is_tensor
+from obswire._values.narrow_floats import narrow_dtype, widen
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _numbers(given: Any, name: str, kinds: str, wanted: str) -> NDArray[Any]:
     if isinstance(given, list | tuple) and any(map(is_tensor, given[:1])):
         array = [as_array(entry) for entry in given]
     array = np.asarray(array)
-    if array.dtype.kind not in kinds and array.size:
+    if widen(array.dtype).kind not in kinds and array.size:
         raise TypeError(f"{name} is {describe(given)} with dtype {array.dtype}: give {wanted}")
     return array.ravel()
 
@@ -171,7 +172,9 @@ def _keys(given: Any) -> list[Any]:
 
 def _dtype(key: Any, given: Any) -> np.dtype[Any]:
     try:
-        dtype: np.dtype[Any] | None = None if given is None else np.dtype(given)
+        dtype = narrow_dtype(str(given).removeprefix("torch."))
+        if dtype is None and given is not None:
+            dtype = np.dtype(given)
     except TypeError:
         dtype = None
     if dtype is None or dtype.hasobject or dtype.itemsize == 0 or dtype.shape:

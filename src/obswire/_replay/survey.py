@@ -19,7 +19,7 @@ from obswire._replay.native import Keys, Structure, Table
 from obswire._replay.options import Options
 from obswire._replay.settings import Settings
 from obswire._replay.structure import FLAG, Merger, column_parts, leaves_at
-from obswire._values.arrays import count_rows, describe, is_jagged, unwrap
+from obswire._values.arrays import count_rows, describe, dtype_of, is_jagged, is_tensor, unwrap
 from obswire._values.dtypes import may_lose
 from obswire._values.tree import KeyPath, format_path
 
@@ -163,6 +163,11 @@ def _chunks(
         array = plain_array(piece, is_key)
         if array is None and isinstance(leaf, int):
             raise TypeError(f"{where} needs over 128 bits: give it as a string")
+        if array is None and is_tensor(leaf) and dtype_of(leaf).hasobject:
+            raise TypeError(
+                f"{where} has dtype {leaf.dtype}, which no array can hold: convert it, as with "
+                "dequantize"
+            )
         if array is None:
             raise TypeError(
                 f"{where} is {describe(leaf)} that is not plain data of a fixed size, so it cannot "

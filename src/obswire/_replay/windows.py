@@ -10,6 +10,7 @@ from obswire._replay.layout import Layout
 from obswire._replay.native import Structure
 from obswire._replay.options import checked_int, checked_real
 from obswire._replay.structure import Found, find, look_up, walk
+from obswire._values.narrow_floats import widen
 
 _PLURAL_ENDS = ("terminateds", "truncateds", "terminations", "truncations", "dones")
 ENDS = ("terminated", "truncated", "done", *_PLURAL_ENDS)
@@ -99,7 +100,7 @@ def _end_columns(layout: Layout, key: Any) -> list[int]:
     columns = [] if found is None else found.leaf_columns
     for index in columns:
         field = layout.fields[index]
-        if field.dtype.kind not in "biuf" or layout.cells[index] != field:
+        if widen(field.dtype).kind not in "biuf" or layout.cells[index] != field:
             raise ShapeError(
                 f"{field.name} has dtype {field.dtype} and shape {field.shape}, so it cannot say "
                 "where a window ends: make it a bool, or leave it out of NStep(ends=)"
@@ -110,7 +111,7 @@ def _end_columns(layout: Layout, key: Any) -> list[int]:
 def _plan(layout: Layout, n_step: NStep) -> Plan:
     reward = _find_whole(layout, n_step.reward, "NStep(reward=)")
     for field in (layout.fields[index] for index in reward.leaf_columns):
-        if field.dtype.kind not in "biuf":
+        if widen(field.dtype).kind not in "biuf":
             raise ShapeError(
                 f"NStep cannot sum {field.name}, of dtype {field.dtype}: name a reward"
             )

@@ -44,6 +44,7 @@ cdef class Column:
         if self.pieces > 1:
             self.unstacked = Rows(np.zeros((self.frames, self.frame_bytes), np.uint8))
         is_small_number = dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8
+        is_small_number &= not cnp.PyArray_ISUSERDEF(like)  # numpy cannot read their scalars.
         self.scalar_type = dtype.type if is_small_number and pool is None and not shape else None
 
     cdef inline uint32_t* slots(self, Py_ssize_t position) noexcept nogil:

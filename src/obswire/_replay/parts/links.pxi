@@ -16,7 +16,9 @@ cdef class Ends:
         self.memory = new_vector(count * sizeof(EndByte), cnp.NPY_UINT8)
         self.bytes = <EndByte*>cnp.PyArray_DATA(self.memory)
         for column in columns:
-            size = cnp.PyArray_ITEMSIZE(column.like) if cnp.PyArray_ISFLOAT(column.like) else 0
+            # To numpy, floats such as bfloat16 are user-defined.
+            is_float = cnp.PyArray_ISFLOAT(column.like) or cnp.PyArray_ISUSERDEF(column.like)
+            size = cnp.PyArray_ITEMSIZE(column.like) if is_float else 0
             for offset in range(column.cells.width):
                 self.bytes[self.count] = EndByte(
                     <const uint8_t*>column.cells.base + offset,

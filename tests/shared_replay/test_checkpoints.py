@@ -62,11 +62,29 @@ def test_the_sample_goes_on_where_it_was_and_saves_again(cluster, tmp_path, monk
             replay.save(path)
         assert path.read_bytes() == whole and list(path.parent.iterdir()) == [path]
         assert len(replay) == 16
+        monkeypatch.undo()
+
+        def lose_a_block(pipe, timeout):
+            if next(losses, False):
+                pipe._channel.receive()
+            return receive(pipe, timeout)
+
+        receive, losses = checkpoint._Pipe.receive, itertools.repeat(True)
+        monkeypatch.setattr(checkpoint._Pipe, "receive", lose_a_block)
+        with pytest.raises(ow.Broken, match="lost a part of the checkpoint"):
+            replay.save(path)
+        assert path.read_bytes() == whole
+        losses = iter([True])
+        replay.save(path)
+        assert len(steps_in(path)) == 16 and list(path.parent.iterdir()) == [path]
 
 
 def test_any_changed_or_missing_byte_is_noticed(tmp_path):
     class Nowhere:
         def send(self, block):
+            pass
+
+        def close(self):
             pass
 
     whole, path = SAMPLE.read_bytes(), tmp_path / "replay"

@@ -284,3 +284,75 @@ def test_the_ratio_holds_with_one_side_ten_times_too_fast(slow, shards):
             time.sleep(0.01 if slow == "learner" else 0.001)
         assert (replay.stats().added, replay.stats().drawn) == (10_000, drawn)
         assert drawn / 9900 == pytest.approx(4, rel=0.02)
+
+
+def take_turns(replay, rounds, steps, draw, timeout=None):
+    for _ in range(rounds):
+        for x in range(steps):
+            replay.append({"x": x}, timeout=timeout)
+        for _ in range(steps // draw):
+            replay.draw(draw, timeout=timeout)
+
+
+@pytest.mark.parametrize("min_steps", [pytest.param(1, marks=pytest.mark.exhaustive), 256])
+def test_a_process_that_keeps_the_ratio_never_waits_for_itself(min_steps):
+    with ow.SharedReplay(steps=100, samples_per_insert=1, min_steps=min_steps) as replay:
+        take_turns(replay, 3, 256, 32, timeout=30)
+        take_turns(replay, 2, 256, 256)
+        take_turns(replay, 2, 2000, 50, timeout=30)
+        stats = replay.stats()
+        assert stats.added == stats.drawn == 5280
+        assert stats.writers_waited_seconds == stats.learners_waited_seconds == 0
+        for call, error in [
+            (lambda: replay.draw(50, timeout=0), ow.Empty),
+            (lambda: replay.append({"x": 0}, timeout=0), ow.Full),
+        ]:
+            with pytest.raises(error):  # A short timeout still asks whose turn it is.
+                for _ in range(1000):
+                    call()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [1, 3])
+def test_nor_do_several_that_each_keep_it(count):
+    task = ray.remote(num_cpus=0)(take_turns)
+    with ow.SharedReplay(steps=100, samples_per_insert=1) as replay:
+        ray.get([task.remote(replay, 4, 500, 100) for _ in range(count)], timeout=120)
+        eventually(lambda: replay.stats().added == replay.stats().drawn == 2000 * count)
+
+
+@pytest.mark.exhaustive
+def test_a_writer_still_waits_for_a_learner_that_pauses():
+    with ow.SharedReplay(steps=100, samples_per_insert=1) as replay, ThreadPoolExecutor() as pool:
+        replay.append({"x": 0})
+        pool.submit(replay.draw, 8).result()
+        with pytest.raises(ow.Full):
+            for x in range(100):
+                replay.append({"x": x}, timeout=2.5)
+
+
+def test_shards_agree_on_the_default_priority_and_on_what_is_too_large_to_draw():
+    with ow.SharedReplay(steps=1000, alpha=1, shards=2, seed=0) as replay:
+        replay.extend({"x": np.zeros(2, int), "obs": np.zeros((2, 2**14), np.uint8)})
+        for highest in range(2, 12):
+            replay.update_priorities([highest % 2], [highest])
+            for _ in range(2):
+                replay.append({"x": highest, "obs": np.zeros(2**14, np.uint8)})
+        drawn = replay.draw(400)
+        is_new = (x := drawn.value["x"]) > 0
+        np.testing.assert_allclose(drawn.weights[is_new], 2 / x[is_new], rtol=1e-6)
+        with pytest.raises(ow.TooLarge):
+            replay.draw(8000)
+        assert replay.stats().drawn == 400
+
+
+def test_a_draw_that_is_too_large_does_not_count():
+    with ow.SharedReplay(steps=10, samples_per_insert=1) as replay:
+        replay.extend({"obs": np.zeros((2, 2**14), np.uint8)})
+        for draw in (lambda: replay.draw(4000), lambda: next(replay.draws(4000))):
+            with pytest.raises(ow.TooLarge):
+                draw()
+            assert replay.stats().drawn == 0
+        with pytest.raises(ow.Full):  # Nor has it widened the slack.
+            for _ in range(100):
+                replay.append({"obs": np.zeros(2**14, np.uint8)}, timeout=0)

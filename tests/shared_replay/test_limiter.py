@@ -29,7 +29,8 @@ def check_a_run(ratio, slack, min_steps, inserts, draw, turns):
 
     largest = max(draw, ratio * max(inserts))
     bound = 64 * ratio + largest if slack is None else max(slack, largest)
-    limiter.take(draw) and limiter.refund(draw, is_starved=False)  # It learns the draws' size.
+    limiter.take(draw)  # It learns the draws' size.
+    limiter.drawn = 0
     for turn in turns:
         {"s": store, "d": lambda: limiter.take(draw)}.get(
             turn, lambda t=turn: write(t % len(inserts))

@@ -1,27 +1,39 @@
 """Calling the stores of a shared replay, and saying why that is no longer possible."""
 
+import contextlib
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from obswire._api.service import Call
-from obswire._errors import Broken, Closed, Empty, Unanswered
+from obswire._errors import Broken, Closed, Empty, ObswireError, Unanswered
 from obswire._ray import unpickling
-from obswire._shared_replay.messages import POLL, Outcome, Parts, Request, request
+from obswire._shared_replay.deadlock import Caller
+from obswire._shared_replay.messages import POLL, Mark, Outcome, Parts, Request, request
 from obswire._transport.waiting import Deadline
 
-GONE = (Broken, Closed, Unanswered)
+GONE = (Broken, Closed)
 GRACE = 1.0  # Seconds for a store's answer to come back, however short the timeout.
 _PATIENCE = 10.0  # Seconds for Ray to say why a store has died.
+_MOST_UNAWAITED = 16
 
 
 class NotYet(Exception):
     """A call could not be served in time. Its text says what it was waiting for."""
 
 
+class Lost(NotYet):
+    """A call was lost, as with this node's keeper. It may have been served.
+
+    So each method of a store is written to bear being called twice.
+    """
+
+
 class Client:
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
+        self._unawaited: deque[Call] = deque(maxlen=_MOST_UNAWAITED)  # Dropping one withdraws it.
 
     def submit(self, shard: int, method: str | Request, *args: Any) -> Call:
         value = request(method, *args) if isinstance(method, str) else method
@@ -30,18 +42,30 @@ class Client:
         except GONE as error:
             self.raise_broken(error)
 
+    def notify(self, method: str, *args: Any) -> None:
+        """Call the coordinator, and do not wait for its answer."""
+        self._unawaited.append(self.submit(0, method, *args))
+
     def submit_held(
-        self, method: str, args: tuple[Any, ...], seconds: float, waited: float, mark: int | None
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        seconds: float,
+        waited: float,
+        mark: Mark | None,
+        caller: Caller | None,
     ) -> Call:
         """A call that the coordinator serves after `mark`, and holds for up to `seconds`."""
-        return self.submit(0, "hold", max(min(seconds, POLL), 0), waited, mark, method, args)
+        # Plain tuples, since naming their classes would take longer than all the rest.
+        terms = mark and tuple(mark), caller and tuple(caller)
+        return self.submit(0, "hold", max(min(seconds, POLL), 0), waited, *terms, method, args)
 
     def is_ready(self, call: Call) -> bool:
         try:
             call.result(0)
         except Empty:
             return False
-        except GONE:
+        except ObswireError:
             pass
         return True
 
@@ -51,6 +75,8 @@ class Client:
             outcome, value = call.result(None if deadline is None else _with_grace(deadline))
         except Empty:
             raise NotYet("a store that does not answer, as during a save") from None
+        except Unanswered as error:  # If the store has died, the next call finds that out.
+            raise Lost("an answer, since the call was lost on its way") from error
         except GONE as error:
             self.raise_broken(error)
         if outcome == Outcome.DONE:
@@ -58,14 +84,17 @@ class Client:
         raise NotYet(value) if outcome == Outcome.LATER else unpickling.loads(value)
 
     def call(self, shard: int, method: str, *args: Any) -> Any:
-        return self.result(self.submit(shard, method, *args))
+        while True:
+            with contextlib.suppress(Lost):
+                return self.result(self.submit(shard, method, *args))
 
     def wait_for(
         self,
         deadline: Deadline,
         method: str,
         arguments: Callable[[], tuple[Any, ...]],
-        send_mark: Callable[[], int | None] = lambda: None,
+        caller: Caller | None,
+        send_mark: Callable[[], Mark | None] = lambda: None,
     ) -> Any:
         """Call a method of the coordinator again and again, until it is served.
 
@@ -75,7 +104,7 @@ class Client:
         start = time.monotonic()
         while True:
             mark, waited = send_mark(), time.monotonic() - start
-            call = self.submit_held(method, arguments(), deadline.left(), waited, mark)
+            call = self.submit_held(method, arguments(), deadline.left(), waited, mark, caller)
             try:
                 return self.result(call, deadline)
             except NotYet:

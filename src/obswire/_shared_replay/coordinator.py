@@ -14,9 +14,11 @@ from obswire._api.requests import Requests
 from obswire._errors import Broken, Closed, Empty
 from obswire._ray import unpickling
 from obswire._shared_replay.client import GRACE, NotYet
+from obswire._shared_replay.deadlock import Caller, Deadlocks
 from obswire._shared_replay.limiter import Limiter
 from obswire._shared_replay.messages import (
     NO_MORE_STEPS,
+    Mark,
     Outcome,
     Parts,
     ReplayStats,
@@ -27,7 +29,8 @@ from obswire._shared_replay.messages import (
 )
 from obswire._shared_replay.shard import Buffer
 
-_MOST_REMEMBERED = 4096  # Marks and refusals, which a killed writer never comes back for.
+_MOST_REMEMBERED = 4096  # Marks, refusals and draws, which a killed process never comes back for.
+_SPARE_CREDIT = 64
 
 
 @dataclass(slots=True)
@@ -36,7 +39,8 @@ class _Held:
 
     since: float
     until: float
-    mark: int | None
+    mark: Mark | None
+    caller: Caller | None
     call: Requests
     method: str
     args: tuple[Any, ...]
@@ -57,6 +61,10 @@ class Coordinator:
         self._totals = [Totals()] * len(parts.shards)
         self._marks = OrderedDict[int, set[int]]()  # The shards that each has reached.
         self._refusals = OrderedDict[int, bytes]()
+        self._raised = OrderedDict[int, tuple[int, bytes]]()  # The last that each writer fetched.
+        self._draws = OrderedDict[int, int | None]()  # The steps of each; None once given back.
+        has_default_slack = parts.rate.samples_per_insert and parts.rate.slack is None
+        self._deadlocks = Deadlocks() if has_default_slack else None
         self._random = np.random.default_rng(None if seed is None else [seed, 1])
         self._waited, self._looked_at = {"credit": 0.0, "draw": 0.0}, time.monotonic()
         self._is_closed = self._has_ended = False
@@ -85,7 +93,8 @@ class Coordinator:
         call: Requests,
         seconds: float,
         waited: float,
-        mark: int | None,
+        mark: tuple[Any, ...] | None,
+        caller: tuple[Any, ...] | None,
         method: str,
         args: tuple[Any, ...],
     ) -> None:
@@ -95,7 +104,11 @@ class Coordinator:
             writer, count, unused = args
             self._limiter.spend(writer, unused)
             args = writer, count
-        held = _Held(now - waited, now + seconds, mark, call.defer(), method, args)
+        after = None if mark is None else Mark(*mark)
+        held = _Held(now - waited, now + seconds, after, None, call.defer(), method, args)
+        if caller is not None and self._deadlocks is not None:
+            held.caller = Caller(*caller)
+            self._deadlocks.note(held.caller, method)
         bisect.insort(self.held, held, key=lambda each: each.since)
         self.serve_held()
 
@@ -114,24 +127,65 @@ class Coordinator:
             if is_late := now >= max(held.until, held.since + GRACE / 2):
                 reply(held.call, Outcome.LATER, "time: the stores are working through their queues")
             return is_late
+        try:
+            if self._answer(held, reasons, now):
+                if self._deadlocks is not None and held.caller and held.method == "draw":
+                    self._deadlocks.note_draw(held.caller, self._worth(self._draws[held.args[0]]))
+                return True
+        except Exception as error:
+            if held.method == "draw":  # Its reply may have been too large.
+                self._give_back(held.args[0], is_starved=False)
+            reply(held.call, Outcome.FAILED, pickled(error))
+            return True
+        held.is_limited = True
+        if is_late := now >= held.until:
+            reply(held.call, Outcome.LATER, reasons[held.method])
+        return is_late
+
+    def _answer(self, held: _Held, reasons: dict[str, str], now: float) -> bool:
         if held.method not in reasons:
             try:
                 reply(held.call, Outcome.DONE, getattr(self, held.method)(*held.args))
                 return True
             except NotYet as reason:
                 reasons[held.method] = str(reason)
-            except Exception as error:
-                reply(held.call, Outcome.FAILED, pickled(error))
-                return True
-        held.is_limited = True
-        if is_late := now >= held.until:
-            reply(held.call, Outcome.LATER, reasons[held.method])
-        return is_late
+        if is_answered := (result := self._break_deadlock(held, now)) is not None:
+            reply(held.call, Outcome.DONE, result)
+        return is_answered
 
-    def _has_passed(self, mark: int | None) -> bool:
-        """No mark can be sent once it is closed, so then its channels must be empty instead."""
-        return (
-            mark is None or self._has_ended or len(self._marks.get(mark, ())) == len(self._totals)
+    def _break_deadlock(self, held: _Held, now: float) -> Any:
+        """Serve a call in spite of the limiter if it is waiting for itself, or return None."""
+        deadlocks, limiter, caller, side = self._deadlocks, self._limiter, held.caller, held.method
+        if deadlocks is None or caller is None or not deadlocks.is_suspected(caller, side):
+            return None
+        threads = (h.caller.thread for h in self.held if h.caller and h.method == side)
+        is_certain, waited = deadlocks.is_certain(caller, side, threads), now - held.since
+        if side == "credit":
+            writer, count = held.args
+            if is_certain or deadlocks.trickle(caller, side, count, waited, now):
+                return limiter.force_grant(writer, count + _SPARE_CREDIT * is_certain, now)
+            return None
+        token, n, _, _, length, _ = held.args
+        count = n * (length or 1)
+        if self._is_closed or token in self._draws or not limiter.is_earned(count):
+            return None
+        if is_certain or deadlocks.trickle(caller, side, self._worth(count), waited, now):
+            limiter.drawn += count
+            self._remember_draw(token, count)
+            return self.draw(*held.args)
+        return None
+
+    def _worth(self, drawn: int | None) -> float:
+        """Drawn steps, in added ones."""
+        return (drawn or 0) / (self._limiter.rate.samples_per_insert or 1)
+
+    def _has_passed(self, mark: Mark | None) -> bool:
+        if mark is None:
+            return True
+        reached = self._marks.get(mark.number, ())
+        return all(
+            shard in reached or (is_near and self._totals[shard].has_ended)
+            for shard, is_near in enumerate(mark.near)
         )
 
     def _count_waiting(self) -> float:
@@ -148,29 +202,51 @@ class Coordinator:
             return granted
         raise NotYet("draws: the writers are as far ahead as samples_per_insert and slack allow")
 
-    def draw(self, n: int, beta: float, n_step: Any, length: int | None, in_loop: bool) -> Any:
-        """With one shard, a part that is the whole draw. With more, a seed and all their masses."""
-        if self._has_ended and in_loop and self._parts.rate.samples_per_insert is None:
+    def draw(
+        self, token: int, n: int, beta: float, n_step: Any, length: int | None, in_loop: bool
+    ) -> Any:
+        """With one shard, a part that is the whole draw. With more, a seed and all their masses.
+
+        A draw counts once, however often its `token` comes.
+        """
+        if token not in self._draws:
+            self._count_draw(token, n * (length or 1), in_loop)
+        elif self._draws[token] is None:
+            raise Empty("the draw was given up")
+        if len(self._totals) > 1:
+            return int(self._random.integers(2**63)), [tuple(t.masses) for t in self._totals]
+        try:
+            return self._buffer.part(n, beta, n_step, length)
+        except Empty:
+            self.refund(token, is_starved=True)
+            raise
+
+    def _count_draw(self, token: int, count: int, in_loop: bool) -> None:
+        limiter = self._limiter
+        if self._has_ended and in_loop and limiter.rate.samples_per_insert is None:
             raise self._end()
-        count, limiter = n * (length or 1), self._limiter
         if not limiter.take(count):
             if self._has_ended:
                 raise self._end()
             if limiter.added < (least := limiter.rate.min_steps):
                 raise NotYet(f"steps: {limiter.added:,} have come, and min_steps is {least:,}")
             raise NotYet("steps: the learners are as far ahead as samples_per_insert allows")
-        if len(self._totals) > 1:
-            return int(self._random.integers(2**63)), [tuple(t.masses) for t in self._totals]
-        try:
-            return self._buffer.part(n, beta, n_step, length)
-        except Exception as error:
-            self.refund(count, isinstance(error, Empty))
-            raise
+        self._remember_draw(token, count)
 
-    def refund(self, count: int, is_starved: bool) -> None:
-        self._limiter.refund(count, is_starved=is_starved)
+    def _remember_draw(self, token: int, count: int | None) -> None:
+        self._draws[token] = count
+        _forget_oldest(self._draws)
+
+    def refund(self, token: int, is_starved: bool) -> None:
+        """Do not count a draw that its learner never got, even if its call is still to come."""
+        self._give_back(token, is_starved=is_starved)
         if is_starved and self._has_ended:
             raise self._end()
+
+    def _give_back(self, token: int, *, is_starved: bool) -> None:
+        if (count := self._draws.get(token)) is not None:
+            self._limiter.refund(count, is_starved=is_starved)
+        self._remember_draw(token, None)
 
     def _end(self) -> Exception:
         if self._failure is not None:
@@ -208,14 +284,15 @@ class Coordinator:
     def rebase(self) -> None:
         self._limiter.rebase()
 
-    def raise_refusal(self, writer: int) -> None:
-        if writer in self._refusals:
-            error = unpickling.loads(self._refusals.pop(writer))
-            error.add_note(
-                "A store refused this from an earlier call of this process to the shared replay. "
-                "The call that raises it has done nothing."
-            )
-            raise error
+    def refusal(self, writer: int, fetched: int) -> bytes | None:
+        """The writer's next error, once it has `fetched` so many. A lost answer is given again."""
+        number, error = self._raised.get(writer, (None, None))
+        if number == fetched:
+            return error
+        if (error := self._refusals.pop(writer, None)) is not None:
+            self._raised[writer] = fetched, error
+            _forget_oldest(self._raised)
+        return error
 
     def is_closed(self) -> bool:
         """Whether the user has closed it, as opposed to a store's death."""
@@ -242,6 +319,7 @@ class Coordinator:
             held=sum(totals.held for totals in self._totals),
             drawn=self._limiter.drawn,
             refused=sum(totals.refused for totals in self._totals),
+            lost=sum(totals.lost for totals in self._totals),
             nbytes=self._buffer.replay.nbytes + sum(totals.nbytes for totals in self._totals),
             writers_waited_seconds=self._waited["credit"],
             learners_waited_seconds=self._waited["draw"],

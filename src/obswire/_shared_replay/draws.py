@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from obswire._errors import Broken, Closed, Empty, ShapeError
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.shards import Masses, join_unlike
 from obswire._shared_replay.client import Client, NotYet
+from obswire._shared_replay.deadlock import Caller
 from obswire._shared_replay.messages import POLL
 from obswire._shared_replay.writer import Writer
 from obswire._transport.waiting import Await, Deadline, threads
@@ -37,10 +38,15 @@ class Terms(NamedTuple):
 
 
 def draw(client: Client, writer: Writer, terms: Terms, deadline: Deadline) -> Draw:
+    caller = writer.caller(deadline)
     while True:
+        token = writer.new_number()
         try:
-            permit = writer.call_after_writes(deadline, "draw", *terms, False)
-            return _Pending(client, _from_permit(client, terms, permit)).result(deadline)
+            with _refunding(client, token):
+                permit = writer.call_after_writes(
+                    deadline, "draw", token, *terms, False, caller=caller
+                )
+                return _Pending(client, _from_permit(client, terms, permit)).result(deadline)
         except (NotYet, Empty) as reason:
             if deadline.left() <= 0:
                 raise _no_draw(deadline, reason) from None
@@ -66,7 +72,8 @@ class Draws:
 
     def __next__(self) -> Draw:
         deadline, start = Deadline(self._timeout), time.monotonic()
-        while not isinstance(outcome := self._try(deadline, time.monotonic() - start), Draw):
+        caller = self._writer.caller(deadline)
+        while not isinstance(outcome := self._try(deadline, start, caller), Draw):
             if isinstance(outcome, Closed):
                 raise StopIteration
             if deadline.left() <= 0:
@@ -75,10 +82,11 @@ class Draws:
 
     async def __anext__(self) -> Draw:
         deadline, start = Deadline(self._timeout), time.monotonic()
+        caller = self._writer.caller(deadline)
         while True:
             # An attempt that outlives a cancellation gives its draw to the next call.
             if self._attempt is None:
-                self._attempt = threads.submit(self._try, deadline, time.monotonic() - start)
+                self._attempt = threads.submit(self._try, deadline, start, caller)
             await asyncio.sleep(0)
             try:
                 outcome = await Await(self._attempt).wait_async()
@@ -93,19 +101,19 @@ class Draws:
             if deadline.left() <= 0:
                 raise _no_draw(deadline, outcome)
 
-    def _try(self, deadline: Deadline, waited: float) -> Draw | Exception:
+    def _try(self, deadline: Deadline, start: float, caller: Caller) -> Draw | Exception:
         """The next draw, or why there is none."""
         self._writer.raise_refusal()
         if not self._ahead:
             if self._end is not None:
                 return self._end
-            self._ask(deadline.left(), waited)
+            self._ask(deadline.left(), time.monotonic() - start, caller)
         pending = self._ahead.popleft()
         try:
             drawn = pending.result(deadline)
         except Closed as end:  # Those behind it may have been allowed earlier.
             self._end = end
-            return self._try(deadline, waited)
+            return self._try(deadline, start, caller)
         except NotYet as reason:
             return reason
         except Empty as reason:
@@ -116,12 +124,14 @@ class Draws:
                 pending.advance()
         with contextlib.suppress(Broken):  # The next call raises it.
             while self._end is None and len(self._ahead) < self._prefetch:
-                self._ask(POLL, 0.0)
+                self._ask(POLL, 0.0, None)
         return drawn
 
-    def _ask(self, seconds: float, waited: float) -> None:
-        call = self._client.submit_held("draw", (*self._terms, True), seconds, waited, None)
-        self._ahead.append(_Pending(self._client, _from_call(self._client, self._terms, call)))
+    def _ask(self, seconds: float, waited: float, caller: Caller | None) -> None:
+        client, token = self._client, self._writer.new_number()
+        args = token, *self._terms, True
+        call = client.submit_held("draw", args, seconds, waited, None, caller)
+        self._ahead.append(_Pending(client, _from_call(client, self._terms, token, call)))
 
 
 class _Pending:
@@ -160,8 +170,24 @@ class _Pending:
             self._outcome = error
 
 
-def _from_call(client: Client, terms: Terms, call: Call) -> Making:
-    return (yield from _from_permit(client, terms, (yield call)))
+@contextlib.contextmanager
+def _refunding(client: Client, token: int) -> Iterator[None]:
+    """A draw that fails in this block does not count, whether or not the coordinator allowed it."""
+    try:
+        yield
+    except (Broken, Closed):
+        raise
+    except (NotYet, KeyboardInterrupt):  # Neither may wait for a store that does not answer.
+        client.notify("refund", token, False)
+        raise
+    except Exception as error:
+        client.call(0, "refund", token, isinstance(error, Empty))
+        raise
+
+
+def _from_call(client: Client, terms: Terms, token: int, call: Call) -> Making:
+    with _refunding(client, token):
+        return (yield from _from_permit(client, terms, (yield call)))
 
 
 def _from_permit(client: Client, terms: Terms, permit: Any) -> Making:
@@ -169,13 +195,7 @@ def _from_permit(client: Client, terms: Terms, permit: Any) -> Making:
     if len(client.parts.shards) == 1:
         return _as_draw(permit)
     seed, masses = permit
-    try:
-        return (yield from _from_shards(client, terms, seed, [Masses(*each) for each in masses]))
-    except (Broken, NotYet):
-        raise
-    except Exception as error:
-        client.call(0, "refund", terms.n * (terms.length or 1), isinstance(error, Empty))
-        raise
+    return (yield from _from_shards(client, terms, seed, [Masses(*each) for each in masses]))
 
 
 def _from_shards(client: Client, terms: Terms, seed: int, masses: list[Masses]) -> Making:

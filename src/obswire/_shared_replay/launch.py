@@ -44,6 +44,7 @@ def launch(
             Shard(
                 made.enter_context(Channel(maxsize=_MOST_QUEUED, near=node)),
                 made.enter_context(Service(near=node, name=None if index else name)),
+                node,
             )
             for index, node in enumerate(nodes)
         ]
@@ -65,7 +66,7 @@ def launch(
             share = _share(options, seed, index, count)
             # No handle is kept, so Ray ends the actor with this call.
             stores.append(actor.remote(for_stores, index, share, inlet).ended.remote())
-        for stream in (deaths, *inlets, *(stream for shard in shards for stream in shard)):
+        for stream in (deaths, *inlets, *(stream for shard in shards for stream in shard[:2])):
             stream.close_after(stores)
         client = Client(parts)
         try:

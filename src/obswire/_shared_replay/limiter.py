@@ -60,7 +60,9 @@ class Limiter:
         free = (self.slack - max(self._last_draw, self._last_insert)) / self._ratio
         room = free if self._is_starved else (self.slack - ahead) / self._ratio - count
         spare = min(free / (len(self._credit) + 1), free - granted - count, room)
-        count += max(0, math.floor(spare))
+        return self.force_grant(writer, count + max(0, math.floor(spare)), now)
+
+    def force_grant(self, writer: Hashable, count: int, now: float) -> int:
         self._credit[writer] = self._credit.get(writer, 0) + count
         self._granted_at[writer], self._is_starved = now, False
         return count
@@ -86,7 +88,14 @@ class Limiter:
         self.drawn += count
         return True
 
+    def is_earned(self, count: int) -> bool:
+        """Whether a draw is within the slack if the first `min_steps` steps earn draws too."""
+        earned = self.surplus + self._ratio * self.rate.min_steps
+        return self.added >= self.rate.min_steps and earned - count >= -self.slack
+
     def refund(self, count: int, *, is_starved: bool) -> None:
         """Undo `take`. If no step could be drawn, only more steps help, so a writer may go on."""
         self.drawn -= count
         self._is_starved |= is_starved
+        if not is_starved:  # A draw that was refused for its size must not widen the slack.
+            self._last_draw = 0

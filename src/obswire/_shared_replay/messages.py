@@ -22,7 +22,12 @@ from obswire._shared_replay.limiter import Rate
 STEP, COLUMNS, LIST = range(3)  # Steps, as `append` or `extend` takes them.
 UPDATE = 3  # New priorities for the ids in `value`.
 MARK = 4  # A number, which shows when all that its writer sent before has taken effect.
+NUMBERED = 5  # From an `Outbox`: another message, encoded, and its place instead of priorities.
+PROBE = 6  # Nothing. Its number shows whether earlier messages are missing.
+# Where there are no priorities, a float is the highest that the writer has given to any shard.
+Message = tuple[int, int, int, Any, Any]
 
+MESSAGE_BYTES = 2**21  # A larger `extend` goes in pieces.
 NO_MORE_STEPS = "This shared replay was closed, so it takes no more steps."
 POLL = 0.25
 """The most seconds that a store holds a call. A caller that still lives then calls again."""
@@ -39,6 +44,7 @@ class Outcome(enum.IntEnum):
 class Shard(NamedTuple):
     steps: Channel
     calls: Service
+    node: str
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Parts:
     deaths: Channel
 
     def with_first_service(self, calls: Service) -> "Parts":
-        return replace(self, shards=[Shard(self.shards[0].steps, calls), *self.shards[1:]])
+        return replace(self, shards=[self.shards[0]._replace(calls=calls), *self.shards[1:]])
 
     def destroy(self) -> None:
         self.deaths.destroy()
@@ -76,10 +82,22 @@ class Totals(NamedTuple):
 
     added: int = 0
     refused: int = 0
+    lost: int = 0
     held: int = 0
     nbytes: int = 0
     masses: Masses = Masses()
     has_ended: bool = False  # Its channel is closed and empty.
+
+
+class Mark(NamedTuple):
+    """What a call waits for: that every shard has reached the mark with this number.
+
+    A closed channel takes no mark, so a shard that is `near` the writer may have ended instead.
+    The others get theirs from an `Outbox` even then.
+    """
+
+    number: int
+    near: tuple[bool, ...]
 
 
 class Report(NamedTuple):
@@ -93,7 +111,7 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplayStats:
-    """A `SharedReplay`'s figures over all shards. The first four count steps.
+    """A `SharedReplay`'s figures over all shards. The first five count steps.
 
     Example:
         >>> stats = replay.stats()
@@ -106,6 +124,7 @@ class ReplayStats:
     held: int
     drawn: int  # with each step of a sequence, and with draws that were made ahead
     refused: int  # by a store, after their call had returned
+    lost: int  # with another node's keeper, and not sent again by their writer so far
     nbytes: int
     writers_waited_seconds: float  # in which the limiter held at least one writer
     learners_waited_seconds: float  # in which it held at least one draw

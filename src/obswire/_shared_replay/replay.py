@@ -1,5 +1,6 @@
 """`SharedReplay`: the public class."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Any, Literal, Self
 import ray
 
 from obswire._api.service import Service
-from obswire._errors import Full, ShapeError
+from obswire._errors import Full, ShapeError, Unanswered
 from obswire._replay.draws import Draw, NStep, check_windows
 from obswire._replay.options import (
     Options,
@@ -49,7 +50,8 @@ class SharedReplay:
         samples_per_insert: Whichever side is ahead waits, so that the steps drawn stay within
             `slack` of this many for each step added after `min_steps`. With None, neither waits.
         slack: In drawn steps. A larger call than this goes when its side is not ahead. The default
-            is 64 times `samples_per_insert`, plus the larger of the two sides' latest calls.
+            is 64 times `samples_per_insert`, plus the larger of the two sides' latest calls. With
+            the default, a thread that both adds and draws never waits for itself.
         shards: The number of stores, which are spread over the nodes. An episode stays in one.
         near: A node id or an actor: where the first store is. The default is this process's node.
         name: Lets any task or driver in this Ray namespace find it with `SharedReplay.named`.
@@ -82,8 +84,12 @@ class SharedReplay:
             raise ValueError(f"steps={checked.steps} must be at least shards={shards}")
         seed = None if seed is None else checked_int(seed, "seed", least=0)
         rate = _checked_rate(min_steps, samples_per_insert, slack)
-        self.__setstate__(launch(checked, seed, rate, shards, near, name))
+        self._begin(launch(checked, seed, rate, shards, near, name), name)
+
+    def _begin(self, parts: Parts, name: str | None) -> None:
+        self.__setstate__(parts)
         self._is_creator = True
+        self._writer.set_alone(name is None)
 
     @classmethod
     def load(
@@ -122,9 +128,11 @@ class SharedReplay:
                 slack,
             )
             options = Options.checked(**header["options"])
-            replay = cls.__new__(cls)
-            replay.__setstate__(launch(options, None, rate, count, near, name, reader))
-        replay._is_creator = True
+            parts = checkpoint.until_whole(
+                lambda: launch(options, None, rate, count, near, name, reader.rewound())
+            )
+        replay = cls.__new__(cls)
+        replay._begin(parts, name)
         if rate[:2] != saved[:2]:
             replay._client.call(0, "rebase")
         return replay
@@ -137,8 +145,11 @@ class SharedReplay:
             ValueError: There is none.
         """
         service = Service.named(service_name(name))
+        parts = None
         try:
-            _, parts = service.call(request("parts"))
+            while parts is None:
+                with contextlib.suppress(Unanswered):
+                    _, parts = service.call(request("parts"))
         except GONE as error:
             raise ValueError(f"The SharedReplay named {name!r} has ended.") from error
         replay = cls.__new__(cls)
@@ -146,6 +157,8 @@ class SharedReplay:
         return replay
 
     def __getstate__(self) -> Parts:
+        if self._is_creator:
+            self._writer.set_alone(False)
         return self._parts
 
     def __setstate__(self, parts: Parts) -> None:
@@ -280,7 +293,12 @@ class SharedReplay:
         """Write a checkpoint to one file on this machine, replacing `path` only once it is whole.
 
         It has this process's steps, and all that others had flushed. Meanwhile writers go on until
-        their queues are full or the limiter holds them, and draws wait.
+        their queues are full or the limiter holds them, and draws wait. It is on the disk once this
+        returns. If `path` is a symbolic link, its target is replaced.
+
+        Raises:
+            OSError: The file could not be written. If only its renaming failed, it is kept, and
+                the error's `filename` says where.
         """
         self.stats()
         checkpoint.save(self._client, Path(path))

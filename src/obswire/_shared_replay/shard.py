@@ -1,5 +1,6 @@
 """One shard's buffer, with the counts that it reports."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,23 @@ from obswire._codec.batch import Batch
 from obswire._replay import shards
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.windows import NStep
-from obswire._shared_replay.messages import LIST, MARK, STEP, UPDATE, Report, Totals, pickled
+from obswire._shared_replay.messages import (
+    LIST,
+    MARK,
+    NUMBERED,
+    PROBE,
+    STEP,
+    UPDATE,
+    Message,
+    Report,
+    Totals,
+    pickled,
+)
+from obswire._shared_replay.outbox import Arrivals
 
 
 class Buffer:
-    """Callers name `part`, `sequence_mass` and `update`.
+    """Callers name `part`, `sequence_mass`, `update`, `receipt` and `take_again`.
 
     Attributes:
         has_news: Whether something has changed since the last report.
@@ -26,20 +39,59 @@ class Buffer:
         self._refusals: dict[int, bytes] = {}
         self._unreadable: dict[Any, bytes] = {}  # By sender, until a message names its writer.
         self._marks: list[int] = []
+        self._arrivals: defaultdict[int, Arrivals] = defaultdict(Arrivals)  # By far writer.
+        self._lost = 0
         self._highest = 0.0  # Of the other shards.
 
     def take(self, batch: Batch) -> None:
         """Apply a message. What the buffer refuses is kept for its writer alone."""
         self.has_news = True
         try:
-            kind, writer, count, value, priorities = batch.value
+            message = batch.value
         except Exception as error:  # As for a class that cannot be imported here.
             self.refused += 1
             self._unreadable.setdefault(batch.sender, pickled(error))
             return
         if self._unreadable and batch.sender in self._unreadable:
-            self._refusals.setdefault(writer, self._unreadable.pop(batch.sender))
+            self._refusals.setdefault(message[1], self._unreadable.pop(batch.sender))
             self.is_urgent = True
+        if message[0] == NUMBERED:
+            self._take_numbered(message, is_again=False)
+        else:
+            self._apply(message)
+
+    def receipt(self, writer: int) -> tuple[int, list[int]]:
+        """The highest number that has come from a far writer, and those below it that have not."""
+        arrivals = self._arrivals[writer]
+        return arrivals.last, list(arrivals.missing)
+
+    def take_again(self, messages: list[Message]) -> None:
+        self.has_news = True
+        for message in messages:
+            self._take_numbered(message, is_again=True)
+
+    def _take_numbered(self, numbered: Message, *, is_again: bool) -> None:
+        """Steps are stored once. Priorities and marks that are sent again take effect again."""
+        _, writer, count, data, (number, steps_before) = numbered
+        arrivals = self._arrivals[writer]
+        self._lost -= arrivals.steps_lost
+        is_new = arrivals.note(number, steps_before, count)
+        self._lost += arrivals.steps_lost
+        if not (is_new or (is_again and count == 0)):
+            return
+        try:
+            message = Batch.from_buffer(data).value
+        except Exception as error:
+            self._refuse(writer, count, error)
+            return
+        if message[0] != PROBE and not (message[0] == MARK and arrivals.missing):
+            self._apply(message)
+
+    def _apply(self, message: Message) -> None:
+        kind, writer, count, value, priorities = message
+        if type(priorities) is float:
+            self.raise_highest(priorities)
+            priorities = None
         if count:
             self._arrived[writer] = self._arrived.get(writer, 0) + count
             if priorities is None and self._highest and not self.added:
@@ -57,11 +109,16 @@ class Buffer:
             else:
                 self.replay.extend(value, priorities=priorities)
         except Exception as error:
-            self.refused += count
-            self._refusals.setdefault(writer, pickled(error))
-            self.is_urgent = True
+            self._refuse(writer, count, error)
         else:
+            if self._highest and not self.added:  # Until now there was no table to tell.
+                shards.raise_highest(self.replay, self._highest)
             self.added += count
+
+    def _refuse(self, writer: int, count: int, error: Exception) -> None:
+        self.refused += count
+        self._refusals.setdefault(writer, pickled(error))
+        self.is_urgent = True
 
     def update(self, ids: Any, priorities: Any) -> None:
         self.replay.update_priorities(ids, priorities)
@@ -84,7 +141,8 @@ class Buffer:
 
     def report(self, nbytes: int) -> Report:
         masses = shards.masses_of(self.replay)
-        totals = Totals(self.added, self.refused, len(self.replay), nbytes, masses, self.has_ended)
+        counts = self.added, self.refused, self._lost, len(self.replay)
+        totals = Totals(*counts, nbytes, masses, self.has_ended)
         report = Report(totals, self._arrived, self._refusals, self._marks)
         self._arrived, self._refusals, self._marks = {}, {}, []
         self.has_news = self.is_urgent = False

@@ -49,7 +49,7 @@ class Store:
         self, parts: Parts, index: int, options: dict[str, Any], saved: Channel | None
     ) -> None:
         self._parts, self._index = parts, index
-        self._steps, self._calls = parts.shards[index]
+        self._steps, self._calls, _ = parts.shards[index]
         self._lock, self._has_news = threading.Lock(), threading.Event()
         self._stopped = threading.Event()
         self._errors: list[BaseException] = []

@@ -19,14 +19,26 @@ from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.schema import Schema, chunks_of
 from obswire._replay.survey import Incoming
 from obswire._shared_replay.client import Client, NotYet
+from obswire._shared_replay.deadlock import PATIENCE, Caller
 from obswire._shared_replay.limiter import LEASE
-from obswire._shared_replay.messages import COLUMNS, LIST, MARK, NO_MORE_STEPS, STEP, UPDATE
+from obswire._shared_replay.messages import (
+    COLUMNS,
+    LIST,
+    MARK,
+    MESSAGE_BYTES,
+    NO_MORE_STEPS,
+    STEP,
+    UPDATE,
+    Mark,
+    Message,
+)
+from obswire._shared_replay.outbox import Outbox
+from obswire._transport import session
 from obswire._transport.waiting import Deadline
 from obswire._values.arrays import describe, unwrap
 from obswire._values.lent import Lent
 from obswire._values.tree import map_leaves
 
-_MESSAGE_BYTES = 2**21  # A larger `extend` goes in pieces.
 _NOT_ADDED = "No step was added within {:g} s, for want of {}."
 
 Rows = slice | NDArray[np.int64]
@@ -40,28 +52,55 @@ class _Process:
         sent, settled: A number for the last message, and for the last that has taken effect.
             They serve as marks, so no two writers have the same.
         refusals_seen: The last version of the refusals that had none left for this writer.
+        highest: The highest priority that it has given, if there are several shards to tell.
+        outboxes: For each shard, one if it is on another node, and otherwise None.
+        sole_thread: The thread that made the replay, until another process can have a handle.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: tuple[str, ...]) -> None:
         self.id = secrets.randbits(62)
+        here = session.current().node  # None is Ray Client, whose sends cannot be lost.
+        self.outboxes = [
+            None if here in (node, None) else Outbox(shard, self.id)
+            for shard, node in enumerate(nodes)
+        ]
+        self.is_near = tuple(outbox is None for outbox in self.outboxes)
+        self.highest: float | None = None
+        self.sole_thread: int | None = None
         self.schema = Schema()
         self.credit, self.credit_ends, self.credit_lock = 0, 0.0, threading.Lock()
         self.numbers, self.sent, self.settled = itertools.count(secrets.randbits(62)), 0, 0
         self.turns = itertools.count(self.id)
-        self.refusals_seen = 0
+        self.refusals_seen = self.refusals_fetched = 0
 
 
 @functools.lru_cache(256)
-def _process(replay_id: str) -> _Process:
-    return _Process()
+def _process(replay_id: str, nodes: tuple[str, ...]) -> _Process:
+    return _Process(nodes)
 
 
 class Writer:
     def __init__(self, client: Client) -> None:
         self._client, self._parts = client, client.parts
-        self._own = _process(self._parts.id)
         self._channels = [shard.steps for shard in self._parts.shards]
         self._is_limited = self._parts.rate.samples_per_insert is not None
+
+    @functools.cached_property
+    def _own(self) -> _Process:
+        """Made at the first use, since a handle may be unpickled where Ray is not running."""
+        return _process(self._parts.id, tuple(shard.node for shard in self._parts.shards))
+
+    def set_alone(self, is_alone: bool) -> None:
+        """Say whether this thread's handle is the only one."""
+        self._own.sole_thread = threading.get_ident() if is_alone else None
+
+    def caller(self, deadline: Deadline) -> Caller:
+        own, thread = self._own, threading.get_ident()
+        return Caller(own.id ^ thread, own.sole_thread == thread, deadline.timeout > PATIENCE)
+
+    def new_number(self) -> int:
+        """One that no other call to this replay has."""
+        return next(self._own.numbers)
 
     def append(self, step: Any, priorities: Priorities, timeout: float | None) -> None:
         self.raise_refusal()
@@ -70,7 +109,7 @@ class Writer:
         shard = 0 if len(self._channels) == 1 else self._shards_of(STEP, step, 1)[0]
         if self._is_limited:
             timeout = self._spend_credit(1, timeout)
-        self._send(shard, (STEP, self._own.id, 1, step, priorities), timeout)
+        self._send(shard, STEP, 1, step, priorities, timeout)
 
     def extend(self, steps: Any, priorities: Priorities, timeout: float | None) -> None:
         self.raise_refusal()
@@ -100,13 +139,15 @@ class Writer:
     def update(self, ids: NDArray[np.int64], priorities: NDArray[np.float64]) -> None:
         self.raise_refusal()
         if (count := len(self._channels)) == 1:
-            self._update(0, ids, priorities)
+            self._send(0, UPDATE, 0, ids, priorities, None)
             return
         for shard in range(count):
             if (own := ids % count == shard).any():
-                self._update(shard, ids[own] // count, priorities[own])
+                self._send(shard, UPDATE, 0, ids[own] // count, priorities[own], None)
 
-    def call_after_writes(self, deadline: Deadline, method: str, *args: Any) -> Any:
+    def call_after_writes(
+        self, deadline: Deadline, method: str, *args: Any, caller: Caller | None = None
+    ) -> Any:
         """Have the coordinator serve a call once what this process has sent has taken effect.
 
         Raises:
@@ -114,15 +155,16 @@ class Writer:
         """
         own = self._own
         sent = own.sent
-        mark = None if sent == own.settled else sent
+        mark = None if sent == own.settled else Mark(sent, own.is_near)
         result = self._client.wait_for(
-            deadline, method, lambda: args, lambda: self._send_mark(mark, deadline)
+            deadline, method, lambda: args, caller, lambda: self._send_mark(mark, deadline)
         )
         own.settled = sent
         return result
 
     def flush(self, deadline: Deadline) -> None:
-        self.call_after_writes(deadline, "raise_refusal", self._own.id)
+        own = self._own
+        self._raise(self.call_after_writes(deadline, "refusal", own.id, own.refusals_fetched))
 
     def raise_refusal(self) -> None:
         """Raise what a store has refused of this process, if anything."""
@@ -134,8 +176,18 @@ class Writer:
         except Broken as error:
             self._client.raise_broken(error)
         if own.id in writers:
-            self._client.call(0, "raise_refusal", own.id)
+            self._raise(self._client.call(0, "refusal", own.id, own.refusals_fetched))
         own.refusals_seen = version
+
+    def _raise(self, refusal: bytes | None) -> None:
+        if refusal is not None:
+            self._own.refusals_fetched += 1
+            error = unpickling.loads(refusal)
+            error.add_note(
+                "A store refused this from an earlier call of this process to the shared replay. "
+                "The call that raises it has done nothing."
+            )
+            raise error
 
     def _check(self, steps: Incoming) -> int:
         """Count `steps`. If they need a wider schema, have the coordinator agree to it first."""
@@ -181,12 +233,12 @@ class Writer:
             piece = steps if len(pieces) == 1 else _cut(kind, steps, rows)
             given = None if priorities is None else priorities[rows]
             size = len(range(count)[rows] if isinstance(rows, slice) else rows)
-            self._send(shard, (kind, self._own.id, size, piece, given), timeout)
+            self._send(shard, kind, size, piece, given, timeout)
             timeout = None  # A timeout must not leave some of the steps added.
 
     def _pieces(self, kind: int, steps: Any, count: int) -> Iterator[tuple[int, Rows]]:
         """The shard and the rows of each message."""
-        size = max(1, _MESSAGE_BYTES // max(1, self._own.schema.step_bytes))
+        size = max(1, MESSAGE_BYTES // max(1, self._own.schema.step_bytes))
         if len(self._channels) == 1:
             yield from ((0, slice(start, start + size)) for start in range(0, count, size))
             return
@@ -221,7 +273,7 @@ class Writer:
 
         deadline = Deadline(timeout)
         try:
-            granted = self._client.wait_for(deadline, "credit", arguments)
+            granted = self._client.wait_for(deadline, "credit", arguments, self.caller(deadline))
         except NotYet as reason:
             raise Full(_NOT_ADDED.format(deadline.timeout, reason)) from None
         with own.credit_lock:
@@ -229,37 +281,60 @@ class Writer:
             own.credit_ends = time.monotonic() + LEASE / 4
         return max(deadline.left(), 0)
 
-    def _send(self, shard: int, message: tuple[Any, ...], timeout: float | None) -> None:
+    def _send(
+        self,
+        shard: int,
+        kind: int,
+        count: int,
+        value: Any,
+        priorities: Priorities,
+        timeout: float | None,
+    ) -> None:
+        own = self._own
+        message = kind, own.id, count, value, own.highest if priorities is None else priorities
         try:
-            self._channels[shard].send(message, timeout=timeout)
+            self._post(shard, message, timeout)
         except Closed as error:
             self._client.raise_if_dead(error)
-            raise Closed(NO_MORE_STEPS) from None
-        except Broken as error:
-            self._client.raise_broken(error)
+            if kind != UPDATE:  # Learners go on for a while after the writers.
+                raise Closed(NO_MORE_STEPS) from None
+            if (outbox := own.outboxes[shard]) is None:
+                self._client.call(shard, "update", value, priorities)
+            else:
+                outbox.send_after_close(self._client, message)
         except BaseException as error:
-            with self._own.credit_lock:
-                self._own.credit += message[2]  # Or the limiter would go on expecting these steps.
+            with own.credit_lock:
+                own.credit += count  # Or the limiter would go on expecting these steps.
             if isinstance(error, Full):
                 reason = "room in the store's queue"
                 raise Full(_NOT_ADDED.format(timeout, reason)) from None
             raise
-        self._own.sent = next(self._own.numbers)
+        own.sent = next(own.numbers)
+        if priorities is not None and len(self._channels) > 1:
+            own.highest = float(priorities.max(initial=own.highest or 0.0))
 
-    def _update(self, shard: int, ids: NDArray[np.int64], priorities: Priorities) -> None:
+    def _post(self, shard: int, message: Message, timeout: float | None) -> None:
+        if (outbox := self._own.outboxes[shard]) is not None:
+            outbox.send(self._client, message, timeout)
+            return
         try:
-            self._send(shard, (UPDATE, self._own.id, 0, ids, priorities), None)
-        except Closed:  # Learners go on for a while after the writers.
-            self._client.call(shard, "update", ids, priorities)
+            self._channels[shard].send(message, timeout=timeout)
+        except Broken as error:
+            self._client.raise_broken(error)
 
-    def _send_mark(self, mark: int | None, deadline: Deadline) -> int | None:
-        for channel in self._channels if mark is not None else ():
+    def _send_mark(self, mark: Mark | None, deadline: Deadline) -> Mark | None:
+        if mark is None:
+            return None
+        own = self._own
+        message = MARK, own.id, 0, mark.number, own.highest
+        for shard, outbox in enumerate(own.outboxes):
             try:
-                channel.send((MARK, self._own.id, 0, mark, None), timeout=max(deadline.left(), 0))
+                self._post(shard, message, max(deadline.left(), 0))
             except Full:
                 raise NotYet("room in a store's queue") from None
-            except (Closed, Broken):
-                pass  # The coordinator knows when a closed channel is empty.
+            except Closed:
+                if outbox is not None:
+                    outbox.send_after_close(self._client, message)
         return mark
 
 

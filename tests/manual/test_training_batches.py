@@ -4,6 +4,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+import obswire as ow
 from manual.blocks import fill, run, with_block
 
 
@@ -45,3 +46,14 @@ def test_other_libraries_read_a_batch(block, channel):
     channel.send({"reward": np.array([1.0, 2.0, 9.0]), "done": np.array([False, False, True])})
     names = run(block, batch=channel.receive(), **libraries)
     assert names["frame"].shape == (3, 2) and names["rows"] == [(1.5,)]
+
+
+@with_block("training-batches", "# rows, if")
+def test_the_rule_for_lists(block):
+    rows, columns, either = block.splitlines()
+    names = {"np": np, "a": np.ones(4), "b": np.ones(4), "c": np.ones(4)}
+    assert len(ow.concat([eval(rows, names)] * 2)["obs"]) == 6
+    names = {"np": np, "h": np.ones((3, 8)), "c": np.ones((3, 8))}
+    assert np.shape(ow.concat([eval(columns, names)] * 2)["state"]) == (2, 6, 8)
+    with pytest.raises(ow.ShapeError, match="two readings"):
+        ow.concat([eval(either, {"np": np, "h": np.ones((2, 8)), "c": np.ones((2, 8))})] * 2)

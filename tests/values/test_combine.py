@@ -168,7 +168,7 @@ def test_tensors_give_tensors(container):
         (ow.stack, {"a": 1}, [1], "is a list of length 1, but item 0 has a dict"),
         (ow.stack, (1, 2), (1,), "tuple of length 1, but item 0 has a tuple of length 2"),
         (ow.stack, Pair(1, 2), Swapped(2, 1), r"has the fields \('right', 'left'\), but item 0"),
-        (ow.concat, [np.ones(3)] * 2, [np.ones((3, 1))] * 2, "only the first axis may vary"),
+        (ow.concat, (np.ones(3),) * 2, (np.ones((3, 1)),) * 2, "only the first axis may vary"),
         (ow.concat, np.ones((1, 3)), np.ones((2, 4)), "only the first axis may vary"),
         (ow.concat, np.ones(1), 1.0, "use stack for single steps"),
         (ow.concat, None, np.ones(1), "where None is expected"),

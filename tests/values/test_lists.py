@@ -1,7 +1,5 @@
 """Whether a list in a batch has an entry per step, or is a container of columns."""
 
-import random
-from collections import namedtuple
 from itertools import permutations
 
 import numpy as np
@@ -11,6 +9,7 @@ from samples import assert_same
 
 import obswire as ow
 from obswire._codec import native as codec
+from obswire._codec.replies import ReplyHistory
 from obswire._values.tables import to_table
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -37,7 +36,6 @@ def ids(*lists):
         ("extras", [[{}, {"terminal_observation": np.ones(2)}], [{}, {}]]),
         ("extras", [[{"a": MASK}, {"b": MASK}], [{"b": MASK}, {"a": MASK}]]),
         ("extras", [[{"mask": np.ones(5)}] * 2, [{"mask": np.zeros(5)}] * 2]),
-        ("infos", [[{"mask": MASK}] * 2, [{"mask": ~MASK}] * 2]),
     ],
 )
 def test_a_list_with_an_entry_per_step_is_chained_in_any_order(key, lists):
@@ -78,9 +76,22 @@ def test_a_list_that_could_be_either_is_an_error_and_the_advice_works(item):
 
 
 @pytest.mark.parametrize("other", [np.ones((2, 3)), np.ones((2, 4), int)])
-def test_arrays_of_other_kinds_or_shapes_are_columns(other):
-    item = rollout("x", [np.ones((2, 4)), other])
-    assert [len(column) for column in ow.concat([item, item])["x"]] == [4, 4]
+def test_neither_dtypes_nor_shapes_break_a_tie(other):
+    with pytest.raises(ow.ShapeError, match=TWO_READINGS):
+        ow.concat([rollout("x", [np.ones((2, 4)), other])] * 2)
+
+
+@pytest.mark.parametrize("key", ["info", "infos", "extras"])
+def test_the_name_of_a_key_is_no_evidence(key):
+    assert len(ow.concat([rollout(key, [{"mask": MASK}] * 3)] * 2)[key]) == 6
+    with pytest.raises(ow.ShapeError, match="two readings"):
+        ow.concat([rollout(key, [{"mask": MASK}] * 2)] * 2)
+
+
+def test_concat_refuses_a_list_that_fits_no_reading():
+    item = {"obs": np.ones(5), "state": [np.ones((3, 8))] * 2}
+    with pytest.raises(ow.ShapeError, match=r"\['state'\] is a list .* no reading.*a tuple"):
+        ow.concat([item, item])
 
 
 def test_tables_read_lists_as_concat_does():
@@ -127,91 +138,44 @@ def test_an_empty_rollout_adds_no_rows_and_changes_no_dtype(empty, use_out):
         assert_equal(caught.value.consumed, [*items, 1.0])
 
 
-Pair = namedtuple("Pair", "obs next_obs")
-Transition = namedtuple("Transition", "obs next_obs action reward")
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_tuple_of_rows_is_refused_with_the_way_to_write_it(count):
+    columns = {"action": tuple(np.ones((count, 2))), "value": np.ones(count)}
+    for use in (
+        lambda: list(replies(columns, count)),
+        lambda: ow.Sequences(columns, None, [count]),
+    ):
+        with pytest.raises(ow.ShapeError, match=r"\['action'\]\[0\].*write a list"):
+            use()
 
 
-def write_column(rows, style):
-    """The rows of one field as people write them."""
-    if style == "dense":
-        return ow.stack(rows) if rows else np.array([])
-    return {"list": list, "tuple": tuple}[style](rows)
+def test_a_server_whose_replies_have_shown_both_readings_keeps_neither():
+    history, square = ReplyHistory(), {"x": list(np.eye(2))}
+    codec.Unstacker({"x": list(np.ones((3, 2)))}, 3, history)
+    codec.Unstacker(square, 2, history)
+    codec.Unstacker({"x": list(np.ones((2, 3)))}, 3, history)
+    with pytest.raises(ow.ShapeError, match=TWO_READINGS):
+        codec.Unstacker(square, 2, history)
 
 
-def plain(part):
-    if isinstance(part, dict):
-        return {key: plain(child) for key, child in part.items()}
-    if isinstance(part, list | tuple) or getattr(part, "dtype", None) == np.dtype(object):
-        return [plain(child) for child in part]
-    return None if part is None else np.asarray(part).tolist()
+@pytest.mark.parametrize("holds_rows", [False, True])
+def test_a_service_keeps_the_reading_of_its_earlier_replies(cluster, holds_rows):
+    with ow.Service() as service:
+        for count in 3, 2:
+            states = np.arange(2.0 * count).reshape(count, 2)
+            calls = [service.submit(0) for _ in range(count)]
+            group = next(service.requests(count))
+            group.reply({"state": list(states if holds_rows else states.T)})
+            found = [call.result(10)["state"] for call in calls]
+            assert_equal(np.array(found), states)
+            assert type(found[0]) is (np.ndarray if holds_rows else list)
 
 
-def rows_in(column):
-    """The rows of a column in any of its forms."""
-    if isinstance(column, dict):
-        return [
-            dict(zip(column, row, strict=True))
-            for row in zip(*map(rows_in, column.values()), strict=True)
-        ]
-    return plain(column)
-
-
-def fields_of(batch):
-    return list(batch.values() if isinstance(batch, dict) else batch)
-
-
-def through_concat(batches, count):
-    return [rows_in(column) for column in fields_of(ow.concat(iter(batches)))]
-
-
-def through_replies(batches, count):
-    rows = [plain(fields_of(reply)) for reply in replies(batches[0], count)]
-    return plain(list(zip(*rows, strict=True)))
-
-
-def through_sequences(batches, count):
-    pieces = ow.Sequences(batches[0], None, [1] * count).split(count)
-    rows = [[rows_in(column)[0] for column in fields_of(piece.steps)] for piece in pieces]
-    return plain(list(zip(*rows, strict=True)))
-
-
-def through_arrow(batches, count):
-    return [column.to_pylist() for column in to_table(batches[0]).columns]
-
-
-@pytest.mark.parametrize("use", [through_concat, through_replies, through_sequences, through_arrow])
-def test_each_way_to_write_a_batch_gives_the_dense_value_or_an_error(use):
-    chance, outcomes = random.Random(0), []
-    numbers = iter(range(10**6))
-    for _ in range(300):
-        kind, size = chance.choice([Pair, Transition]), chance.choice([1, 2, 3])
-        is_dict, has_none = chance.random() < 0.3, chance.random() < 0.3
-        counts = [chance.choice([1, 2, 3])]
-        counts += chance.choices([0, 1, 2, 3], k=chance.choice([0, 1, 2]) * (use is through_concat))
-        # A tuple beside other forms is how columns are written, so rows are tuples only by `zip`.
-        is_zipped = chance.random() < 0.4
-        forms = ["list"] if has_none else ["list", "dense"]
-        styles = ["tuple" if is_zipped else chance.choice(forms) for _ in kind._fields]
-        wrap = chance.choice([kind._make, lambda parts, k=kind: k._make(parts)._asdict(), tuple])
-
-        def observe(size=size, is_dict=is_dict):
-            array = np.array([next(numbers) for _ in range(size)], float)
-            return {"position": array} if is_dict else array
-
-        batches, expected = [], [[] for _ in kind._fields]
-        for count in counts:
-            steps = [[observe(), observe(), next(numbers), next(numbers) / 2] for _ in range(count)]
-            if has_none and steps:
-                steps[-1][1] = None
-            columns = [[step[field] for step in steps] for field in range(len(kind._fields))]
-            batches.append(wrap(list(map(write_column, columns, styles))))
-            expected = [old + plain(new) for old, new in zip(expected, columns, strict=True)]
-        try:
-            found = use(batches, counts[0])
-        except ow.ShapeError as error:
-            assert "two readings" in str(error), batches
-            outcomes.append(False)
-        else:
-            assert found == expected, batches
-            outcomes.append(True)
-    assert 0.3 < np.mean(outcomes) < 1
+def test_a_received_sequences_needs_only_to_add_up():
+    """An earlier release took a tuple of rows, and its stored messages must open."""
+    stored = ow.Sequences({"x": np.ones(3)}, None, [3])
+    stored.steps["x"] = tuple(np.ones((3, 2)))
+    stored._check(was_checked=True)
+    stored.steps["x"] = tuple(np.ones((4, 2)))
+    with pytest.raises(ow.ShapeError):
+        stored._check(was_checked=True)

@@ -197,7 +197,7 @@ def test_an_lstm_gives_the_same_output_on_a_received_batch(channel):
     [
         [{}, {"lives": 3}, {}],
         [{}, {}, {}],
-        [{"mask": np.ones(3)}] * 3,
+        [{"mask": np.ones(4)}] * 3,
         [np.arange(2), np.arange(1), np.arange(4)],
         ["a", "b", "c"],
     ],

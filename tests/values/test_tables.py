@@ -29,19 +29,19 @@ def rows(value):
     return table.to_pylist()
 
 
-def test_keys_name_the_columns_and_no_column_is_copied():
+def test_keys_name_the_columns_and_no_numbers_are_copied():
     value = rollout()
     table = to_table(value)
     assert table.schema == pa.schema(
         {
             "obs": pa.fixed_shape_tensor(pa.uint8(), [2, 3]),
             "reward": pa.float32(),
-            "done": pa.bool8(),
+            "done": pa.bool_(),
         }
     )
     assert_array_equal(table["obs"].chunk(0).to_numpy_ndarray(), value["obs"], strict=True)
-    for key, array in value.items():
-        assert table[key].chunk(0).buffers()[-1].address == array.ctypes.data
+    for key in "obs", "reward":
+        assert table[key].chunk(0).buffers()[-1].address == value[key].ctypes.data
 
 
 def test_a_column_keeps_its_array_alive():
@@ -59,7 +59,9 @@ def test_any_array_gives_a_valid_column_of_its_bytes(array):
     table = to_table({"x": array})
     table.validate(full=True)
     assert len(table) == len(array)
-    if array.size:
+    if array.dtype == bool:
+        assert np.ravel(table["x"].to_pylist()).tolist() == array.ravel().tolist()
+    elif array.size:
         found = np.frombuffer(table["x"].chunk(0).buffers()[-1], array.dtype.newbyteorder("="))
         assert found.astype(array.dtype).tobytes() == array.tobytes()
 
@@ -85,7 +87,6 @@ ONE = np.ones(1, int)
         ({"x": np.array([None, {"obs": ONE}])}, [{"x": None}, {"x": {"obs": [1]}}]),
         ({"agents": ({"x": ONE}, {"x": ONE})}, [{"agents": {"0": {"x": 1}, "1": {"x": 1}}}]),
         ({"time": np.array(["NaT"], "M8[s]")}, [{"time": None}]),
-        (ow.Sequences({"x": np.arange(2)}, np.ones((1, 8)), [2]), [{"x": 0}, {"x": 1}]),
         ({"\ud800": ONE}, [{r"\ud800": 1}]),
         ({}, []),
     ],
@@ -104,6 +105,69 @@ def test_tensors_are_columns_too():
     torch = pytest.importorskip("torch")
     value = {"x": torch.ones(1, 2), "y": torch.ones(1, dtype=torch.bfloat16)}
     assert rows(value) == [{"x": [1, 1], "y": 1}]
+
+
+def recurrent():
+    steps = {"tok": np.arange(3), "done": np.arange(3) != 1, "mask": np.eye(3, 2, dtype=bool)}
+    return ow.Sequences(steps, {"reward": np.array([0.5, 1.5]), "h": [np.eye(2)]}, [1, 2])
+
+
+def test_sequences_keep_their_boundaries_and_state():
+    value = recurrent()
+    table = to_table(value)
+    table.validate(full=True)
+    assert table.column_names[3:] == ["sequence_id", "sequence_step", "sequence_state"]
+    assert table["sequence_id"].to_pylist() == [0, 1, 1]
+    assert table["sequence_step"].to_pylist() == [0, 0, 1]
+    first, second = {"reward": 0.5, "h": {"0": [1, 0]}}, {"reward": 1.5, "h": {"0": [0, 1]}}
+    assert table["sequence_state"].to_pylist() == [[first], [second], []]
+    assert rows({"inner": value, "t": np.arange(3)})[1] == {"inner": rows(value)[1], "t": 1}
+    (single,) = rows({"inner": value, "version": 7})
+    assert single["inner"]["sequence_state"] == [[first], [second], []]
+    assert rows(ow.Sequences([5], None, [1])) == [
+        {"value": 5, "sequence_id": 0, "sequence_step": 0}
+    ]
+    assert rows(ow.Sequences(np.ones(0), np.ones((0, 2)), [])) == []
+
+
+def through_parquet(table):
+    import pyarrow.parquet as pq
+
+    pq.write_table(table, file := pa.BufferOutputStream())
+    found = pq.read_table(pa.BufferReader(file.getvalue()))
+    assert found["mask"].type == table["mask"].type
+    return found.to_pydict()
+
+
+def through_pandas(table):
+    pytest.importorskip("pandas")
+    frame = table.to_pandas()
+    assert (~frame.done).tolist() == [False, True, False]
+    return frame.to_dict("list")
+
+
+def through_polars(table):
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame(table)
+    assert frame.filter(~polars.col("done"))["tok"].to_list() == [1]
+    return frame.to_dict(as_series=False)
+
+
+def through_duckdb(table):
+    relation = pytest.importorskip("duckdb").connect().from_arrow(table)
+    return dict(
+        zip(relation.columns, map(list, zip(*relation.fetchall(), strict=True)), strict=True)
+    )
+
+
+@pytest.mark.parametrize("read", [through_parquet, through_pandas, through_polars, through_duckdb])
+def test_other_libraries_read_bools_boundaries_and_state(read):
+    found = read(to_table(recurrent()))
+    assert list(map(repr, found["done"])) == ["True", "False", "True"]
+    assert_array_equal(np.array(found["mask"]), np.eye(3, 2, dtype=bool), strict=True)
+    assert (found["sequence_id"], found["sequence_step"]) == ([0, 1, 1], [0, 0, 1])
+    states = [state for entries in found["sequence_state"] for state in entries]
+    assert [(s["reward"], list(s["h"]["0"])) for s in states] == [(0.5, [1, 0]), (1.5, [0, 1])]
 
 
 def test_arrow_data_passes_through():
@@ -125,6 +189,8 @@ def test_arrow_data_passes_through():
         ({"x": [1, "a"]}, r"value\['x'\] is a list of length 2, which Arrow cannot"),
         ({"x": 2**70}, r"value\['x'\] is an int, which Arrow cannot"),
         ({1: ONE, "1": ONE}, "2 keys that read '1'"),
+        (ow.Sequences({"sequence_state": ONE}, None, [1]), r"steps has the keys \['sequence_state"),
+        ({"sequence_id": ONE, "sequence_step": ONE}, "value has the keys .* rename them"),
     ],
 )
 def test_what_makes_no_table_is_named(value, message):

@@ -57,13 +57,13 @@ def test_mapping_keeps_the_type_and_order_of_a_container(make):
     assert type(map_leaves(double, make(1, 2))) is type(make(2, 4))
 
 
-def test_a_subclass_with_another_constructor_gives_way_to_its_base():
+def test_a_subclass_with_another_constructor_is_made_without_it():
     class Named(dict):
         def __init__(self, name, **contents):
             super().__init__(contents)
 
     mapped = map_leaves(double, Named("name", a=1))
-    assert (type(mapped), mapped) == (dict, {"a": 2})
+    assert (type(mapped), mapped) == (Named, {"a": 2})
 
 
 def test_a_dataclass_keeps_derived_attributes_and_is_not_initialised_again():

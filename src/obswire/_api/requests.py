@@ -51,7 +51,8 @@ class Requests:
     def reply(self, columns: Any) -> None:
         """Send row `i` of every leaf of `columns` to caller `i`. Leaves are arrays or tensors.
 
-        A `Sequences` gives each caller its own sequence.
+        A `Sequences` gives each caller its own sequence. A list that could be rows or columns is
+        read as in this server's earlier replies.
 
         Raises:
             ShapeError: A leaf has not one row for each call. Nothing was sent, so try again.
@@ -59,7 +60,7 @@ class Requests:
             Broken: The service is gone.
         """
         group = self._unanswered()
-        rows = Unstacker(columns, self._length)
+        rows = Unstacker(columns, self._length, self._service._replies)
         if not group.reply(rows):
             self._service._check_size(rows.largest())
             run(self._port.answer(group, rows, failed=False))

@@ -7,6 +7,7 @@ from obswire._api.queued_handle import QueuedHandle
 from obswire._api.requests import MOST_CALLS, RequestGroups, Terms
 from obswire._api.stacking import Grouping
 from obswire._codec.native import Draft, decode, pack
+from obswire._codec.replies import ReplyHistory
 from obswire._codec.requests import Likeness
 from obswire._errors import Closed, Empty, Full
 from obswire._ray.keepalive import Keepalive
@@ -66,6 +67,7 @@ class Service(QueuedHandle):
         self._upkeep = CallUpkeep.of(self._connection, self)
         self._local, self._unreleased = self._connection.local, self._connection.unreleased
         self._window = MOST_CALLS  # how far into the queue a server looks for its next group
+        self._replies = ReplyHistory()
 
     def call(self, value: Any, *, timeout: float | None = None) -> Any:
         """Send `value` to a server, and return its reply in private memory.

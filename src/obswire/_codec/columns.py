@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._errors import ShapeError
-from obswire._values import lists
 from obswire._values.arrays import (
     as_array,
     as_tensor,
@@ -20,12 +18,8 @@ from obswire._values.arrays import (
 from obswire._values.combine import join_rest
 from obswire._values.dtypes import NUMBERS, fits
 from obswire._values.joiner import Joiner
-from obswire._values.sequences import Sequences, replace_sequences
 from obswire._values.tree import (
     Form,
-    KeyPath,
-    format_path,
-    leaves,
     map_leaves,
     node_of,
 )
@@ -214,22 +208,3 @@ def _axis_in(column: Any, axis: int) -> int:
 
 def _first(column: Any, count: int, axis: int) -> Any:
     return column[(*[slice(None)] * _axis_in(column, axis), slice(count))]
-
-
-def split_reply(columns: Any, rows: int) -> list[Any]:
-    """The value for each row of `columns`. A `Sequences` has a row for each of its sequences."""
-
-    def one_by_one(path: KeyPath, sequences: Sequences) -> Any:
-        if len(sequences.seq_lens) != rows:
-            raise ShapeError(
-                f"{format_path(path)} has {len(sequences.seq_lens)} sequences, but {rows} rows "
-                "are needed: give it one sequence for each request"
-            )
-        return object_array(sequences._one_by_one())
-
-    columns = replace_sequences(one_by_one, columns)
-    values = lists.split_rows(columns, lists.read_batch(columns, rows), "value")
-    if not any(is_tensor(leaf) for value in values[:1] for _, leaf in leaves(value)):
-        return values
-    # Pickle would store all of a tensor's memory for each row, unless the row has its own.
-    return [map_leaves(lambda x: x.clone() if is_tensor(x) else x, value) for value in values]

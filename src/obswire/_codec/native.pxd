@@ -148,7 +148,6 @@ cdef class Draft:
     cdef bint is_stuck  # The value cannot be packed part by part.
     # In an Unstacker's draft the arrays are columns of `rows` rows, and one row is written.
     cdef Py_ssize_t rows, row
-    cdef bint has_tuple_of_rows  # A tuple has that many entries.
     cdef Scratch cells
     # These are set only while a plan is being made.
     cdef list columns

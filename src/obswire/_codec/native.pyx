@@ -27,6 +27,7 @@ import pyarrow as pa
 from obswire._codec import classes, columns as python_columns, header, pickling
 from obswire._errors import Released, TooLarge
 from obswire._ray.serializers import registered_reducers
+from obswire._codec.replies import split_reply
 from obswire._values import chained, lists
 from obswire._values.lent import Lent
 from obswire._values.optional import below

@@ -97,7 +97,6 @@ cdef int add_tuple(Draft draft, items, Kind kind, int depth) except -1:
         return 0
     if kind is None:
         put_u8(&draft.signature, TUPLE)
-        draft.has_tuple_of_rows |= length == draft.rows
     else:
         add_class(draft, kind)
     put_u32(&draft.signature, <uint32_t>length)

@@ -9,7 +9,7 @@ from obswire._codec.joining import concat, stack
 from obswire._errors import ShapeError
 from obswire._values.arrays import count_rows, describe, dtype_of, unwrap
 from obswire._values.dtypes import list_as_array
-from obswire._values.lists import is_list, is_plainly_rows
+from obswire._values.lists import is_list, is_plainly_rows, is_scalar
 from obswire._values.optional import KeyTree, below, key_tree
 from obswire._values.sequences import Sequences
 from obswire._values.tree import (
@@ -146,7 +146,7 @@ def _with_rows(part: Any, path: KeyPath) -> Any:
 
 
 def _as_arrays(part: Any, path: KeyPath) -> Any:
-    if is_list(part) and part and is_plainly_rows(part, path):
+    if is_list(part) and part and (is_plainly_rows(part) or all(map(is_scalar, part))):
         return list_as_array(part, format_path(path, "request"))
     if children(part) is None:
         return unwrap(part)

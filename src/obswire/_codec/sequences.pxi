@@ -2,7 +2,7 @@
 
 cdef int finish_sequences(Draft draft, value, size_t first_leaf) except -1:
     """Check a `Sequences` whose leaves were just added."""
-    check_sequences(value)
+    check_sequences(value, False)
     draft.is_stuck |= draft.rows != 0  # In a reply, each caller gets one of them.
     cdef Leaf* last = <Leaf*>(draft.leaves.data + draft.leaves.size) - 1
     if draft.leaves.size > first_leaf and not draft.merges_repeats:
@@ -10,14 +10,14 @@ cdef int finish_sequences(Draft draft, value, size_t first_leaf) except -1:
     return 0
 
 
-cdef int check_sequences(value) except -1:
+cdef int check_sequences(value, bint is_received=True) except -1:
     fields = PyObject_GenericGetDict(value, NULL)
     steps, state = lookup(fields, "steps"), lookup(fields, "state")
     lengths = lookup(fields, "seq_lens")
     if steps is MISSING or state is MISSING or lengths is MISSING:
         raise damaged("its Sequences lack a field")
     if not plainly_add_up(steps, state, lengths):
-        value._check()
+        value._check(is_received)
     return 0
 
 
@@ -60,7 +60,7 @@ cdef bint parts_have_rows(value, Py_ssize_t rows, bint is_state, int depth) exce
     if not (is_exactly(value, PyTuple_Type) or is_exactly(value, PyList_Type)):
         return is_plain_tensor(value) and not value.is_nested and value.shape[:1] == (rows,)
     # Among the steps, the rule for lists decides on any but a few arrays.
-    if not is_state and len(value) == rows:
+    if not is_state and is_exactly(value, PyList_Type) and len(value) == rows:
         return False
     for part in value:
         if not (is_state or is_exactly(part, PyArray_Type)):

@@ -11,27 +11,28 @@ cdef class Unstacker:
             draft.write(caller.buffer_of(draft.size))
 
     A `Sequences` needs that many sequences. A row then has the `steps` of one; or, if there is a
-    state, a `Sequences` of that one.
+    state, a `Sequences` of that one. `history` is a server's `ReplyHistory`.
 
     Raises:
         ShapeError: A leaf has another number of rows, or a list has two readings.
     """
 
-    def __init__(self, columns, Py_ssize_t rows):
+    def __init__(self, columns, Py_ssize_t rows, history=None):
         cdef Draft draft = blank_draft(True)
         self.rows = rows
         if rows > 0:
-            draft.rows, draft.has_tuple_of_rows = rows, False
+            draft.rows = rows
             draft.walk(columns, False)
-            if draft.has_tuple_of_rows and lists.is_zipped(columns):
-                draft.is_stuck = True  # Its tuples may hold rows. The general path decides.
             if not (draft.is_stuck or draft.pickled):
                 draft.find_plan(columns, False)
                 if draft.pickled:
                     raise changed_meanwhile()
+                if history is not None and history.plan is not draft.plan:
+                    history.record(columns, {})
+                    history.plan = draft.plan
                 self.draft = draft
                 return
-        self.drafts = [measured(row, True) for row in python_columns.split_reply(columns, rows)]
+        self.drafts = [measured(row, True) for row in split_reply(columns, rows, history)]
 
     def __dealloc__(self):
         if self.draft is not None and reference_count(<PyObject*>self.draft) == 1:

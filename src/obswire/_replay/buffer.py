@@ -22,12 +22,12 @@ from obswire._replay.options import (
     checked_real,
 )
 from obswire._replay.processes import Guard
+from obswire._replay.reading import read_steps
 from obswire._replay.streams import Stream
 from obswire._replay.survey import Incoming, survey
 from obswire._units import format_size
 from obswire._values.arrays import describe
 from obswire._values.lent import Lent
-from obswire._values.lists import read_steps
 
 _MOST_READ = 256  # Steps that are read at once for a loop over the buffer.
 
@@ -165,7 +165,7 @@ class ReplayBuffer:
         if isinstance(steps, ReplayBuffer) and given is None:
             self._extend_by_buffer(steps)
             return
-        steps, is_columns = read_steps(adding.with_text_unpadded(steps), like)
+        steps, is_columns = read_steps(steps, like)
         if is_columns:
             self._extend_by_columns(steps, given)
         elif isinstance(steps, list) or (isinstance(steps, Collection) and given is not None):

@@ -61,7 +61,7 @@ cdef class Structure:
     cdef readonly bint is_null, is_nullable, takes_none
     cdef readonly Py_ssize_t size  # How many columns there are.
     cdef Py_ssize_t length  # How many parts there are.
-    cdef bint is_optional, is_plain_leaf
+    cdef bint is_optional, is_plain_leaf, is_plain_tuple
     cdef object kind
 
     cdef bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1

@@ -5,14 +5,14 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
-from obswire._replay import adding, tables, values
+from obswire._replay import tables, values
 from obswire._replay.adding import Priorities
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.options import Options
+from obswire._replay.reading import Steps, read_steps
 from obswire._replay.structure import leaves_at
 from obswire._replay.survey import Incoming, survey
 from obswire._values.arrays import as_array
-from obswire._values.lists import Steps, read_steps
 
 _MOST_READ = 1024
 
@@ -52,7 +52,7 @@ class Schema:
     def read(self, steps: Any) -> Steps:
         """Whether what `extend` was given is columns, or an iterable of steps."""
         like = None if self._table is None else self._table.layout.like
-        return read_steps(adding.with_text_unpadded(steps), like)
+        return read_steps(steps, like)
 
     @property
     def step_bytes(self) -> int:

@@ -20,7 +20,7 @@ from obswire._values.collectors import (
     Optional,
     Options,
 )
-from obswire._values.nodes import MappingNode
+from obswire._values.nodes import MappingNode, SequenceNode
 from obswire._values.optional import below
 from obswire._values.sequences import Sequences
 from obswire._values.tensordicts import TensorDictNode
@@ -38,7 +38,7 @@ def _plan_like(path: KeyPath, options: Options, first: Any) -> Collector:
     if first is None:
         return Optional(path, options) if is_stacking else Nothing(path, options)
     if not (is_stacking or options.in_state) and lists.is_list(first):
-        return _Lists(path, options, first)
+        return _Lists(path, options)
     if (node := node_of(first)) is not None:
         return _plan_branch(path, options, node, first)
     if is_jagged(first) and not is_stacking:
@@ -157,7 +157,7 @@ class _Recurrent(_Branch):
 
     def add(self, part: Any, context: Context) -> Collector | None:
         if isinstance(part, Sequences):
-            context = Context({part._count_steps()}, lists.is_zipped(part.steps))
+            context = chained.exact_context(part.steps, part._count_steps(), (*self.path, "steps"))
         return super().add(part, context)
 
 
@@ -166,6 +166,7 @@ class _OutBranch(_Branch):
 
     def __init__(self, path: KeyPath, options: Options, node: Node, out: Any) -> None:
         super().__init__(path, options, node, "`out`")
+        node.checks_attributes = False  # `out` keeps its own.
         self._out = out
         self._targets = dict(node.pairs(out))
         # What a TensorDict shows of its non-tensor entries is a copy, which is stored at the end.
@@ -228,44 +229,49 @@ class _NonEmpty(Listed):
     def result(self) -> Any:
         if self._inner is None:
             return max(self._parts, key=lambda part: getattr(part, "ndim", 0))
-        if isinstance(self._inner, _Lists):
-            self._inner.was_empty = any(map(lists.is_list, self._parts))
         return self._inner.result()
 
 
 class _Lists(Listed):
     """The lists and tuples of `concat`. Until the last item, they may hold rows or columns."""
 
-    def __init__(self, path: KeyPath, options: Options, first: Sequence[Any]) -> None:
+    def __init__(self, path: KeyPath, options: Options) -> None:
         super().__init__(path, options)
-        self.was_empty = False
-        self._contexts: list[Context] = []
+        self._may_be = chained.Readings(rows=True, columns=True)
         self._columns: Collector | None = None
-        """What the lists give as columns, for as long as they can be read so."""
-        is_rows = isinstance(first, list) and lists.is_plainly_rows(first, path)
-        if not is_rows and (node := node_of(first)) is not None:
-            self._columns = _plan_branch(path, replace(options, borrow=True), node, first)
 
     def add(self, part: Any, context: Context) -> None:
         if not isinstance(part, list | tuple):
             kind = type(self._parts[0]).__name__
             raise self.error(f"is {describe(part)}, but a {kind} in item 0: make the items agree")
-        self._parts.append(part := private_tree(part))
-        self._contexts.append(context)
-        if self._columns is not None:
+        rows, columns = map(operator.and_, self._may_be, context.readings(part, self.path))
+        if not (rows or columns):
+            raise self.error(
+                f"is {describe(part)}, and no reading of it gives the leaves of each item the same "
+                f"rows. {context.reader.advice()}"
+            )
+        part = private_tree(part)
+        if columns:
             try:
-                self._columns.add(part, context)
+                self._add_columns(part, context)
             except ShapeError:
-                if not chained.may_be_rows(self._seen(), self.path):
+                if not rows:
                     raise
-                self._columns = None
+                columns = False
+        self._parts.append(part)
+        self._may_be = chained.Readings(rows, columns)
 
-    def _seen(self) -> chained.Seen:
-        return list(zip(self._parts, self._contexts, strict=True))
+    def _add_columns(self, part: Sequence[Any], context: Context) -> None:
+        if self._columns is None:
+            options = replace(self.options, borrow=True)
+            self._columns = _plan_branch(self.path, options, SequenceNode(part), part)
+        self._columns.add(part, context)
 
     def result(self) -> Any:
-        columns = self._columns
-        if columns is None or chained.are_rows(self._seen(), self.path, was_empty=self.was_empty):
-            rows = chain.from_iterable(self._parts)
-            return tuple(rows) if isinstance(self._parts[0], tuple) else list(rows)
-        return columns.result()
+        first = self._parts[0]
+        if not self._may_be.columns:
+            return SequenceNode(first).build(list(chain.from_iterable(self._parts)))
+        if self._may_be.rows and first:
+            raise lists.Reader().two_readings(first, self.path)
+        assert self._columns is not None
+        return self._columns.result()

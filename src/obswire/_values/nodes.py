@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 from obswire._values.arrays import describe
+from obswire._values.attributes import attributes_of, copies, differing, takes_attributes
 from obswire._values.libraries import mapping_items
 
 
@@ -32,6 +33,8 @@ class Node(ABC):
     form: ClassVar[Form]
     is_batch: ClassVar[bool] = False
     """Whether such a container counts its own rows, so that each one has a node of its own."""
+    checks_attributes = False
+    """Whether `parts` refuses a container of this class that has other attributes."""
 
     def __init__(self, like: Any) -> None:
         self.kind: Any = type(like)
@@ -104,14 +107,62 @@ class KeyedNode(Node):
         return f"{key_difference(contents, self.keys)}, compared with {model}"
 
 
-class MappingNode(KeyedNode):
+class _Subclassed(Node):
+    """A mapping, a list or a tuple, whose class may be the user's own and may have attributes.
+
+    Its constructor makes it again from new children, and so works out again whatever it derives
+    from them. Every other attribute is copied, and containers that differ in one do not match.
+    """
+
+    attributes: dict[str, Any] = {}  # noqa: RUF012  It is replaced, never changed.
+
+    def __init__(self, like: Any) -> None:
+        super().__init__(like)
+        if not self.is_batch and takes_attributes(self.kind):
+            self.checks_attributes = True
+            self.attributes = copies(self._given_attributes(like))
+
+    @abstractmethod
+    def _construct(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
+        """What the constructor makes of these children, or None if they are not enough for it."""
+
+    def _given_attributes(self, container: Any) -> dict[str, Any]:
+        found = attributes_of(container)
+        if not found or (made := self._construct(self.pairs(container))) is None:
+            return found
+        return {
+            name: found[name] for name in differing(found, attributes_of(made)) if name in found
+        }
+
+    def other_attributes(self, value: Any) -> list[str]:
+        """The attributes in which `value` differs. One that was given none takes ours."""
+        if not (self.checks_attributes and type(value) is self.kind):
+            return []
+        theirs = self._given_attributes(value)
+        return differing(self.attributes, theirs) if theirs else []
+
+    def _with_attributes(self, made: Any) -> Any:
+        for name, value in copies(self.attributes).items() if self.attributes else ():
+            object.__setattr__(made, name, value)
+        return made
+
+    def difference(self, value: Any, model: str) -> str:
+        if names := self.other_attributes(value):
+            return (
+                f"differs from {model} in the attributes {names}, and only one set of them can be "
+                "kept, so make them keys or fields"
+            )
+        return super().difference(value, model)
+
+
+class MappingNode(_Subclassed, KeyedNode):
     """Any mapping. It matches every kind of mapping that has its keys."""
 
     form = Form.MAPPING
 
     def __init__(self, like: Any) -> None:
-        super().__init__(like)
         self._factory = like.default_factory if isinstance(like, defaultdict) else None
+        super().__init__(like)
 
     @staticmethod
     def pairs(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -122,7 +173,7 @@ class MappingNode(KeyedNode):
         if type(value) is dict:
             return value
         if type(value) is self.kind:
-            return dict(self.pairs(value))
+            return None if self.other_attributes(value) else dict(self.pairs(value))
         pairs = mapping_items(value)
         return None if pairs is None else dict(pairs)
 
@@ -131,23 +182,34 @@ class MappingNode(KeyedNode):
         node = MappingNode(dict.fromkeys(keys))
         if not self.is_batch:
             node.kind, node._factory = self.kind, self._factory
+            node.attributes, node.checks_attributes = self.attributes, self.checks_attributes
         return node
 
     def build(self, parts: Sequence[Any]) -> Any:
         contents = dict(zip(self.keys, parts, strict=True))
         if self.kind is dict:
             return contents
-        if issubclass(self.kind, defaultdict):
-            return defaultdict(self._factory, contents)
-        # A subclass that cannot be made from its contents alone gives way to a dict.
+        if (made := self._construct(contents.items())) is None:
+            if not issubclass(self.kind, dict):
+                return contents  # There is no other way to fill it.
+            base: Any = OrderedDict if issubclass(self.kind, OrderedDict) else dict
+            made = base.__new__(self.kind)  # As in unpickling, `__init__` does not run.
+            for key, part in contents.items():
+                base.__setitem__(made, key, part)
+        if isinstance(made, defaultdict):
+            made.default_factory = self._factory
+        return self._with_attributes(made)
+
+    def _construct(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
+        contents = dict(pairs)
         with suppress(Exception):
             made = self.kind(contents)
             if dict(made.items()).keys() == contents.keys():
                 return made
-        return contents
+        return None
 
 
-class SequenceNode(Node):
+class SequenceNode(_Subclassed):
     """A list, tuple or namedtuple. They match by length, and namedtuples by their fields too."""
 
     form = Form.SEQUENCE
@@ -166,21 +228,34 @@ class SequenceNode(Node):
             differ = fields is not None and fields != getattr(self.kind, "_fields", fields)
             if differ or not isinstance(value, list | tuple):
                 return None
+        elif self.checks_attributes and self.other_attributes(value):
+            return None
         parts: Sequence[Any] = value
         return parts if len(parts) == len(self.keys) else None
 
     def build(self, parts: Sequence[Any]) -> Any:
-        contents = list(parts) if issubclass(self.kind, list) else tuple(parts)
-        if self.kind is not type(contents):
-            # A subclass that cannot be made from its contents alone gives way to its base.
-            with suppress(Exception):
-                made = getattr(self.kind, "_make", self.kind)(contents)
-                if len(made) == len(contents):
-                    return made
-        return contents
+        if self.kind is list or self.kind is tuple:
+            return self.kind(parts)
+        if (made := self._construct(enumerate(parts))) is not None:
+            return self._with_attributes(made)
+        if issubclass(self.kind, list):
+            list.extend(made := list.__new__(self.kind), parts)
+            return self._with_attributes(made)
+        try:
+            return self._with_attributes(tuple.__new__(self.kind, parts))
+        except TypeError:  # It is written in C, as `torch.Size` is, which holds only ints.
+            return tuple(parts)
+
+    def _construct(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
+        parts = [part for _, part in pairs]
+        with suppress(Exception):
+            made = getattr(self.kind, "_make", self.kind)(parts)
+            if len(made) == len(parts):
+                return made
+        return None
 
     def difference(self, value: Any, model: str) -> str:
-        if hasattr(value, "_fields") and hasattr(self.kind, "_fields"):
+        if hasattr(self.kind, "_fields") and getattr(value, "_fields", self.names) != self.names:
             return f"has the fields {value._fields}, but {model} has {self.names}"
         return super().difference(value, model)
 

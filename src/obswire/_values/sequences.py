@@ -28,7 +28,7 @@ from obswire._values.arrays import (
     unwrap,
 )
 from obswire._values.dtypes import list_as_array
-from obswire._values.lists import read_batch
+from obswire._values.lists import may_have_rows, read_batch, tuple_advice
 from obswire._values.tree import (
     KeyPath,
     children,
@@ -93,11 +93,13 @@ class Sequences:
         """A subclass that is a dataclass has an `__init__` of its own, which calls this."""
         Sequences.__init__(self, self.steps, self.state, self.seq_lens)
 
-    def _check(self) -> None:
+    def _check(self, was_checked: bool = False) -> None:
+        """What a sender has checked needs only to add up: its release may read lists otherwise."""
         lengths = _checked_lengths(self.seq_lens)
         total, count = int(lengths.sum()), len(lengths)
-        row_lists = _row_lists(self.steps, total)
-        _check_rows(self.steps, _STEPS, total, row_lists, f"seq_lens sums to {total}")
+        if not (was_checked and may_have_rows(self.steps, total)):
+            row_lists = _row_lists(self.steps, total)
+            _check_rows(self.steps, _STEPS, total, row_lists, f"seq_lens sums to {total}")
         _check_rows(self.state, _STATE, count, set(), f"seq_lens has {count} entries")
 
     def _count_steps(self) -> int:
@@ -214,13 +216,7 @@ def _even_cuts(parts: int, starts: NDArray[np.int64]) -> list[int]:
 
 
 def _row_lists(steps: Any, count: int) -> set[KeyPath]:
-    """Where `steps` has lists of rows. `[]` or `[None, None]` may also stand for no columns."""
-    found = read_batch(steps, count, "steps").row_lists
-    return {
-        (*_STEPS, *path)
-        for path, rows in found.items()
-        if len(rows) == count or any(row is not None for row in rows)
-    }
+    return {(*_STEPS, *path) for path in read_batch(steps, count, "steps").row_lists}
 
 
 def _unmistakable(steps: Any, count: int, row_lists: set[KeyPath]) -> Any:
@@ -299,18 +295,21 @@ def _name(path: KeyPath) -> str:
     return format_path(path[1:], str(path[0]))
 
 
-def _check_rows(part: Any, path: KeyPath, rows: int, row_lists: set[KeyPath], why: str) -> None:
+def _check_rows(
+    part: Any, path: KeyPath, rows: int, row_lists: set[KeyPath], why: str, advice: str = ""
+) -> None:
     if path in row_lists:
         if len(part) == rows:
             return
     elif (pairs := children(part)) is not None:
         for key, child in pairs:
-            _check_rows(child, (*path, key), rows, row_lists, why)
+            advice = advice or (tuple_advice(part, (key,)) if path[0] == "steps" else "")
+            _check_rows(child, (*path, key), rows, row_lists, why, advice)
         return
     elif part is None or count_rows(part) == rows:
         return
     found = f"has {count_rows(part)} rows" if has_rows(part) else f"is {describe(part)}"
     raise ShapeError(
         f"{_name(path)} {found}, but {why}: give an array or tensor whose first axis has one row "
-        f"per {'step' if path[0] == 'steps' else 'sequence'}"
+        f"per {'step' if path[0] == 'steps' else 'sequence'}{advice}"
     )

@@ -16,17 +16,19 @@ from obswire._values.arrays import (
     as_array,
     count_rows,
     describe,
-    has_rows,
     is_array,
     is_jagged,
     is_masked,
     is_tensor,
     unwrap,
 )
-from obswire._values.arrow_types import arrow_type, tensor_type
+from obswire._values.arrow_types import arrow_type
 from obswire._values.narrow_floats import widen
 from obswire._values.sequences import Sequences, replace_sequences
-from obswire._values.tree import KeyPath, children, format_path, map_leaves, node_of
+from obswire._values.tree import Attribute, KeyPath, children, format_path, map_leaves, node_of
+
+SEQUENCE_ID, SEQUENCE_STEP, SEQUENCE_STATE = "sequence_id", "sequence_step", "sequence_state"
+"""The columns that `Sequences` add to those of their steps. Stored tables have these names."""
 
 
 class _Leaf(NamedTuple):
@@ -34,6 +36,10 @@ class _Leaf(NamedTuple):
 
     path: KeyPath
     value: Any
+
+
+class _Built(_Leaf):
+    """A leaf whose value is its Arrow column already."""
 
 
 _Layout = _Leaf | dict[str, "_Layout"]
@@ -44,7 +50,7 @@ def to_table(value: Any) -> pa.Table:
 
     Keys name the columns, nested containers are structs, and a lone leaf is the column "value".
     A value with a scalar leaf is a single step, and gives one row. Contiguous arrays of a dtype
-    that Arrow has are not copied, and the table keeps them alive.
+    that Arrow has are not copied, and the table keeps them alive. Bools are packed into bits.
 
     Raises:
         ShapeError: The leaves differ in their number of rows, Arrow cannot hold one, or a
@@ -52,9 +58,7 @@ def to_table(value: Any) -> pa.Table:
     """
     if hasattr(value, "__arrow_c_stream__"):
         return value if isinstance(value, pa.Table) else pa.table(value)
-    count = value._count_steps() if isinstance(value, Sequences) else None
-    value = replace_sequences(lambda _, sequences: sequences.steps, value)
-    layout = _layout(value, (), _row_lists(value, count))
+    layout = _layout(value, (), _row_lists(value))
     column = _column(layout, _count_rows(layout))
     if column is None:
         return pa.table({})
@@ -63,51 +67,74 @@ def to_table(value: Any) -> pa.Table:
     return pa.table({"value": column})
 
 
-def _row_lists(value: Any, count: int | None) -> Collection[KeyPath]:
-    """The lists that become one column each. In a single step, those are the lists of numbers."""
-    plain = dict(_plain_parts(value, ()))
-    scalars = [path for path, part in plain.items() if not (lists.is_list(part) or has_rows(part))]
-    as_step = [path for path, part in plain.items() if lists.is_list(part)]
-    if not scalars or count is not None:
-        return lists.read_batch(value, count).row_lists
-    # Scalars that all lie in tuples make a single step, or else are the rows of `zip(*steps)`.
-    rows, row_lists = lists.read_batch(value) if _may_be_batch(value) else (0, {})
-    outer = [part for part in lists.outer_parts(value) if not lists.is_list(part)]
-    if row_lists and {*map(len, row_lists.values()), *map(count_rows, outer)} == {rows}:
-        raise ShapeError(
-            f"{format_path(scalars[0][:-1])} holds scalars, and has two readings: as rows, with "
-            f"an entry for each of {rows} steps, or as a container in a single step. For rows, "
-            "write a list or ow.stack(entries). For a single step, write ow.stack([step])."
-        )
-    return as_step
-
-
-def _may_be_batch(value: Any) -> bool:
-    parts = list(lists.outer_parts(value))
-    has_scalar = not all(lists.is_list(part) or has_rows(part) for part in parts)
-    return not has_scalar and (len(parts) > 1 or lists.is_zipped(value))
+def _row_lists(value: Any) -> Collection[KeyPath]:
+    """The lists that become one column each. In a single step, those that cannot be columns."""
+    value = replace_sequences(lambda _, part: np.broadcast_to(0, part._count_steps()), value)
+    parts = dict(_plain_parts(value, ()))
+    if lists.is_zipped(value) or not any(map(lists.is_scalar, parts.values())):
+        return lists.read_batch(value).row_lists
+    return [path for path, part in parts.items() if isinstance(part, list)]
 
 
 def _plain_parts(part: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """The leaves of `part` except None, with each list that plainly holds rows as one leaf."""
-    is_rows = isinstance(part, list) and lists.is_plainly_rows(part, path)
+    """The leaves of `part`, with each list that plainly holds rows as one leaf.
+
+    A list such as `[obs, reward]` does not, since no column holds both an array and a number.
+    """
+    is_rows = lists.is_plainly_rows(part) and not (
+        any(map(lists.is_scalar, part)) and lists.has_array(part)
+    )
     if not is_rows and (pairs := children(part)) is not None:
         for key, child in pairs:
             yield from _plain_parts(child, (*path, key))
-    elif part is not None:
+    else:
         yield path, part
+
+
+def _sequences_layout(sequences: Sequences, path: KeyPath) -> _Layout:
+    """The columns of the steps, and then those of the boundaries and the state."""
+    lengths = as_array(sequences.seq_lens).astype(np.int64)
+    at, total = (*path, Attribute("steps")), int(lengths.sum())
+    found = lists.read_batch(sequences.steps, total, format_path(at)).row_lists
+    steps = _layout(sequences.steps, at, [(*at, *each) for each in found])
+    if not isinstance(steps, dict):
+        steps = {} if steps.value is None else {"value": steps}
+    _refuse_reserved(steps.keys() & {SEQUENCE_ID, SEQUENCE_STEP, SEQUENCE_STATE}, at)
+    ids = np.repeat(np.arange(len(lengths)), lengths)
+    steps[SEQUENCE_ID] = _Leaf(at, ids)
+    steps[SEQUENCE_STEP] = _Leaf(at, np.arange(total) - (lengths.cumsum() - lengths)[ids])
+    at = (*path, Attribute("state"))
+    state = _column(_layout(sequences.state, at, ()), len(lengths))
+    if state is not None and sequences.state is not None:
+        # A list with one entry at a sequence's first step, and none at its others, copies nothing.
+        # Nulls at the other steps would each take the room of a whole state.
+        offsets = np.concatenate([[0], ids + 1])
+        steps[SEQUENCE_STATE] = _Built(at, pa.LargeListArray.from_arrays(offsets, state))
+    return steps
+
+
+def _refuse_reserved(names: Collection[str], path: KeyPath) -> None:
+    if names:
+        raise ShapeError(
+            f"{format_path(path)} has the keys {sorted(names)}, by which a table marks the "
+            "boundaries and the state of Sequences: rename them"
+        )
 
 
 def _layout(value: Any, path: KeyPath, row_lists: Collection[KeyPath]) -> _Layout:
     """The columns of `value`, nested by their names."""
     if path in row_lists and value:
         return _Leaf(path, list(value))
+    if isinstance(value, Sequences):
+        return _sequences_layout(value, path)
     if (node := node_of(value)) is None:
         return _Leaf(path, unwrap(value))
     names = [str(name).encode(errors="backslashreplace").decode() for name in node.names]
     for name, uses in Counter(names).items():
         if uses > 1:
             raise ShapeError(f"{format_path(path)} has {uses} keys that read {name!r}: rename one")
+    if SEQUENCE_ID in names and SEQUENCE_STEP in names:
+        _refuse_reserved([SEQUENCE_ID, SEQUENCE_STEP], path)
     return {
         name: _layout(child, (*path, key), row_lists)
         for name, (key, child) in zip(names, node.pairs(value), strict=True)
@@ -125,7 +152,7 @@ def _leaves(layout: _Layout) -> Iterator[_Leaf]:
 def _count_rows(layout: _Layout) -> int | None:
     """The number of steps in a batch, or None for a single step."""
     lengths = {
-        path: len(value) if isinstance(value, list) else count_rows(value)
+        path: len(value) if isinstance(value, list | pa.Array) else count_rows(value)
         for path, value in _leaves(layout)
         if value is not None
     }
@@ -149,6 +176,8 @@ def _column(layout: _Layout, rows: int | None) -> pa.Array | None:
         found = {name: column for name, column in members.items() if column is not None}
         return pa.StructArray.from_arrays(list(found.values()), list(found)) if found else None
     path, value = layout
+    if isinstance(layout, _Built):
+        return pa.LargeListArray.from_arrays([0, len(value)], value) if rows is None else value
     if value is None:
         return pa.nulls(1 if rows is None else rows)
     try:
@@ -171,19 +200,19 @@ def _from_array(array: NDArray[Any]) -> pa.Array | None:
     flat = np.require(np.asarray(array), widen(array.dtype).newbyteorder("="), ["C", "A"]).reshape(
         -1
     )
-    element = arrow_type(flat.dtype)
+    element = pa.bool_() if flat.dtype.kind == "b" else arrow_type(flat.dtype)
     missing = np.ma.getmaskarray(array).reshape(-1) if is_masked(array) else np.False_
     if pa.types.is_temporal(element):
         missing = missing | np.isnat(flat)
     valid = pa.py_buffer(np.packbits(~missing, bitorder="little")) if missing.any() else None
-    data = pa.foreign_buffer(flat.ctypes.data, flat.nbytes, base=flat)
-    storage = getattr(element, "storage_type", element)
-    column = pa.Array.from_buffers(storage, flat.size, [valid, data])
+    stored = np.packbits(flat, bitorder="little") if flat.dtype.kind == "b" else flat
+    data = pa.foreign_buffer(stored.ctypes.data, stored.nbytes, base=stored)
+    column = pa.Array.from_buffers(element, flat.size, [valid, data])
     if array.ndim > 1:
-        row = pa.list_(storage, math.prod(array.shape[1:]))
+        row = pa.list_(element, math.prod(array.shape[1:]))
         column = pa.Array.from_buffers(row, len(array), [None], children=[column])
-    row = tensor_type(flat.dtype, array.shape[1:])
-    return row.wrap_array(column) if isinstance(row, pa.BaseExtensionType) else column
+        return pa.fixed_shape_tensor(element, array.shape[1:]).wrap_array(column)
+    return column
 
 
 def _from_objects(entries: list[Any]) -> pa.Array | None:

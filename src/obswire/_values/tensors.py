@@ -16,7 +16,7 @@ from obswire._values.arrays import (
 from obswire._values.lent import Lent
 from obswire._values.sequences import Sequences
 from obswire._values.tensordicts import TensorDictNode
-from obswire._values.tree import node_class
+from obswire._values.tree import map_children, node_class
 
 
 def to_torch(value: Any, device: Any = None) -> Any:
@@ -49,8 +49,12 @@ def to_tensors(value: Any, device: Any = None, copy_read_only: bool = False) -> 
     if container is TensorDictNode:
         return value.copy() if device is None else value.to(device)
     if isinstance(value, Sequences):
-        steps, state = to_tensors((value.steps, value.state), device, copy_read_only)
-        return kind(steps, state, _convert_leaf(value.seq_lens, None, copy_read_only))
+        return map_children(
+            lambda key, part: to_tensors(
+                part, None if key == "seq_lens" else device, copy_read_only
+            ),
+            value,
+        )
     parts = [part for _, part in container.pairs(value)]
     return container(value).build(to_tensors(parts, device, copy_read_only))
 

@@ -30,6 +30,9 @@ cdef class Structure:
         self.length = len(self.parts)
         self.keys = () if node is None else node.keys
         self.kind = None if node is None else node.kind
+        self.is_plain_tuple = (
+            node is not None and issubclass(self.kind, tuple) and not node.checks_attributes
+        )
         self.is_null = is_null
         self.is_nullable = is_nullable
         self.is_plain_leaf = node is None and not (is_null or is_nullable)
@@ -65,7 +68,7 @@ cdef class Structure:
             return not self.is_null
         if self.kind is dict and type(value) is dict:
             return self.flatten_dict(value, leaves, most_rows)
-        is_same_tuple = type(value) is self.kind and isinstance(value, tuple)
+        is_same_tuple = self.is_plain_tuple and type(value) is self.kind
         children = value if is_same_tuple else self.node.parts(value)
         if children is None:
             contents = self.node.contents(value) if self.node.form is Form.MAPPING else None

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import obswire as ow
-from obswire._values.lists import read_steps
+from obswire._replay.reading import read_steps
 from obswire._values.tree import leaves
 
 Transition = namedtuple("Transition", "obs action reward next_obs")
@@ -41,6 +41,7 @@ def columns_of(steps, like=None):
         (Pair(*zip(*zip(arrays(3, 4), arrays(3, 4), strict=True), strict=True)), r"steps\[0\]"),
         (tuple({"obs": row} for row in arrays(3, 4)), "steps"),
         (arrays(3, 4), "steps"),
+        ([np.arange(3), np.ones(3)], "steps"),
     ],
 )
 def test_two_readings_are_an_error_that_names_both(steps, key):
@@ -67,7 +68,6 @@ def test_the_other_leaves_and_the_steps_held_settle_it():
         {"state": tuple(arrays(2, 3))},
         tuple(arrays(2, 3)),
         [np.zeros((2, 4)), np.zeros((2, 3))],
-        [np.arange(3), np.ones(3)],
     ],
 )
 def test_columns_stay_as_they_are(columns):
@@ -76,8 +76,17 @@ def test_columns_stay_as_they_are(columns):
 
 
 def test_lists_of_numbers_become_arrays():
-    value, is_columns = read_steps({"obs": [[1, 2], [3, 4], [5, 6]], "reward": (0, 0.5, 1)})
+    value, is_columns = read_steps({"obs": [[1, 2], [3, 4], [5, 6]], "reward": [0, 0.5, 1]})
     assert is_columns and value["obs"].shape == (3, 2) and value["reward"].tolist() == [0, 0.5, 1]
+
+
+@pytest.mark.parametrize("length", [1, 2**14])
+def test_zipped_texts_are_rows_however_long(length):
+    steps = [{"task": "a" * length, "obs": obs} for obs in arrays(3, 3)]
+    zipped = {key: tuple(step[key] for step in steps) for key in steps[0]}
+    found = ow.stack(read_steps(zipped).value)
+    assert found["task"].tolist() == ["a" * length] * 3
+    assert found["obs"].tolist() == np.stack(zipped["obs"]).tolist()
 
 
 def test_empty_lists_are_no_steps():

@@ -1,6 +1,7 @@
 """A `SharedReplay` whose users are on another node, where the keeper is killed."""
 
 import contextlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,13 +9,14 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from arenas import in_keeper
 from shared_replay.checkpoints import steps_in
 from support import eventually
 
 import obswire as ow
 from keepers.clusters import MARKS, agent_on
 from keepers.internals import replica_pid
-from obswire._shared_replay import checkpoint
+from obswire._shared_replay import checkpoint, outbox
 
 pytestmark = MARKS
 
@@ -96,6 +98,40 @@ def test_the_steps_of_a_writer_that_dies_before_it_can_send_them_again_are_count
         ray.kill(writer)
         eventually(lambda: replay.stats().lost == 30)
         assert replay.stats().added == 2
+
+
+@pytest.mark.exhaustive
+def test_copies_are_bounded_and_a_step_that_is_refused_when_sent_again_is_raised(far):
+    def write(replay):
+        replay.append({"episode": 0, "t": 0})
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(outbox, "_MOST_KEPT_BYTES", 2**15)
+            with losing(replay), pytest.raises(ow.Full):
+                for t in range(100):
+                    replay.append({"episode": 0, "t": t}, timeout=0.3)
+            with pytest.raises(ValueError, match="episode 0 and time 0"):
+                replay.flush()
+            for later in range(t, 500):
+                replay.append({"episode": 0, "t": later})
+            replay.flush()
+
+    with ow.SharedReplay(steps=1000, order=("episode", "t")) as replay:
+        ray.get(far(write, replay), timeout=120)
+        stats = replay.stats()
+        assert (stats.added, stats.refused, stats.lost) == (500, 1, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_shard_on_each_node_and_a_far_keeper_that_holds_one(nodes):
+    with nodes.another(num_cpus=1) as node, ow.SharedReplay(steps=100, shards=2) as replay:
+        assert replay._parts.shards[1].node == node.node_id
+        replay.extend({"t": np.arange(10)})
+        assert set(replay.sample(500)["t"]) == set(range(10))
+        replay.close()
+        assert len(replay) == 10
+        psutil.Process(in_keeper(replay._parts.shards[1].steps, lambda _: os.getpid())).kill()
+        with pytest.raises(ow.Broken):
+            eventually(lambda: replay.sample(50) is None, within=60)
 
 
 @pytest.mark.exhaustive

@@ -254,7 +254,12 @@ def test_nbytes_counts_priorities_and_links(steps):
 
 @pytest.mark.parametrize(
     ("sizes", "free", "batch", "compress"),
-    [(2, 200, 8, False), (8, 300, 1, False), (8, 400, 64, False), (5, 300, 8, True)],
+    [
+        (2, 200, 8, False),
+        (8, 300, 1, False),
+        pytest.param(8, 400, 64, False, marks=pytest.mark.exhaustive),
+        pytest.param(5, 300, 8, True, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_frames_of_many_sizes_leave_a_tenth_of_the_machine(sizes, free, batch, compress):
     """The machine has `free` MiB, less what the process has come to hold."""

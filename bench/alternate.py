@@ -1,177 +1,178 @@
-"""Compare benchmarks in short alternating rounds, so that a drifting machine affects all alike.
+"""Time obswire and its peers in short alternating rounds, so that a drifting machine affects all.
 
-    python bench/alternate.py [-k WORDS] [--json FILE]    the comparisons of comparisons.py
-    python bench/alternate.py --against SRC [TEST...]     the same tests on another obswire
+    python bench/alternate.py --json results.json         the tables of docs/benchmarks.md
+    python bench/alternate.py -k 'forms|streams/step'     entries whose names match; see --list
+    python bench/alternate.py --against ../old -k replay  obswire beside another checkout of it
 
-Each side is a pytest process with a Ray of its own. While one has its round, the processes of the
-others are suspended, so that one which spins when idle costs the rest nothing.
+Each entry runs in a process of its own, with its own Ray if it needs one. While one has its round,
+the processes of the others are suspended, so that one which spins when idle costs the rest nothing.
 """
 
 import argparse
+import collections
 import contextlib
+import dataclasses
 import json
-import os
-import statistics
-import subprocess
+import re
 import sys
-import tempfile
 import time
-from multiprocessing.connection import Listener
 from pathlib import Path
 
-import psutil
-from comparisons import COMPARISONS
-from harness import DRIVER_VARIABLE
+import report
+from harness import all_cases
+from side import Side, SideError
 
-BENCH = Path(__file__).resolve().parent
-ROUNDS = 9
-_SETTLING = 0.02  # seconds for the timers that came due while a side was suspended
+ROUNDS = 7
+# A setting is given up once another of the same peer was this much faster in two rounds of two.
+HOPELESS = 1.5
 
 
-class Side:
-    """A pytest process that stops at each timed case, and then does as it is told."""
+@dataclasses.dataclass
+class Player:
+    """An entry in a side, and the seconds for an operation in each of its rounds."""
 
-    def __init__(self, tests, source=None):
-        environment = dict(os.environ)
-        if source is not None:
-            environment["PYTHONPATH"] = str(source)
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._listener = Listener()
-        environment[DRIVER_VARIABLE] = self._listener.address
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
-        self._process = psutil.Popen(
-            command, cwd=BENCH, env=environment, stdout=self._log, stderr=subprocess.STDOUT
-        )
-        self._connection = self._waiting = None
-        self._suspended = []
+    id: str
+    peer: str
+    setting: str
+    side: Side
+    rounds: list[float] = dataclasses.field(default_factory=list)
 
-    def waiting_at(self):
-        """The position and the name of the test that it has reached; None after its last."""
-        self._connection = self._connection or self._listener.accept()
-        if self._waiting is None:
-            with contextlib.suppress(EOFError):
-                self._waiting = self._connection.recv()
-        return self._waiting
 
-    def round(self):
-        """The seconds for an operation in one round. The first round also warms up."""
-        self.resume()
-        time.sleep(_SETTLING)
-        self._connection.send("round")
-        seconds = self._connection.recv()
-        self.suspend()
-        return seconds
+class Match:
+    """Runs cases. It keeps its sides from one to the next, since a Ray is slow to start."""
 
-    def move_on(self):
-        self._connection.send("move on")
-        self._waiting = None
+    def __init__(self, rounds, quick):
+        self._rounds, self._quick = rounds, quick
+        self._sides = collections.defaultdict(list)
+        self.failures = []
 
-    def suspend(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._suspended = [self._process, *self._process.children(recursive=True)]
-        for process in self._suspended:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
-
-    def resume(self):
-        while self._suspended:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._suspended.pop().resume()
+    def play(self, case, contestants):
+        """The result of one case, for pairs of an entry and the source of its obswire."""
+        players, taken = [], collections.Counter()
+        for entry, source in contestants:
+            sides = self._sides[kind := (entry.ray, source)]
+            if taken[kind] == len(sides):
+                sides.append(Side(source))
+            peer = str(source) if source else entry.peer
+            players.append(Player(case.id(entry), peer, entry.setting, sides[taken[kind]]))
+            taken[kind] += 1
+        self._ask_all(players, lambda player: ("open", player.id))
+        self._alternate(players)
+        self._ask_all(players, lambda _: ("close",))
+        for sides in self._sides.values():
+            sides[:] = [side for side in sides if side.alive]
+        timed = [p for p in players if p.side.alive] if players[0].side.alive else []
+        entries = [{"peer": p.peer, "setting": p.setting, "rounds": p.rounds} for p in timed]
+        return {"table": case.table, "case": case.name, "entries": entries}
 
     def close(self):
-        self.resume()
-        while self.waiting_at():
-            self.move_on()
-        if self._process.wait():
-            self._log.seek(0)
-            print(self._log.read()[-3000:], file=sys.stderr)
+        for side in self._all_sides():
+            side.close()
 
+    def _all_sides(self):
+        return [side for sides in self._sides.values() for side in sides if side.alive]
 
-def alternate(playing, sides):
-    """The times of each playing side's rounds. All other sides sit still meanwhile."""
-    for side in sides:
-        side.waiting_at()
-    for side in sides:
-        side.suspend()
-    try:
-        for side in playing:
-            side.round()
-        rounds = [[side.round() for side in playing] for _ in range(ROUNDS)]
-    finally:
-        for side in sides:
+    def _ask_all(self, players, request):
+        for player in _alive(players):
+            player.side.ask(*request(player))
+        for player in _alive(players):
+            with self._noting_failure(player):
+                player.side.answer()
+
+    def _alternate(self, players):
+        for side in self._all_sides():
+            side.suspend()
+        for player in [] if self._quick else _alive(players):
+            with self._noting_failure(player):
+                player.side.play("warm up")
+        for number in range(self._rounds):
+            if number == 2:
+                players = [p for p in _alive(players) if not _is_hopeless(p, _alive(players))]
+            for player in _alive(players):
+                with self._noting_failure(player):
+                    player.rounds.append(player.side.play("round"))
+        for side in self._all_sides():
             side.resume()
-    for side in playing:
-        side.move_on()
-    return list(zip(*rounds, strict=True))
+
+    @contextlib.contextmanager
+    def _noting_failure(self, player):
+        try:
+            yield
+        except SideError as error:
+            self.failures.append(player.id)
+            print(f"{player.id} failed:\n{error}", file=sys.stderr, flush=True)
 
 
-def summary(what, against, goal, ours, theirs):
-    ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
-    row = {
-        "what": what,
-        "against": against,
-        "goal": goal,
-        "seconds": statistics.median(ours),
-        "median": statistics.median(ratios),
-        "least": min(ratios),
-        "most": max(ratios),
-        "over_best": min(theirs) / statistics.median(ours),
-    }
-    print(
-        f"{what}, over {against}: {row['median']:.3g}x ({row['least']:.3g} to {row['most']:.3g}),"
-        f" {row['seconds'] * 1e6:.3g} us" + (f"; goal {goal:.3g}x" if goal else ""),
-        flush=True,
+def _alive(players):
+    return [player for player in players if player.side.alive]
+
+
+def _is_hopeless(player, players):
+    return any(
+        all(
+            mine > HOPELESS * theirs
+            for mine, theirs in zip(player.rounds, other.rounds, strict=True)
+        )
+        for other in players
+        if other.peer == player.peer
     )
-    return row
 
 
-def run_comparisons(comparisons):
-    """The n-th test of every comparison runs in the n-th process, which saves starting Rays."""
-    count = max(len(each.tests) for each in comparisons)
-    lists = [[c.tests[n] for c in comparisons if n < len(c.tests)] for n in range(count)]
-    with contextlib.ExitStack() as stack:
-        sides = [stack.enter_context(contextlib.closing(Side(tests))) for tests in lists]
-        for comparison in comparisons:
-            # A test that was skipped, for want of a package, is one that its side has passed.
-            playing = {
-                test: side
-                for test, side in zip(comparison.tests, sides, strict=False)
-                if (at := side.waiting_at()) and at[1] == test
-            }
-            times = dict(zip(playing, alternate(list(playing.values()), sides), strict=True))
-            for against, (goal, rivals) in comparison.against.items():
-                ran = [times[test] for test in rivals if test in times]
-                if ran and comparison.ours in times:
-                    best = min(ran, key=statistics.median)
-                    yield summary(comparison.what, against, goal, times[comparison.ours], best)
+def choose(pattern, source):
+    """Yield each case to run, with its contestants. The page's tables are the default."""
+    tables = report.tables_on_page()
+    for case in all_cases():
+        if pattern is None:
+            chosen = case.entries if case.table in tables else []
+        else:
+            chosen = [entry for entry in case.entries if re.search(pattern, case.id(entry))]
+        for entry in chosen:
+            if entry.missing:
+                print(f"{case.id(entry)} needs {', '.join(entry.missing)}", file=sys.stderr)
+        chosen, first = [entry for entry in chosen if not entry.missing], case.entries[0]
+        if source:
+            yield from ((case, [(e, None), (e, source)]) for e in chosen if e.ours)
+        elif chosen and not first.missing:
+            yield case, [(entry, None) for entry in [first, *(e for e in chosen if e is not first)]]
 
 
-def run_against(source, tests):
-    with contextlib.closing(Side(tests)) as ours, contextlib.closing(Side(tests, source)) as theirs:
-        while (here := ours.waiting_at()) and (there := theirs.waiting_at()):
-            if here == there:
-                yield summary(
-                    here[1], str(source), None, *alternate([ours, theirs], [ours, theirs])
-                )
-            else:  # one of them cannot run this test
-                (ours if here < there else theirs).move_on()
+def checkout(path):
+    """The folder that holds the package, in a checkout whose extensions are built in place."""
+    for folder in (Path(path, "src"), Path(path)):
+        if (folder / "obswire" / "__init__.py").exists():
+            return folder.resolve()
+    raise argparse.ArgumentTypeError(f"{path} is no checkout of obswire")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-k", default="", metavar="WORDS", help="only comparisons with these words")
-    parser.add_argument("--against", type=Path, metavar="SRC", help="a built checkout's src folder")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("-k", metavar="REGEX", help="entries to run; '' is all, on the page or not")
+    parser.add_argument("--list", action="store_true", help="print their names, and run nothing")
+    parser.add_argument("--against", type=checkout, metavar="CHECKOUT", help="built in place")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--quick", action="store_true", help="only check that they run")
     parser.add_argument("--json", type=Path, help="where to save the results, for report.py")
-    parser.add_argument("tests", nargs="*", help="with --against: pytest's arguments, after --")
     args = parser.parse_args()
-    if args.against:
-        rows = list(run_against(args.against.resolve(), args.tests))
-    elif chosen := [each for each in COMPARISONS if args.k in each.what]:
-        rows = list(run_comparisons(chosen))
-    else:
-        parser.error(f"no comparison has {args.k!r} in its name")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1), encoding="utf-8")
+    chosen = list(choose(args.k, args.against))
+    if not chosen:
+        parser.error("no entry that can run was chosen; `-k '' --list` names them all")
+    if args.list:
+        names = (case.id(entry) for case, contestants in chosen for entry, _ in contestants)
+        print(*dict.fromkeys(names), sep="\n")
+        return
+
+    results = {"run": report.describe_run(), "for_page": not (args.quick or args.against)}
+    results["cases"], start = [], time.monotonic()
+    with contextlib.closing(Match(1 if args.quick else args.rounds, args.quick)) as match:
+        for case, contestants in chosen:
+            results["cases"].append(result := match.play(case, contestants))
+            print(f"[{time.monotonic() - start:.0f} s] {report.as_text(result)}", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
+    if match.failures:
+        sys.exit("\n    ".join(["These failed:", *match.failures]))
 
 
 if __name__ == "__main__":

@@ -1,56 +1,92 @@
-"""What the benchmarks send, and what their receivers do with it."""
+"""What the benchmarks send, and what their receivers do with it.
+
+A source is a function that returns an endless iterator of messages, each unlike the one before.
+"""
+
+import functools
+import itertools
 
 import numpy as np
 
-
-def _random(shape, dtype):
-    """Noise, so that no transport gains from pages of zeros."""
-    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8).astype(dtype)
+GROUP = 256
 
 
-def step():
-    """One step of a control task."""
+def _source(variants):
+    """Make a source of a function that makes one message from a random generator."""
+
+    def decorate(make):
+        @functools.cache
+        def made():
+            rng = np.random.default_rng(0)
+            return [make(rng) for _ in range(variants)]
+
+        @functools.wraps(make)
+        def source():
+            return itertools.cycle(made())
+
+        return source
+
+    return decorate
+
+
+def _noise(rng, *shape):
+    """No transport gains from pages of zeros."""
+    return rng.integers(256, size=shape, dtype=np.uint8)
+
+
+def _rollout(rng, length):
     return {
-        "obs": _random(17, np.float32),
-        "next_obs": _random(17, np.float32) + 1,
-        "action": _random(6, np.float32),
-        "reward": 0.5,
-        "done": False,
+        "obs": _noise(rng, length, 84, 84, 4),
+        "action": rng.integers(6, size=length),
+        "reward": rng.random(length, np.float32),
+        "done": rng.random(length) < 0.03,
     }
 
 
-def frame():
-    """One step of an Atari game."""
-    obs = _random((210, 160, 3), np.uint8)
-    return {"obs": obs, "next_obs": ~obs, "reward": 0.5, "done": False}
+@_source(1024)
+def steps(rng):
+    """Steps of a control task."""
+    return {
+        "obs": rng.standard_normal(17, np.float32),
+        "next_obs": rng.standard_normal(17, np.float32),
+        "action": rng.standard_normal(6, np.float32),
+        "reward": rng.random(),
+        "done": rng.random() < 0.03,
+    }
 
 
-def rollout(steps=128):
+@_source(2)  # few, since a sender's message is in the cache when it has just been made
+def frames(rng):
+    """Steps of an Atari game."""
+    obs = _noise(rng, 210, 160, 3)
+    return {"obs": obs, "next_obs": ~obs, "reward": rng.random(), "done": False}
+
+
+@_source(2)
+def rollouts(rng):
     """Stacked Atari frames, by column."""
-    return {
-        "obs": _random((steps, 84, 84, 4), np.uint8),
-        "action": _random(steps, np.int64),
-        "reward": _random(steps, np.float32),
-        "done": _random(steps, np.uint8) < 8,
-    }
+    return _rollout(rng, 128)
 
 
-def bulk():
-    """A whole training batch."""
-    return rollout(2048)
+@_source(2)
+def batches(rng):
+    """Whole training batches."""
+    return _rollout(rng, 2048)
 
 
-def blob(nbytes):
-    """One array of the given size."""
-    return {"obs": _random(nbytes, np.uint8)}
+def grouped_steps():
+    """Steps that the sender has joined into columns, as one does to spare a dear transport."""
+    source = steps()
+    while True:
+        yield columns(take(source, GROUP))
 
 
-def weights(nbytes, layers=20):
-    """The parameters of a model."""
-    return {f"layer{i}": _random(nbytes // layers // 4, np.float32) for i in range(layers)}
+def columns(values):
+    return {key: np.array([value[key] for value in values]) for key in values[0]}
 
 
-MESSAGES = (step, frame, rollout, bulk)
+def take(messages, count):
+    return list(itertools.islice(messages, count))
 
 
 def payload_size(value):
@@ -58,22 +94,29 @@ def payload_size(value):
     return sum(np.asarray(leaf).nbytes for leaf in value.values())
 
 
-def one_byte(_like=None):
-    """A receiver that looks at the first element of the observation."""
-    return lambda value: value["obs"].item(0)
+def one_byte(_like):
+    """A reader that looks at the first element of the observation, and returns that array."""
+
+    def read(message):
+        obs = message["obs"]
+        obs.item(0)
+        return obs
+
+    return read
 
 
 def every_byte(like):
-    """A receiver that reads all the arrays of messages such as `like`, as fast as numpy can."""
+    """A reader of all the arrays of messages such as `like`, as fast as numpy can."""
     sizes = {key: leaf.nbytes for key, leaf in like.items() if isinstance(leaf, np.ndarray)}
     # A reduction takes microseconds to start, which would hide the transport of a small message.
     small = [key for key, size in sizes.items() if size <= 2**15]
     large = [key for key in sizes if key not in small]
 
-    def read(value):
+    def read(message):
         for key in small:
-            value[key].tobytes()
+            message[key].tobytes()
         for key in large:
-            value[key].max()
+            message[key].max()
+        return message["obs"]
 
     return read

@@ -1,203 +1,147 @@
-"""Turn the results of a benchmark run into the tables and the chart of docs/benchmarks.md."""
+"""Turn the results of alternate.py into the tables of docs/benchmarks.md."""
 
 import argparse
+import contextlib
+import datetime
 import json
-from collections import defaultdict
+import platform
+import re
+import subprocess
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+from statistics import median
 
-import chart
-from results import OBSWIRE, YARDSTICKS, Results, is_rival
-from targets import targets
+import psutil
+from harness import BENCH, CORES
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
-CHART = PAGE.with_suffix(".svg")
-BEGIN, END = "<!-- results: written by bench/report.py -->", "<!-- end of results -->"
+PAGE = BENCH.parent / "docs" / "benchmarks.md"
+# What lies between `<!-- table NAME -->` and `<!-- end -->` is written from the results. A table
+# that is marked "apart" takes a run of its own, so alternate.py leaves it out unless it is asked.
+_BLOCK = re.compile(r"(<!-- (?:table )?(\w+)( apart)? -->\n).*?(<!-- end -->)", re.S)
+_PACKAGES = "ray numpy torch gymnasium stable-baselines3 pufferlib-core ale-py iceoryx2"
+_PACKAGES += " faster-fifo cpprb"
 
 
 @dataclass(frozen=True)
-class Table:
-    """A row for each peer, and a column for each case named `prefix/...` or for each figure."""
+class Figure:
+    """An entry's median time, and for each round its time over that of the case's first entry."""
 
-    title: str
-    prefix: str
-    unit: str = "µs a message"
-    figures: tuple[str, ...] = ("seconds",)
-    scale: float = 1e6
-
-    def columns(self, results):
-        """The figures by column and peer."""
-        return {
-            figure if len(self.figures) > 1 else case.partition("/")[2]: {
-                peer: value * self.scale for peer, value in results.figures(case, figure).items()
-            }
-            for case in results.cases(self.prefix)
-            for figure in self.figures
-        }
+    peer: str
+    setting: str
+    seconds: float
+    ratios: list[float]
 
 
-TABLES = (
-    Table("Vector environments", "envs", "µs an environment step"),
-    Table("Environments of uneven speed", "uneven_envs", "µs an environment step"),
-    Table("Central inference", "inference", "µs an environment step"),
-    Table("A lone call", "lone_call", "µs"),
-    Table("RLlib", "rllib", "ms an environment step", scale=1e3),
-    Table("One byte read", "one_byte"),
-    Table("Every byte read", "every_byte"),
-    Table("CPU time, one byte read", "one_byte", figures=("cpu_seconds",)),
-    Table("CPU time, every byte read", "every_byte", figures=("cpu_seconds",)),
-    Table("Round trip of a step", "round_trip", "µs", ("p50", "p99")),
-    Table("Number of senders", "senders", "µs a step"),
-    Table("Peak memory", "memory", "MiB", ("peak_bytes",), 2**-20),
-    Table("Making a channel", "create", "ms", scale=1e3),
-    Table("A timeout in a task", "timeout", "µs a call"),
-    Table("Users' classes", "classes", "µs a step"),
-    Table("`receive_stacked(256)`", "stacked"),
-    Table("`stack`", "stack", "µs an item"),
-    Table("`concat`", "concat", "µs an item"),
-    Table("`receive_stacked` with `optional`", "optional"),
-    Table("`Sequences`", "sequences"),
-    Table("`to_torch`", "to_torch", "µs a call"),
-    Table("Sending with `reserve()`", "reserve"),
-    Table("From another node", "remote"),
-    Table("Over a 1 Gbit/s link", "link"),
-    Table("Encoding and decoding", "codec"),
-    Table("Encoding alone", "encode"),
-    Table("Number of leaves", "leaves"),
-    Table("Weights to eight actors", "latest", "µs an update"),
-    Table("`Queue`", "queue", "µs an item"),
-    Table("`ReplayBuffer`", "replay", "µs a call"),
-    Table("Prioritized draw and update", "prioritized", "µs a call"),
-    Table("Prioritized draw and update of 256, by size", "replay_size", "µs a call"),
-    Table("Replay of Atari steps", "atari_replay", "µs a call"),
-    Table("`SharedReplay`", "shared_replay", "µs an insert or a draw"),
-    Table("Replay with `optional`", "replay_optional", "µs a call"),
-    Table("Saving a replay", "replay_saving", "ms", scale=1e3),
-)
+def figures(result):
+    """The first entry's figure, and then the others'."""
+    entries = result["entries"]
+    for entry in entries:
+        pairs = zip(entry["rounds"], entries[0]["rounds"], strict=False)
+        ratios = [theirs / ours for theirs, ours in pairs]
+        yield Figure(entry["peer"], entry["setting"], median(entry["rounds"]), ratios)
 
 
-def number(value):
-    """Three significant digits, with no exponent."""
-    rounded = float(f"{value:.3g}")
-    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:#.3g}"
+def best_figures(result):
+    """Each peer at its fastest setting, among those that were not given up."""
+    by_peer = {}
+    for figure in figures(result):
+        by_peer.setdefault(figure.peer, []).append(figure)
+    return {
+        peer: min(tried, key=lambda figure: (-len(figure.ratios), median(figure.ratios)))
+        for peer, tried in by_peer.items()
+    }
 
 
-def markdown(header, rows, text_columns=1):
-    rule = ["---"] * text_columns + ["---:"] * (len(header) - text_columns)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+def number(value, digits=3):
+    """So many significant digits, with no exponent."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if rounded >= 10 ** (digits - 1) else f"{rounded:#.{digits}g}"
 
 
-def describe_machine(results):
-    machine, cpu = results.machine, results.machine["cpu"]
-    versions = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
+def duration(seconds):
+    return f"{number(seconds * 1e6)} µs" if seconds < 1e-3 else f"{number(seconds * 1e3)} ms"
+
+
+def as_text(result):
+    """A case for the terminal, with every setting and the range of its rounds."""
+    lines = [f"{result['table']}/{result['case']}"]
+    for index, figure in enumerate(figures(result)):
+        name, ratios = ", ".join(filter(None, [figure.peer, figure.setting])), figure.ratios
+        spread = f"{number(median(ratios)):>7}x  ({number(min(ratios))} to {number(max(ratios))})"
+        lines.append(f"    {name:<50}{duration(figure.seconds):>10}{spread if index else ''}")
+    return "\n".join(lines)
+
+
+def _cell(by_peer, peer):
+    if (figure := by_peer.get(peer)) is None:
+        return ""
+    if peer == next(iter(by_peer)):
+        return duration(figure.seconds)
+    ratio = f"{number(median(figure.ratios), 2)}x"
+    if min(figure.ratios) <= 1 <= max(figure.ratios):
+        ratio = f"≈{ratio}"
+    elif max(figure.ratios) < 1:
+        ratio = f"**{ratio}**"
+    return f"{ratio} ({figure.setting})" if figure.setting else ratio
+
+
+def as_table(results):
+    """The cases of one table, as Markdown. Cases or peers, whichever are more, are the rows."""
+    cases = {result["case"]: best_figures(result) for result in results}
+    peers = list(dict.fromkeys(peer for by_peer in cases.values() for peer in by_peer))
+    rows = [["", *peers]]
+    rows += [[name, *(_cell(by_peer, peer) for peer in peers)] for name, by_peer in cases.items()]
+    if len(peers) > len(cases):
+        rows = list(zip(*rows, strict=True))
+    rule = ["---", *["--:"] * (len(rows[0]) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
+
+
+def describe_run():
+    """The date, the revision, the machine and the peers' versions, in a sentence or two."""
+    cpu, revision, versions = platform.machine(), "unknown", []
+    with contextlib.suppress(OSError, TypeError):
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "rev-parse", "--short", "HEAD"]
+        revision = subprocess.check_output(command, cwd=BENCH, text=True).strip()
+    for package in _PACKAGES.split():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
     return (
-        f"Measured on {results.date}: {cpu.get('brand_raw', machine['machine'])}, "
-        f"{cpu['count']} CPUs, {machine['memory'] / 2**30:.0f} GiB, {machine['system']}.\n"
-        f"Python {machine['python_version']}, {versions}."
+        f"Measured on {datetime.date.today()} at revision `{revision}`: {cpu}, {CORES} CPUs, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}.\n"
+        f"Python {platform.python_version()}, {', '.join(versions)}."
     )
 
 
-def describe_comparisons(runs):
-    """A row for each comparison, with its median in each run. It is met only if met in all."""
-    by_name = defaultdict(list)
-    for row in (row for run in runs for row in run):
-        by_name[row["what"], row["against"], row["goal"]].append(row)
-    rows = []
-    for (what, against, goal), found in by_name.items():
-        medians = [row["median"] for row in found]
-        least, most = min(row["least"] for row in found), max(row["most"] for row in found)
-        verdict = f"{goal:.3g}x" + ("" if min(medians) >= goal else ", **missed**")
-        spread = f"{number(least)}-{number(most)}"
-        over_best = number(min(row["over_best"] for row in found))
-        rows.append((what, against, ", ".join(map(number, medians)), spread, over_best, verdict))
-    header = ("obswire's speed on", "over", "median", "all rounds", "over its best round", "goal")
-    return markdown(header, rows, 2)
-
-
-def describe_targets(results):
-    ran = [target for target in targets(results) if target.ratio is not None]
-    missed = [target for target in ran if target.ratio < target.goal]
-    rows = [(t.what, t.against, f"{number(t.ratio)}x", f"{t.goal:.3g}x") for t in missed]
-    table = markdown(("missed", "over", "measured", "goal"), rows, 2)
-    return f"{len(ran) - len(missed)} of the {len(ran)} in `bench/targets.py` were met.\n\n{table}"
-
-
-def describe_losses(results):
-    rows = []
-    for table in TABLES:
-        for column, figures in table.columns(results).items():
-            ours = figures.get(OBSWIRE, 0)
-            ahead = sorted((v, peer) for peer, v in figures.items() if is_rival(peer) and v < ours)
-            if ahead:
-                peers = "; ".join(f"{peer} {number(value)}" for value, peer in ahead)
-                rows.append((table.title, column, table.unit, peers, number(ours)))
-    header = ("table", "column", "unit", "peers ahead", OBSWIRE)
-    return markdown(header, rows, 4) if rows else "No peer was ahead in this run."
-
-
-def describe_table(table, columns):
-    def cell(figures, peer):
-        if peer not in figures:
-            return ""
-        best = all(
-            figures[peer] <= value for other, value in figures.items() if other not in YARDSTICKS
-        )
-        return (
-            f"**{number(figures[peer])}**"
-            if best and peer not in YARDSTICKS
-            else number(figures[peer])
-        )
-
-    peers = dict.fromkeys(peer for figures in columns.values() for peer in figures)
-    ordered = sorted(peers, key=lambda peer: not peer.startswith(OBSWIRE))
-    rows = [(peer, *(cell(figures, peer) for figures in columns.values())) for peer in ordered]
-    return markdown((table.unit, *columns), rows)
-
-
-def report(results, runs):
-    """All that goes between the markers, as Markdown."""
-    parts = [
-        describe_machine(results),
-        f"![Messages a second for obswire and its peers]({CHART.name})",
-        *(["### Side by side", describe_comparisons(runs)] if runs else []),
-        "### Other targets",
-        describe_targets(results),
-        "### Where obswire loses",
-        describe_losses(results),
-    ]
-    for table in TABLES:
-        if columns := table.columns(results):
-            parts += [f"### {table.title}", describe_table(table, columns)]
-    return "\n\n".join(parts)
-
-
-def write(results, runs):
-    """Replace the results in the page, and the chart."""
-    page = PAGE.read_text(encoding="utf-8")
-    before, after = page[: page.index(BEGIN)], page[page.index(END) :]
-    chart.draw(results, CHART)
-    PAGE.write_text(f"{before}{BEGIN}\n\n{report(results, runs)}\n\n{after}", encoding="utf-8")
+def tables_on_page():
+    blocks = _BLOCK.finditer(PAGE.read_text(encoding="utf-8"))
+    return {block[2] for block in blocks if not block[3]}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", nargs="+", help="the files that `pytest --benchmark-json` wrote")
-    parser.add_argument(
-        "--alternating", nargs="+", default=[], type=Path, help="those that alternate.py wrote"
-    )
-    parser.add_argument("--write", action="store_true", help="update the docs instead of printing")
+    parser.add_argument("json", nargs="+", type=Path, help="a later file's cases replace earlier")
+    parser.add_argument("--write", action="store_true", help="update the page instead of printing")
     args = parser.parse_args()
-    try:
-        results = Results(*args.json)
-        runs = [json.loads(path.read_text(encoding="utf-8")) for path in args.alternating]
-    except (OSError, ValueError, KeyError) as error:
-        parser.error(f"{args.json} is not the result of `pytest bench --benchmark-json`: {error!r}")
+    runs = [json.loads(path.read_text(encoding="utf-8")) for path in args.json]
+    tables = {}
+    for result in (result for run in runs for result in run["cases"]):
+        tables.setdefault(result["table"], {})[result["case"]] = result
+    texts = {"run": runs[0]["run"]}
+    texts |= {name: as_table(cases.values()) for name, cases in tables.items()}
     if not args.write:
-        print(report(results, runs))
-    elif results.machine["quick"]:
-        parser.error("these times are from a --quick run and mean nothing; run without --quick")
-    else:
-        write(results, runs)
+        print("\n\n".join(f"{name}\n\n{text}" for name, text in texts.items()))
+        return
+    if not all(run["for_page"] for run in runs):
+        parser.error("results from --quick or --against are not for the page")
+
+    def fill(block):
+        return f"{block[1]}\n{texts[block[2]]}\n\n{block[4]}" if block[2] in texts else block[0]
+
+    PAGE.write_text(_BLOCK.sub(fill, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

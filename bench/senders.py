@@ -1,62 +1,66 @@
-"""The far end of a benchmark: a process that holds a message and sends it in any way asked."""
+"""The far end of a benchmark: a process that holds messages and sends them in any way asked."""
 
 import contextlib
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor, wait
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 
+import clusters
 import ray
+from harness import CPUS, run_on
 
 
 class Sender:
-    """Holds a message in its own memory, so every transport has to copy it out."""
+    """Holds messages in its own memory, so every transport has to copy them out."""
 
-    def open(self, make, outbox=None, inbox=None):
-        self._value = make()
+    def open(self, source, outbox=None, inbox=None):
+        self._values = source()
         self._send = outbox and outbox.sender()
         self._receive = inbox and inbox.receiver()
+        self._confined = bool(outbox and outbox.one_cpu)
+        if self._confined:
+            run_on(CPUS[-1:])
 
     def close(self):
-        self._value = self._send = self._receive = None
+        self._values = self._send = self._receive = None
+        if self._confined:
+            run_on(CPUS)
 
     def message(self, _request=None):
-        return self._value
+        return next(self._values)
 
     def generate(self, count):
-        for _ in range(count):
-            yield self._value
+        yield from islice(self._values, count)
 
     def put(self, count):
-        return [ray.put(self._value) for _ in range(count)]
+        return [ray.put(value) for value in islice(self._values, count)]
 
     def send(self, count):
-        send, value = self._send, self._value
-        for _ in range(count):
+        send = self._send
+        for value in islice(self._values, count):
             send(value)
 
     def answer(self, count):
-        send, value = self._send, self._value
-        self._receive(count, lambda _request: send(value))
+        send, values = self._send, self._values
+        self._receive(count, lambda request: send(next(values)) or request["obs"])
 
 
 class Actors:
-    """Senders in Ray actors, which are slow to start and so are kept from case to case."""
+    """Senders in Ray actors."""
 
-    def __init__(self, **options):
-        self._class = ray.remote(num_cpus=0, **options)(Sender)
-        self._started = []
-
+    @staticmethod
     @contextlib.contextmanager
-    def open(self, number, *args):
+    def open(number, *args):
         """Yield `number` senders, opened with `args`."""
-        self._started += [self._class.remote() for _ in range(number - len(self._started))]
-        actors = self._started[:number]
+        actors = clusters.hire(Sender, number)
         ray.get([actor.open.remote(*args) for actor in actors])
         try:
             yield actors
             ray.get([actor.close.remote() for actor in actors], timeout=30)
         except BaseException:
-            self.stop()  # they may be stuck in a send
+            clusters.dismiss()  # they may be stuck in a send
             raise
 
     @staticmethod
@@ -67,13 +71,16 @@ class Actors:
         yield
         ray.get(calls)
 
-    def stop(self):
-        while self._started:
-            ray.kill(self._started.pop())
+
+def child_context():
+    """How to start child processes: quickly, and free of this one's threads."""
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context.set_forkserver_preload(["numpy", "ray", "obswire"])
+    return context
 
 
 class Children:
-    """Senders in child processes, for a transport that can only be inherited. Used as `Actors`."""
+    """Senders in child processes, for a transport that has no use for Ray. Used as `Actors`."""
 
     _sender = Sender()  # each child has its own
 
@@ -84,14 +91,14 @@ class Children:
     @classmethod
     @contextlib.contextmanager
     def open(cls, number, *args):
-        spawn = multiprocessing.get_context("spawn")
         with contextlib.ExitStack() as stack:
-            children = [
-                stack.enter_context(ProcessPoolExecutor(1, spawn, cls._call, ("open", *args)))
-                for _ in range(number)
-            ]
-            wait([child.submit(os.getpid) for child in children])  # the first call starts a child
+            pool = (1, child_context(), cls._call, ("open", *args))
+            children = [stack.enter_context(ProcessPoolExecutor(*pool)) for _ in range(number)]
+            for started in [child.submit(os.getpid) for child in children]:
+                started.result()
             yield children
+            for child in children:
+                child.submit(cls._call, "close").result()
 
     @classmethod
     @contextlib.contextmanager

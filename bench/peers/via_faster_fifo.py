@@ -2,7 +2,9 @@
 
 import ctypes
 
-from peers.base import Pipe, Pushing
+from senders import Children
+
+from peers.base import Pipe
 from peers.layout import Layout, fill
 
 _FRAMING = 64  # more than the queue adds to a message
@@ -14,7 +16,7 @@ def _unchanged(message):
 
 
 class FifoPipe(Pipe):
-    inherited = True
+    hosts = Children
 
     def __init__(self, like, depth, senders):
         import faster_fifo
@@ -40,11 +42,6 @@ class FifoPipe(Pipe):
                 values = self._queue.get_many(timeout=_PATIENCE, max_messages_to_get=count)
                 count -= len(values)
                 for value in values:
-                    read(value)
+                    _obs = read(value)
 
         return receive
-
-
-FASTER_FIFO = Pushing(
-    "faster-fifo", small=(16, 1024), large=(2,), needs="faster_fifo", pipe=FifoPipe
-)

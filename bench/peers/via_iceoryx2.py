@@ -4,11 +4,15 @@ import ctypes
 import functools
 import uuid
 
-from peers.base import Pipe, Pushing
+from senders import Children
+
+from peers.base import Pipe
 from peers.layout import ALIGNMENT, Layout, fill
 
 
 class IceoryxPipe(Pipe):
+    hosts = Children
+
     def __init__(self, like, depth, senders):
         self._name = f"bench-{uuid.uuid4().hex}"
         self._layout = Layout(like)
@@ -71,10 +75,7 @@ class IceoryxPipe(Pipe):
             for _ in range(count):
                 while (sample := poll()) is None:
                     pass
-                read(views_at(sample.payload_ptr))
+                _obs = read(views_at(sample.payload_ptr))
                 sample.delete()
 
         return receive
-
-
-ICEORYX2 = Pushing("iceoryx2", small=(16, 1024), large=(1, 4), needs="iceoryx2", pipe=IceoryxPipe)

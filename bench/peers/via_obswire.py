@@ -2,8 +2,10 @@
 
 from itertools import islice
 
+from messages import GROUP
+
 import obswire as ow
-from peers.base import Pipe, Pushing
+from peers.base import Pipe
 
 
 class ChannelPipe(Pipe):
@@ -16,7 +18,7 @@ class ChannelPipe(Pipe):
     def receiver(self):
         def receive(count, read):
             for batch in islice(self.channel, count):
-                read(batch.value)
+                _obs = read(batch)
 
         return receive
 
@@ -24,4 +26,18 @@ class ChannelPipe(Pipe):
         self.channel.destroy()
 
 
-OBSWIRE = Pushing("obswire", pipe=ChannelPipe)
+class OneCpuPipe(ChannelPipe):
+    """The sender's second copying thread cannot help."""
+
+    one_cpu = True
+
+
+class StackingPipe(ChannelPipe):
+    """Messages are sent singly, and received as columns."""
+
+    def receiver(self):
+        def receive(count, read):
+            for left in range(count, 0, -GROUP):
+                _obs = read(self.channel.receive_stacked(min(left, GROUP)))
+
+        return receive

@@ -9,23 +9,29 @@ PYTHONPATH that was made by:
 import collections
 import contextlib
 import functools
+import importlib.util
 import itertools
-import multiprocessing
+from functools import partial
 
 import numpy as np
-import pytest
 import ray
+from clusters import ACTOR, hire
+from harness import Case, Entry, ours, repeat
+from messages import columns, take
+from peers.via_ray import call_ahead
+from senders import child_context
 
 import obswire as ow
 
 WRITERS = 4
 DRAW = 256
 PREFETCH = 2
-IN_FLIGHT = 64  # inserts that each writer has under way to the Ray actor
+IN_FLIGHT = 64  # steps that each writer has under way, if it sends them singly
+LOCAL = 64  # steps that a writer gathers first, as Ape-X does, where a single insert is dear
 # For each kind of step: an observation, an action, and how many steps the replay holds.
 KINDS = {
-    "vector": (np.zeros(17, np.float32), np.zeros(6, np.float32), 100_000),
-    "atari": (np.zeros((4, 84, 84), np.uint8), np.zeros((), np.int64), 4_096),
+    "control steps": (np.zeros(17, np.float32), np.zeros(6, np.float32), 100_000),
+    "Atari steps": (np.zeros((4, 84, 84), np.uint8), np.zeros((), np.int64), 4_096),
 }
 
 
@@ -39,11 +45,15 @@ def make_steps(kind):
     ]
 
 
+def gathered(steps):
+    return map(columns, iter(partial(take, steps, LOCAL), []))
+
+
 class Obswire:
     """Each peer has these methods. Its `draws` yields values, and gives each draw priorities."""
 
-    def __init__(self, kind, shards=1):
-        self._replay = ow.SharedReplay(steps=KINDS[kind][-1], alpha=0.6, shards=shards)
+    def __init__(self, kind):
+        self._replay = ow.SharedReplay(steps=KINDS[kind][-1], alpha=0.6)
 
     def insert(self, steps):
         for step in steps:
@@ -59,13 +69,16 @@ class Obswire:
         self._replay.destroy()
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(**ACTOR)
 class ReplayActor:
     def __init__(self, steps):
         self._replay = ow.ReplayBuffer(steps=steps, alpha=0.6)
 
     def append(self, step):
         self._replay.append(step)
+
+    def extend(self, steps):
+        self._replay.extend(steps)
 
     def draw(self):
         drawn = self._replay.draw(DRAW, beta=0.4)
@@ -76,17 +89,14 @@ class ReplayActor:
 
 
 class RayActor:
-    def __init__(self, kind):
-        self._actor = ReplayActor.remote(KINDS[kind][-1])
+    def __init__(self, kind, gathers=False):
+        self._actor, self._gathers = ReplayActor.remote(KINDS[kind][-1]), gathers
 
     def insert(self, steps):
-        steps, last = iter(steps), None
-        # An actor runs one caller's calls in order, so it is enough to wait for one in each group.
-        while group := list(itertools.islice(steps, IN_FLIGHT // 2)):
-            earlier, last = last, [self._actor.append.remote(step) for step in group][-1]
-            if earlier is not None:
-                ray.get(earlier)
-        ray.get(last)
+        if self._gathers:
+            call_ahead(map(self._actor.extend.remote, gathered(steps)), 2, lambda _: None)
+        else:
+            call_ahead(map(self._actor.append.remote, steps), IN_FLIGHT, lambda _: None)
 
     def draws(self, priorities):
         ahead = collections.deque(self._actor.draw.remote() for _ in range(PREFETCH))
@@ -103,20 +113,21 @@ class RayActor:
 class Cpprb:
     """Shared memory on one machine. Only a process's own children can be given it."""
 
-    def __init__(self, kind):
-        cpprb, step = pytest.importorskip("cpprb"), make_steps(kind)[0]
+    def __init__(self, kind, gathers=False):
+        import cpprb
+
+        self._gathers, step = gathers, make_steps(kind)[0]
         fields = {
             key: {"shape": np.shape(leaf) or 1, "dtype": np.asarray(leaf).dtype}
             for key, leaf in step.items()
         }
-        context = multiprocessing.get_context("spawn")
         self._replay = cpprb.MPPrioritizedReplayBuffer(
-            KINDS[kind][-1], fields, alpha=0.6, ctx=context
+            KINDS[kind][-1], fields, alpha=0.6, ctx=child_context()
         )
 
     def insert(self, steps):
-        for step in steps:
-            self._replay.add(**step)
+        for given in gathered(steps) if self._gathers else steps:
+            self._replay.add(**given)
 
     def draws(self, priorities):
         while True:
@@ -132,7 +143,9 @@ class Reverb:
     """Its server is in the learner's process, on threads of its own."""
 
     def __init__(self, kind):
-        reverb, tf = pytest.importorskip("reverb"), pytest.importorskip("tensorflow")
+        import reverb
+        import tensorflow as tf
+
         step = make_steps(kind)[0]
         table = reverb.Table(
             "replay",
@@ -150,7 +163,9 @@ class Reverb:
 
     @functools.cached_property
     def _client(self):
-        return pytest.importorskip("reverb").Client(self._address)
+        import reverb
+
+        return reverb.Client(self._address)
 
     def insert(self, steps):
         with self._client.trajectory_writer(num_keep_alive_refs=1) as writer:
@@ -160,7 +175,9 @@ class Reverb:
                 writer.flush(block_until_num_items=IN_FLIGHT)
 
     def draws(self, priorities):
-        dataset = pytest.importorskip("reverb").TrajectoryDataset.from_table_signature(
+        import reverb
+
+        dataset = reverb.TrajectoryDataset.from_table_signature(
             self._address, "replay", max_in_flight_samples_per_worker=PREFETCH * DRAW
         )
         for drawn in dataset.batch(DRAW).prefetch(PREFETCH).as_numpy_iterator():
@@ -172,48 +189,43 @@ class Reverb:
         self._server.stop()
 
 
-PEERS = {
-    "obswire": Obswire,
-    "obswire, 2 shards": functools.partial(Obswire, shards=2),
-    "Ray actor": RayActor,
-    "cpprb": Cpprb,
-    "Reverb": Reverb,
-}
-
-
 class Writer:
-    def __init__(self, peer, kind):
-        self._peer, self._steps = peer, make_steps(kind)
+    def open(self, replay, kind):
+        self._replay, self._steps = replay, itertools.cycle(make_steps(kind))
 
     def insert(self, count):
-        self._peer.insert(itertools.islice(itertools.cycle(self._steps), count))
+        self._replay.insert(itertools.islice(self._steps, count))
 
-    def serve(self, pipe):
-        while count := pipe.recv():
-            pipe.send(self.insert(count))
+
+def _write_when_asked(replay, kind, pipe):
+    writer = Writer()
+    writer.open(replay, kind)
+    while count := pipe.recv():
+        pipe.send(writer.insert(count))
 
 
 @contextlib.contextmanager
-def writers(peer, kind):
+def writers_in_actors(replay, kind):
     """Yield a function that has each writer insert that many steps, and waits for them."""
-    if not isinstance(peer, Cpprb):
-        actors = [ray.remote(num_cpus=0)(Writer).remote(peer, kind) for _ in range(WRITERS)]
-        try:
-            yield lambda count: ray.get([actor.insert.remote(count) for actor in actors])
-        finally:
-            for actor in actors:
-                ray.kill(actor)
-        return
+    actors = hire(Writer, WRITERS)
+    ray.get([actor.open.remote(replay, kind) for actor in actors])
+    yield lambda count: ray.get([actor.insert.remote(count) for actor in actors])
+    ray.get([actor.open.remote(None, kind) for actor in actors])
 
+
+@contextlib.contextmanager
+def writers_in_children(replay, kind):
     def insert(count):
         for near, _ in pipes:
             near.send(count)
         for near, _ in pipes:
             near.recv()
 
-    context = multiprocessing.get_context("spawn")
+    context = child_context()
     pipes = [context.Pipe() for _ in range(WRITERS)]
-    children = [context.Process(target=Writer(peer, kind).serve, args=[far]) for _, far in pipes]
+    children = [
+        context.Process(target=_write_when_asked, args=[replay, kind, far]) for _, far in pipes
+    ]
     try:
         for child in children:
             child.start()
@@ -224,12 +236,6 @@ def writers(peer, kind):
             child.join()
 
 
-@pytest.fixture
-def replay(cluster, peer, kind):
-    with contextlib.closing(PEERS[peer](kind)) as made:
-        yield made
-
-
 def check(value, kind):
     """Fail unless each drawn step is the one that its reward numbers."""
     steps, numbers = make_steps(kind), value["reward"].ravel().astype(int)
@@ -237,24 +243,42 @@ def check(value, kind):
     np.testing.assert_array_equal(value["next_obs"], [steps[i]["next_obs"] for i in numbers])
 
 
-@pytest.mark.parametrize("peer", PEERS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_inserts(harness, replay, kind, peer):
-    with writers(replay, kind) as insert:
-        insert(1)
-        case = f"shared_replay/{kind}, insert from {WRITERS} writers"
-        harness.time(case, peer, insert, senders=WRITERS, seconds=0.5)
-    check(next(replay.draws(np.ones(DRAW))), kind)
+@contextlib.contextmanager
+def inserting(make, kind):
+    with contextlib.closing(make(kind)) as replay:
+        writers = writers_in_children if isinstance(replay, Cpprb) else writers_in_actors
+        with writers(replay, kind) as insert:
+            insert(KINDS[kind][-1] // WRITERS if kind == "Atari steps" else 1)  # touches its pages
+            yield insert
+        check(next(replay.draws(np.ones(DRAW))), kind)
 
 
-@pytest.mark.parametrize("peer", PEERS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_learner(harness, replay, kind, peer):
-    Writer(replay, kind).insert(4_096)
-    draws = replay.draws(np.random.default_rng(0).uniform(0.5, 2, DRAW))
-    check(next(draws), kind)
+@contextlib.contextmanager
+def learning(make, kind):
+    with contextlib.closing(make(kind)) as replay:
+        replay.insert(itertools.islice(itertools.cycle(make_steps(kind)), 4_096))
+        draws = replay.draws(np.random.default_rng(0).uniform(0.5, 2, DRAW))
+        check(next(draws), kind)
+        yield repeat(next, [draws])
 
-    def learn(count):
-        collections.deque(itertools.islice(draws, count), maxlen=0)
 
-    harness.time(f"shared_replay/{kind}, draw {DRAW} and update", peer, learn, seconds=0.5)
+def _entries(work, kind):
+    yield ours(partial(work, Obswire, kind), "`SharedReplay`")
+    settings = {"singly": False, f"{LOCAL} at a time": True} if work is inserting else {"": True}
+    for setting, gathers in settings.items():
+        actor, shared = (
+            partial(work, partial(c, gathers=gathers), kind) for c in (RayActor, Cpprb)
+        )
+        yield Entry("a buffer in a Ray actor", actor, setting)
+        yield Entry("cpprb", shared, setting, needs="cpprb", ray=None)
+    if importlib.util.find_spec("reverb"):
+        yield Entry("Reverb", partial(work, Reverb, kind))
+
+
+def cases():
+    for kind in KINDS:
+        name, entries = f"{kind}, insert one", list(_entries(inserting, kind))
+        yield Case("shared_replay", name, entries, WRITERS, seconds=0.25, fewest=2 * LOCAL)
+    for kind in KINDS:
+        name, entries = f"{kind}, draw {DRAW} and update", list(_entries(learning, kind))
+        yield Case("shared_replay", name, entries, seconds=0.2)

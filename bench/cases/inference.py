@@ -7,21 +7,23 @@ import asyncio
 import contextlib
 import sys
 from collections import deque
+from functools import partial
 
 import numpy as np
 import ray
+from clusters import ACTOR, hire
+from harness import Case, Entry, ours, repeat
+from messages import steps, take
+from peers.via_ray import compiled_graph
 
 import obswire as ow
+from cases.envs import NEEDS, make_env
+
+CHECKED_STEPS = 12
 
 
 class CartPole:
     """With a 4-64-64-2 MLP in numpy."""
-
-    @staticmethod
-    def env():
-        import gymnasium
-
-        return gymnasium.make("CartPole-v1")
 
     @staticmethod
     def policy():
@@ -34,24 +36,24 @@ class Pong:
     """Stacks of four 84x84 frames, with a CNN of two layers in torch."""
 
     @staticmethod
-    def env():
-        import gymnasium
-        from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
-
-        env = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1)
-        return FrameStackObservation(AtariPreprocessing(env), 4)
-
-    @staticmethod
     def policy():
         import torch
         from torch import nn
 
-        torch.set_num_threads(1)
         torch.manual_seed(0)
         torso = nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
         head = nn.Flatten(), nn.Linear(2592, 256), nn.ReLU(), nn.Linear(256, 6)
         network = nn.Sequential(*torso, *head).requires_grad_(False)
-        return lambda obs: network(torch.from_numpy(obs).float() / 255).argmax(1).numpy()
+
+        def act(obs):
+            # On one thread, as in any Ray actor, so that it leaves the other cores to the players.
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            actions = network(torch.from_numpy(obs).float() / 255).argmax(1).numpy()
+            torch.set_num_threads(threads)
+            return actions
+
+        return act
 
 
 class Player:
@@ -60,7 +62,7 @@ class Player:
 
     def reset(self, game, seed):
         if game is not self._game:
-            self._game, self._env, self._policy = game, game.env(), None
+            self._game, self._env, self._policy = game, make_env(game.__name__), None
         self._index, self._obs = seed, self._env.reset(seed=seed)[0]
         return self._obs
 
@@ -132,7 +134,7 @@ def by_calls_in_halves(players, game):
     return _by_calls(players, game, 2)
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(**ACTOR)
 class BatchingActor:
     """It answers all the calls that have come by the event loop's next turn."""
 
@@ -163,18 +165,7 @@ def by_async_actor(players, game):
 
 @contextlib.contextmanager
 def by_compiled_graph(players, game):
-    # These are imported here so that the players, which import this module, start sooner.
-    import pytest
-    import ray.dag
-    from peers.via_ray import _do_without_torch
-
-    if sys.platform == "win32":
-        pytest.skip("Compiled Graph does not run on Windows")
     policy = game.policy()
-    ray.get([player.__ray_call__.remote(_do_without_torch) for player in players])
-    with ray.dag.InputNode() as actions:
-        outputs = ray.dag.MultiOutputNode([player.step_own.bind(actions) for player in players])
-    graph = outputs.experimental_compile(_buffer_size_bytes=2**16, _submit_timeout=60)
     observations = ray.get([player.observe.remote() for player in players])
 
     def run(count):
@@ -183,12 +174,62 @@ def by_compiled_graph(players, game):
             refs = graph.execute(policy(np.stack(observations)).tolist())
             observations = [ref.get().copy() for ref in refs]  # a kept view would block the graph
 
-    try:
+    with compiled_graph(players, "step_own", _buffer_size_bytes=2**16) as graph:
         yield run
-    finally:
-        graph.teardown()
 
 
 def by_own_policy(players, game):
     """No transport at all: each player has the policy, and its weights never change."""
     return contextlib.nullcontext(lambda n: ray.get([p.play_alone.remote(n) for p in players]))
+
+
+@contextlib.contextmanager
+def playing(way, game, count):
+    players, alone = hire(Player, count), Player()
+    ray.get([player.reset.remote(game, seed) for seed, player in enumerate(players)])
+    alone.reset(game, count - 1)
+    alone.play_alone(CHECKED_STEPS)
+    with way(players, game) as run:
+        run(CHECKED_STEPS)
+        np.testing.assert_array_equal(ray.get(players[-1].observe.remote()), alone.observe())
+        yield run
+
+
+def _echo(_player, service):
+    for requests in service.requests(1):
+        requests.reply(requests.value)
+
+
+@contextlib.contextmanager
+def lone_calls():
+    """A step goes to a server that has no other caller, and comes back."""
+    with ow.Service() as service:
+        echoing = hire(Player, 1)[0].__ray_call__.remote(_echo, service)
+        np.testing.assert_equal(service.call(next(steps())), next(steps()))
+        yield repeat(service.call, take(steps(), 1024))
+        service.close()
+        ray.get(echoing)
+
+
+WAYS = [
+    ("`Service`", "", by_service),
+    ("Ray actor calls", "all at once", by_calls),
+    ("Ray actor calls", "in halves", by_calls_in_halves),
+    ("Ray actor calls", "to an async actor", by_async_actor),
+    *[("Ray's Compiled Graph", "", by_compiled_graph)] * (sys.platform != "win32"),
+    ("a policy in each actor", "", by_own_policy),
+]
+
+
+def cases():
+    sizes = [("inference", CartPole, 8), ("inference", Pong, 4), ("many_callers", CartPole, 32)]
+    for table, game, count in sizes:
+        needs = NEEDS[game.__name__] + " torch" * (game is Pong)
+        entries = [
+            Entry(peer, partial(playing, way, game, count), setting, needs, ours=way is by_service)
+            for peer, setting, way in WAYS
+        ]
+        # Longer rounds, since each begins and ends with a call to every player.
+        name = f"{game.__name__}, {count} actors"
+        yield Case(table, name, entries, operations=count, seconds=0.04 * max(8, count))
+    yield Case("calls", "a lone `Service.call`", [ours(lone_calls)])

@@ -126,6 +126,25 @@ def test_the_losses_of_a_killed_replica_are_counted_exactly(far):
         assert (stats.lost, stats.queued) == (count + 3 - len(before), 0)
 
 
+def test_a_queue_loses_nothing_with_a_far_keeper(far):
+    """Its `put` returns only once the item is on the queue's own node."""
+
+    def put_and_kill(queue, channel):
+        channel.send("which starts a keeper here")
+        queue.put_nowait_batch(range(20))
+        for number in range(20, 40):
+            queue.put(number)
+            if number == 30:
+                psutil.Process(replica_pid(channel)).kill()
+
+    queue = obswire.queue.Queue()
+    with ow.Channel() as channel:
+        ray.get(far(put_and_kill, queue, channel))
+    assert queue.get_nowait_batch(len(queue)) == list(range(40))
+    assert queue._items.stats().lost == 0
+    queue.shutdown()
+
+
 def test_a_replica_that_is_killed_while_it_starts_is_replaced(keepers, far):
     kill_at_next_open(keepers[1])
     with ow.Channel() as channel:

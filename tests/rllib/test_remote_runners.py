@@ -3,9 +3,11 @@
 import os
 import time
 
+import psutil
 import pytest
 import ray
 import torch
+from keepers.internals import replica_pid
 from ray.cluster_utils import Cluster
 from support import STORE_SIZE
 
@@ -71,6 +73,14 @@ def test_runners_train_as_stock_ones_do_and_may_stall_or_die(build, tmp_path):
     assert result["num_env_steps_sampled_lifetime"] == len(algo.local_replay_buffer)
     assert_runners_have_the_newest_weights(algo)
 
+    stall.touch()
+    with algo._runners.running():  # A late runner reads only the newest order.
+        algo._runners.sync_weights(algo.learner_group)
+        for _ in range(2):
+            algo._runners.sample(timeout=0.1)
+        assert algo._runners._orders.get()[1].weights is not None
+        stall.unlink()
+
     channel, latest = algo._runners._reports, algo._runners._orders
     algo.stop()
     for use in (channel.send, latest.publish):
@@ -78,9 +88,23 @@ def test_runners_train_as_stock_ones_do_and_may_stall_or_die(build, tmp_path):
             use(None)
 
 
+def lose_the_next_report(reports):
+    """Have this process's next `send` return, and its node's keeper die before passing it on."""
+    send = ow.Channel.send
+
+    def send_and_kill(channel, value):
+        ow.Channel.send = send
+        keeper = psutil.Process(replica_pid(reports))
+        keeper.suspend()
+        send(channel, value)
+        keeper.kill()
+
+    ow.Channel.send = send_and_kill
+
+
 @pytest.mark.exhaustive
 @pytest.mark.own_ray
-def test_a_runner_on_another_node_trains_until_it_fails_for_good():
+def test_a_runner_on_another_node_outlives_its_keeper_and_trains_until_it_fails_for_good():
     ray.shutdown()
     nodes = Cluster()
     try:
@@ -94,6 +118,14 @@ def test_a_runner_on_another_node_trains_until_it_fails_for_good():
         for _ in range(2):
             algo.train()
         assert len(algo.local_replay_buffer) == 2 * STEPS
+        assert_runners_have_the_newest_weights(algo)
+
+        reports = algo._runners._reports
+        algo.env_runner_group.foreach_env_runner(lambda _: lose_the_next_report(reports))
+        algo.config = algo.config.copy(copy_frozen=False).env_runners(sample_timeout_s=120)
+        assert algo.train()["num_env_steps_sampled_lifetime"] == 3 * STEPS
+        assert (len(algo.local_replay_buffer), reports.stats().lost) == (3 * STEPS, 1)
+        assert algo.env_runner_group.num_env_runners_dropped_lifetime() == 0
         assert_runners_have_the_newest_weights(algo)
 
         algo.env_runner_group.foreach_env_runner(lambda runner: setattr(runner, "env", None))

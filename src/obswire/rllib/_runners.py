@@ -26,6 +26,7 @@ from obswire.rllib._verification import Part, Parts
 
 Log = Callable[[Sequence[Results]], None]
 _PATIENCE = 0.05  # The seconds of silence after which we ask Ray whether a runner has died.
+_COUNT_LOSSES_EVERY = 1.0  # seconds, while a round waits
 
 logger = logging.getLogger("obswire.rllib")
 
@@ -35,6 +36,9 @@ class Order(NamedTuple):
 
     weights: dict[str, Any] | None
     is_pause: bool
+    # After a loss, an order is given again: its first version, and the runners not heard from.
+    repeats: int = 0
+    unheard: tuple[int, ...] = ()
 
 
 class Report(NamedTuple):
@@ -44,6 +48,7 @@ class Report(NamedTuple):
     runner: int
     episodes: list[Any]  # Fragments, unless they are for RLlib's own replay.
     metrics: bytes  # Pickled, since a channel would lay out each number as a leaf.
+    is_repeat: bool = False  # Sent again, in case it was lost.
 
 
 def create(group: Any, log: Log, verified: Parts) -> "Runners":
@@ -121,6 +126,8 @@ class RemoteRunners(Runners):
         self._tags: dict[int, str] = {}  # For each runner, the name that RLlib knows our call by.
         self._unsent_weights: dict[str, Any] | None = None
         self._is_paused = True
+        self._lost = 0  # The reports whose loss has been acted on.
+        self._heard: dict[int, int] = {}  # For each runner, the version of its newest report.
         with contextlib.ExitStack() as handles:
             self._orders = handles.enter_context(Latest())
             self._reports = handles.enter_context(Channel())
@@ -139,13 +146,13 @@ class RemoteRunners(Runners):
     def sample(self, timeout: float | None) -> list[Any]:
         """Run one round. Late steps of an earlier round come with it."""
         self._timeout = timeout
-        version = self._publish(is_pause=False)
+        weights, version = self._unsent_weights, self._publish(is_pause=False)
         awaited = set(self._group.healthy_env_runner_ids())
         if self._is_paused:
             self._is_paused = False
             self._call(awaited, version)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        reports, has_lost_one = [], False
+        reports, has_lost_one, counted_at = [], False, time.monotonic()
         while awaited:
             try:
                 report = self._reports.receive(timeout=_PATIENCE).value
@@ -156,8 +163,16 @@ class RemoteRunners(Runners):
                 self._call(awaited, version)
                 if awaited and time.monotonic() > deadline:
                     self._go_on_without(awaited)
+                    # A `Latest` keeps only the newest order, and they may not have read this one.
+                    self._unsent_weights = weights
                     break
+                if awaited and time.monotonic() > counted_at + _COUNT_LOSSES_EVERY:
+                    self._repeat_after_loss(Order(weights, False, version, tuple(awaited)))
+                    counted_at = time.monotonic()
             else:
+                if report.is_repeat and report.version <= self._heard.get(report.runner, 0):
+                    continue
+                self._heard[report.runner] = report.version
                 reports.append(report)
                 if report.version == version:
                     awaited.discard(report.runner)
@@ -192,6 +207,12 @@ class RemoteRunners(Runners):
         self._unsent_weights = None
         return version
 
+    def _repeat_after_loss(self, order: Order) -> None:
+        """A report that goes with its node's keeper never comes, though its runner is healthy."""
+        if (lost := self._reports.stats().lost) > self._lost:
+            self._lost = lost
+            self._orders.publish(order)
+
     def _call(self, runners: set[int], version: int) -> None:
         """Have those of `runners` that are not in a call serve orders from `version` on."""
         arguments = {
@@ -223,25 +244,31 @@ class RemoteRunners(Runners):
         )
 
 
-def _take_order(runner: Any, orders: Latest, seen: int) -> tuple[int, bool]:
-    """Load the next order's weights, and keep no view of them. Returns its version and kind."""
+def _take_order(runner: Any, orders: Latest, seen: int) -> tuple[int, Order]:
+    """Load the next order's weights, and keep no view of them. Returns its version and the rest."""
     with orders.receive(newer_than=seen) as batch:
         order = batch.value
         if order.weights is not None:
             runner.set_state(order.weights)
-        return batch.version or 0, order.is_pause
+        return batch.version or 0, order._replace(weights=None)
 
 
 def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int, verified: Parts) -> None:
     """Carry out orders in a remote runner until one is a pause."""
     # `Broken` means that the algorithm was stopped.
     with _shortcuts.for_runner(runner, verified), contextlib.suppress(Broken):
+        report = None
         while True:
-            seen, is_pause = _take_order(runner, orders, seen)
-            if is_pause:
+            seen, order = _take_order(runner, orders, seen)
+            if order.is_pause:
                 break
+            if report is not None and report.version == order.repeats:
+                if runner.worker_index in order.unheard:
+                    reports.send(report._replace(is_repeat=True))
+                continue
             episodes = runner.sample()
             if Part.REPLAY in verified:
                 episodes = fragments_of(episodes)
             metrics = cloudpickle.dumps(runner.get_metrics())
-            reports.send(Report(seen, runner.worker_index, episodes, metrics))
+            report = Report(order.repeats or seen, runner.worker_index, episodes, metrics)
+            reports.send(report)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fractions
+import itertools
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import ray
 from arenas import CAN_FORK, Forks, in_keeper, joined_to
 from support import MiB, eventually
 
@@ -37,6 +39,15 @@ def figures(blocked=0.0, starved=0.0, **more):
         (figures(starved=9, pickled=900_000), "senders", "90% of the messages have a key that is"),
         (figures(blocked=9, queued=2), "receivers", "a faster learner"),
         (figures(blocked=1.5, starved=6, queued=48_801), "receivers", "48,801 messages are queued"),
+        (
+            figures(blocked=9, queued=2, stalled_seconds=8),
+            "receivers",
+            "Nobody has received for 8 s",
+        ),
+        (figures(blocked=2, starved=6, stalled_seconds=3), "receivers", "Nobody has received"),
+        (replace(figures(blocked=9, stalled_seconds=3), received=2), "receivers", "are slow"),
+        (figures(queued=1, stalled_seconds=8), None, ""),
+        (figures(kind="service", queued_seconds=9, stalled_seconds=8), "receivers", "has served"),
         (figures(dropped=500_000), "receivers", "500,000 were dropped"),
         (figures(blocked=9, queued=900, queued_elsewhere=800), "receivers", ""),
         (figures(blocked=9, starved=9, queued=9, queued_elsewhere=9), "link", "compress=True"),
@@ -90,6 +101,40 @@ def test_the_slow_side_is_named(cluster, pauses, side):
         assert "pickled, so" in str(stats)
         problems = [finding.problem for finding in doctor.examine(None, None).findings]
         assert any(f"The {side} are slow" in problem for problem in problems)
+
+
+def test_a_receiver_that_has_raised_is_not_called_slow(cluster):
+    @ray.remote(num_cpus=0)
+    def learn(channel):
+        for batch in channel:
+            if batch.value == 200:
+                raise ValueError("a bug in the learner")
+
+    channel, numbers = ow.Channel(maxsize=4), itertools.count()
+    with running(channel, lambda: channel.send(next(numbers))):
+        with pytest.raises(ValueError, match="a bug"):
+            ray.get(learn.remote(channel))
+        text = eventually(
+            lambda: "Nobody has received" in (now := str(channel.stats())) and now, 30
+        )
+        assert "4 messages are queued" in text and "has raised" in text and "slow" not in text
+        channel.receive()
+        assert "Nobody" not in str(channel.stats())
+
+
+@pytest.mark.skipif(not CAN_FORK, reason="the process that dies is forked")
+def test_a_message_that_its_receiver_dies_with_was_received_and_is_not_lost(channel):
+    def die_holding(channel):
+        with channel.receive():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    channel.send("taken")
+    channel.send("next")
+    with Forks(channel) as forks:
+        forks.end(forks.start(die_holding), patience=30)
+    stats = eventually(lambda: not (now := channel.stats()).held and now)
+    assert (stats.sent, stats.received, stats.lost, stats.queued) == (2, 1, 0, 1)
+    assert channel.receive().value == "next"
 
 
 def test_a_balanced_program_gets_no_verdict(cluster):

@@ -18,6 +18,7 @@ _LEVELS = (
     "held_bytes",
     "busy_bytes",
     "queued_elsewhere",
+    "stalled_seconds",
     "bottleneck",
 )
 _SIDES = {None: 0, "senders": 1, "receivers": 2, "link": 3}

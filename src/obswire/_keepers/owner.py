@@ -35,6 +35,7 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
         self._exporter: asyncio.Task[None] | None = None
         self._is_shut, self._opened_at = False, time.monotonic()
         self._failure = b""
+        self._progress, self._stalled_since = 0, self._opened_at
         self._server_patience = Deadline(NO_SERVER_AFTER)
 
     @property
@@ -135,11 +136,26 @@ class Owner(ProxyServer, OwnerCalls, RelayCalls):
 
     # ---- Figures ----
 
+    def _tend(self) -> None:
+        super()._tend()
+        self._stalled_seconds()
+
+    def _stalled_seconds(self) -> float:
+        """For how long messages have been queued with none received. Each call looks again."""
+        now = time.monotonic()
+        with contextlib.suppress(Broken, Moved):
+            arena = self._port.arena
+            has_no_backlog = not arena.queued or self.settings.pattern is Pattern.LATEST
+            if has_no_backlog or arena.progress != self._progress:
+                self._progress, self._stalled_since = arena.progress, now
+        return max(now - self._stalled_since, 0.0)
+
     async def stats(self) -> Stats:
         await self._links.refresh()
         own = await self.node_stats()
         # Nothing is awaited here, or a message that arrived meanwhile would go uncounted.
         shares = self._links.shares_of_stats()
+        own.totals["stalled_seconds"] = self._stalled_seconds()
         seconds = time.monotonic() - self._opened_at
         return add_up(self.settings, self._arenas.capacity(), seconds, [own, *shares])
 

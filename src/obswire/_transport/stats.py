@@ -52,9 +52,9 @@ class Stats:
 
     capacity: int  # the bytes that it takes on its own node now
     sent: int = 0
-    received: int = 0
+    received: int = 0  # taken by a receiver, whatever has become of that since
     dropped: int = 0  # to make room, with on_full="drop_oldest"
-    lost: int = 0  # with a process that died in `receive`, or with a node
+    lost: int = 0  # on their way: with a node or its keeper, or to a kill in mid-handover
     copied: int = 0  # received as copies rather than lent
     pickled: int = 0  # sent through pickle, which is several times slower
     queued: int = 0
@@ -69,6 +69,8 @@ class Stats:
 
     starved_seconds: float = field(default=0.0, compare=False)  # summed over receivers
     seconds: float = field(default=0.0, compare=False)  # since it was created
+    # For how long messages have now been queued without any being received.
+    stalled_seconds: float = field(default=0.0, compare=False)
     queued_elsewhere: int = 0  # the part of `queued` that is still on its way from other nodes
     kind: str = "channel"  # or "latest", "service" or "queue"
     # A service's. Its times are summed over calls.

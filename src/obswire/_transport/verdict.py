@@ -10,6 +10,8 @@ Side = Literal["senders", "receivers", "link"]
 _LEAST_SECONDS = 0.5  # any less says more about starting up than about the program
 _MUCH = 0.5  # of a side's time
 _FEW = 32  # messages, which even a balanced program has queued at times
+_STALL = 2.0  # seconds without receiving, at least
+_USUAL_GAPS = 4  # and that many times the mean time between two messages
 
 
 class Verdict(NamedTuple):
@@ -27,7 +29,27 @@ def of(stats: "Stats") -> Verdict | None:
     """None unless one side waits for much of its time. Nobody has to wait for a `Latest`."""
     if stats.kind == "latest" or not stats.sent or stats.seconds < _LEAST_SECONDS:
         return None
-    return _of_service(stats) if stats.kind == "service" else _of_channel(stats)
+    found = _of_service(stats) if stats.kind == "service" else _of_channel(stats)
+    has_waited = stats.blocked_seconds + stats.queued_seconds >= _STALL / 2
+    return (_of_stall(stats) or found) if found or has_waited else None
+
+
+def _of_stall(stats: "Stats") -> Verdict | None:
+    """Receivers that have stopped are not slow, whatever the shares of the whole time say."""
+    stalled = stats.stalled_seconds
+    usual_gap = (stats.seconds - stalled) / stats.received if stats.received else 0.0
+    if stalled < max(_STALL, _USUAL_GAPS * usual_gap):
+        return None
+    verb, who, what = (
+        ("served", "server", "calls")
+        if stats.kind == "service"
+        else ("received", "receiver", "messages")
+    )
+    return Verdict(
+        "receivers",
+        f"Nobody has {verb} for {stalled:,.0f} s, though {stats.queued:,} {what} are queued",
+        f"see whether the {who} has raised, ended, got stuck or yet to start",
+    )
 
 
 def starved_share(stats: "Stats") -> float:

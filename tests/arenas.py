@@ -14,6 +14,7 @@ import psutil
 import ray
 
 from obswire._keepers import owner
+from obswire._keepers.attachments import Attachments
 from obswire._keepers.hosted_channel import OwnProvider
 from obswire._transport import native, session
 from obswire._transport.keeper_calls import OwnerCalls
@@ -181,5 +182,5 @@ class FixedProvider(OwnProvider):
     arena = None
 
     def __init__(self, arena):
-        self.arena, self.leftovers, self.pins = arena, [], {}
+        self.arena, self.leftovers, self.attachments = arena, [], Attachments()
         self.unreleased, self.unattended = [], set()

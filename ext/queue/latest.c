@@ -89,7 +89,9 @@ ow_status ow_pin(ow_region *region, uint64_t newer_than, ow_claim *claim, ow_wai
     ow_collect(region);
     ow_queue *queue = ow_queue_in(region);
     const ow_block *version = &region->blocks[queue->messages.tail];
-    if (may_pin(region, version)) {
+    if (ow_overflow_size(version->token)) {
+        status = OW_UNFIT;
+    } else if (may_pin(region, version)) {
         uint32_t index = ow_new_descriptor(region);
         ow_block *pin = &region->blocks[index];
         pin->before = queue->messages.tail, pin->offset = version->offset, pin->size = 0;

@@ -30,6 +30,11 @@ enum {
     OW_ABANDONED_BELL = OW_DRAIN_BELL, /* a caller has given up a call that a server has */
 };
 
+/* A token with its top bit set marks a stub: a block that stands in for a message on the keeper's
+ * heap, and whose own bytes mean nothing. The rest of it is that message's size and a serial number. */
+#define OW_STUB_BIT (1ull << 63)
+#define OW_STUB_SERIAL_BITS 22
+
 /* The counters of OW_SERVICE and of OW_LATEST. A move takes them along. */
 typedef struct {
     uint64_t groups, returned;         /* takes, and calls that went back to the queue after one */

@@ -18,6 +18,15 @@ static inline uint32_t ow_queued(const ow_region *region) {
     return ow_load32(&region->header->count[OW_QUEUED]); /* [count] */
 }
 
+static inline uint64_t ow_stub_token(uint64_t size, uint64_t serial) {
+    return OW_STUB_BIT | size << OW_STUB_SERIAL_BITS | serial % (1u << OW_STUB_SERIAL_BITS);
+}
+
+/* The size of the message that a stub stands for, or 0 if this is no stub's token. */
+static inline uint64_t ow_overflow_size(uint64_t token) {
+    return token & OW_STUB_BIT ? (token ^ OW_STUB_BIT) >> OW_STUB_SERIAL_BITS : 0;
+}
+
 /* A block that the caller owns, and must pass to ow_commit, ow_put_back or ow_release. */
 typedef struct {
     uint32_t block; /* OW_NONE when nothing is owned */
@@ -86,7 +95,7 @@ OW_API ow_status ow_peek(ow_region *region, uint64_t newer_than, ow_glimpse *gli
 OW_API ow_status ow_confirm(ow_region *region, ow_glimpse *glimpse, bool finished, ow_wait *wait);
 
 /* Keep the newest message in place until ow_release, as any number may at once. OW_UNFIT if that
- * could leave a sender without room. */
+ * could leave a sender without room, or if it is a stub. */
 OW_API ow_status ow_pin(ow_region *region, uint64_t newer_than, ow_claim *claim, ow_wait *wait);
 
 /* ---- release.c ---- */

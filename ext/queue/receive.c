@@ -16,7 +16,12 @@ static ow_status take_head(ow_region *region, ow_claim *claim, ow_take_mode mode
     ow_block *block = &region->blocks[index];
     *claim = (ow_claim){.offset = block->offset, .size = block->size, .order = block->order,
                         .token = block->token, .backlog = region->header->bytes[OW_QUEUED]};
-    claim->lendable = mode != OW_TAKE_BRIEFLY && may_lend(region, claim, block);
+    uint64_t overflow = ow_overflow_size(block->token);
+    if (overflow > limit) {
+        claim->size = overflow;
+        return OW_UNFIT;
+    }
+    claim->lendable = mode != OW_TAKE_BRIEFLY && !overflow && may_lend(region, claim, block);
     if (block->size > limit || (mode == OW_TAKE_PLAIN && (!claim->lendable || claim->token)))
         return OW_UNFIT;
 

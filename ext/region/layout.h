@@ -18,7 +18,7 @@
 #include <stdint.h>
 
 #define OW_MAGIC 0x0065726977736f62ull
-#define OW_LAYOUT_VERSION 3u
+#define OW_LAYOUT_VERSION 4u
 #define OW_LINE 64u /* a cache line, and the alignment of every block */
 #define OW_MAX_DESCRIPTORS (1u << 18)
 #define OW_BELLS 18u
@@ -58,7 +58,7 @@ typedef struct {
     /* These three are the tenant's. The queue uses them as follows. */
     uint64_t order; /* the place in the queue, or in the line of senders */
     uint64_t since; /* HELD: when it was lent. WAITING: the last attempt. QUEUED: the last read */
-    uint64_t token; /* names the Ray handles that the keeper holds for this message, or is 0 */
+    uint64_t token; /* names what the keeper holds for this message, or is 0 */
 } ow_block;
 
 /* OW_INVITED is a row that is kept for a process which has yet to follow a move. */

@@ -124,6 +124,7 @@ class Channel(QueuedHandle):
 
     def _full(self, size: int, deadline: Deadline) -> Full:
         capacity, state = self.capacity, ""
+        remedy = 'Receive faster, allow a longer `timeout`, or use on_full="drop_oldest"'
         with contextlib.suppress(Broken, Moved):
             arena, maxsize = self._outbox, self._settings.maxsize
             capacity, queued = arena.capacity, arena.queued
@@ -132,10 +133,11 @@ class Channel(QueuedHandle):
             is_small = capacity < self.capacity or size > arena.max_message_size
             if is_small and not 0 < maxsize <= queued:
                 state += ", and the object store has no room for it to grow"
+                if not queued:
+                    remedy = "Destroy another channel, or raise Ray's `object_store_memory`"
         return Full(
             f"There was no room for {format_size(size)} within {deadline.timeout:g} s in "
-            f"this channel of {format_size(capacity)}{state}. Nothing was sent. Receive "
-            'faster, allow a longer `timeout`, or use on_full="drop_oldest".'
+            f"this channel of {format_size(capacity)}{state}. Nothing was sent. {remedy}."
         )
 
     # ---- Receiving ----

@@ -57,8 +57,7 @@ class Latest(Handle):
 
         Raises:
             TooLarge: The value is too large for its capacity, or for the object store.
-            CapacityError: It must grow for the value, and other channels have taken the room, or
-                views of earlier versions still hold it.
+            CapacityError: It must grow for the value, and other channels have taken the room.
             Closed: `close` was called.
             Broken: It is gone.
         """

@@ -3,13 +3,16 @@
 import contextlib
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
 
 from obswire import _ray
+from obswire._codec.native import Buffer
 from obswire._errors import Broken
 from obswire._keepers.arenas import Arenas
+from obswire._keepers.attachments import Attachments
 from obswire._memory.native import this_process
 from obswire._relay.budget import Budget
 from obswire._transport import native
@@ -19,9 +22,10 @@ from obswire._transport.background import Tasks, in_thread
 from obswire._transport.compression import Compressor
 from obswire._transport.keeper_calls import HostedCalls
 from obswire._transport.local_calls import LocalServicePort
+from obswire._transport.messages import BlockSpec, Message
 from obswire._transport.states import EndReason, Flag, Moved
 from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import Await, Deadline, Pause, Steps, run_async, threads
+from obswire._transport.waiting import Await, Copy, Deadline, Pause, Steps, run, run_async, threads
 
 # Has the keeper end the channel of this name, because of this error.
 OnError = Callable[[str, Exception], None]
@@ -35,8 +39,7 @@ class OwnProvider:
         self.unreleased: list[tuple[int, int]] = []
         self.unattended: set[weakref.ref[native.Ticket]] = set()
         self.arenas = Arenas(settings, self.leftovers, budget, in_flight)
-        # The object refs and actor handles of live messages, held so that Ray keeps them.
-        self.pins: dict[int, list[Any]] = {}
+        self.attachments = Attachments()
 
     @property
     def arena(self) -> native.Arena:
@@ -54,13 +57,33 @@ class OwnProvider:
         if (live := self.arenas.live).arena is arena:
             yield Await(threads.submit(self.arenas.grow, live.number, size))
 
+    def make_room(
+        self, arena: native.Arena, size: int, deadline: Deadline
+    ) -> Steps[BlockSpec | None]:
+        if (live := self.arenas.live).arena is not arena:
+            return None
+        stub: BlockSpec | None = yield Await(threads.submit(self.make_room_in, live.number, size))
+        return stub
+
+    def make_room_in(self, generation: int, size: int) -> BlockSpec | None:
+        """This blocks. It frees old bodies first, so a fast stream cannot outrun the watcher."""
+        self.attachments.sweep(partial(self.arenas.tokens, wait=True))
+        return self.arenas.make_room(generation, size)
+
+    def upload(self, token: int, message: Message, deadline: Deadline) -> Steps[None]:
+        yield Copy(partial(message.write, self.attachments.body_to_fill(token)), message.size)
+
+    def download(self, token: int, deadline: Deadline) -> Steps[Buffer | None]:
+        yield from ()
+        return self.attachments.bodies.get(token)
+
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
-        self.pins[token] = handles
+        self.attachments.handles[token] = handles
         yield from ()
 
     def pinned(self, token: int, deadline: Deadline) -> Steps[list[Any] | None]:
         yield from ()
-        return self.pins.get(token)
+        return self.attachments.handles.get(token)
 
     def failure(self) -> Steps[bytes]:
         yield from ()
@@ -87,7 +110,7 @@ class HostedChannel(HostedCalls):
         self._tasks = Tasks(self._fail)
         self._budget = Budget(settings, self._tasks)
         self._provider = OwnProvider(settings, self._budget, in_flight)
-        self._arenas = self._provider.arenas
+        self._arenas, self._attachments = self._provider.arenas, self._provider.attachments
         self._port = LocalServicePort(self._provider)
         self._compressor = Compressor(settings.compression)
 
@@ -105,11 +128,8 @@ class HostedChannel(HostedCalls):
 
     def _tend(self) -> None:
         self._arenas.tend()
-        self._port.tidy_at_once(self._port.arena)
-        known = set(self._provider.pins)
-        if known and (live := self._arenas.tokens()) is not None:
-            for token in known - live:
-                self._provider.pins.pop(token, None)
+        run(self._port.tidy_in(self._port.arena))
+        self._attachments.sweep(self._arenas.tokens)
 
     async def arena_ref(self) -> ArenaRef:
         live, keeper = self._arenas.live, ray.get_runtime_context().current_actor
@@ -131,11 +151,20 @@ class HostedChannel(HostedCalls):
     async def grow(self, generation: int, size: int) -> bool:
         return await in_thread(self._arenas.grow, generation, size)
 
+    async def make_room(self, generation: int, size: int) -> BlockSpec | None:
+        return await in_thread(self._provider.make_room_in, generation, size)
+
+    async def write_piece(self, token: int, start: int, piece: bytes) -> None:
+        self._attachments.write_piece(token, start, piece)
+
+    async def read_piece(self, token: int, start: int) -> bytes | None:
+        return self._attachments.read_piece(token, start)
+
     async def pin(self, token: int, handles: list[Any]) -> None:
-        self._provider.pins[token] = handles
+        self._attachments.handles[token] = handles
 
     async def pinned(self, token: int) -> list[Any] | None:
-        return self._provider.pins.get(token)
+        return self._attachments.handles.get(token)
 
     async def sleep(
         self, generation: int, bell: tuple[int, int, bool, int], seconds: float
@@ -154,4 +183,4 @@ class HostedChannel(HostedCalls):
         self._tasks.cancel()
         await in_thread(self._arenas.end)
         self._budget.release()
-        self._provider.pins.clear()
+        self._attachments.clear()

@@ -98,6 +98,9 @@ class ProxyServer(HostedChannel, ProxyCalls):
             return None if first is None else await self._frame_of([first])
         room = max(self._port.arena.max_message_size, self._budget.limit)
         frame = await _in_time(take_frame(self._port, limit, room, Deadline(0), self._compressor))
+        if frame is not None and not frame.sizes:  # the first has overflowed, and is larger still
+            taking = take_frame(self._port, 1, frame.next_size, Deadline(0), self._compressor)
+            frame = await _in_time(taking)
         if frame is None or not frame.sizes:
             return None
         self._budget.ask_for(frame.wire_size)

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import os
 import sys
+import threading
 import time
 import weakref
 from collections import defaultdict
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from obswire import _ray
 from obswire._errors import CapacityError
 from obswire._memory import sizing
-from obswire._memory.facts import Node
+from obswire._memory.facts import Arena, Node
 from obswire._memory.ledger import Entry, Ledger, Role, remove
 from obswire._memory.machine import measure_machine
 from obswire._memory.mapping import mapping_of
@@ -30,17 +31,42 @@ from obswire._units import exact_size
 _PATIENCE = 3.0
 _SETTLING = 1.0
 _POLL = 0.05
+_LETTING_GO = 1.0  # for processes to leave an arena that has moved or ended, unless they keep views
 _REPORTING = 0.25  # for Ray to report new and dropped refs; what is pinned is unsure until then
 
 # This process's entries for in-flight bytes, with the bytes of each, by channel.
 _in_flight: defaultdict[str, dict[Path, int]] = defaultdict(dict)
+# When this process first saw each of the arenas that have no keeper now.
+_keeperless_since: dict[tuple[str, int | None], float] = {}
 
 
 class Urgency(enum.Enum):
     """How much a channel needs an arena."""
 
     NEEDED = enum.auto()  # it cannot work without, so admission waits a little for room
+    FOR_MESSAGE = enum.auto()  # the same, but it does not wait for views: see `Pinned`
     OPTIONAL = enum.auto()  # it would only queue more, so it must leave room for new channels
+
+
+class Pinned(CapacityError):
+    """An arena would fit, but for views that are kept or the gaps that they have left."""
+
+
+class KeptMark:
+    """Tells the node whether a keeper has an arena only for the sake of kept views."""
+
+    def __init__(self, name: str, view: NDArray[np.uint8]) -> None:
+        self._entry = Entry(Role.KEPT, name, view.nbytes, _offset(view))
+        self._file: Path | None = None
+        self._lock = threading.Lock()
+
+    def set(self, is_kept: bool) -> None:
+        with self._lock:
+            if is_kept and self._file is None:
+                self._file = _ledger().add(self._entry)
+            elif not is_kept and self._file is not None:
+                remove(self._file)
+                self._file = None
 
 
 def safe_store_size() -> int:
@@ -107,6 +133,11 @@ def channels_share() -> int:
     return sizing.channels_share(store_size(str(_ray.node_id())))
 
 
+def is_room_wanted() -> bool:
+    """Whether a channel on this node, of any job, has just been refused room that it needs."""
+    return _ledger().is_room_wanted()
+
+
 def allocate(
     name: str,
     capacity: int,
@@ -114,18 +145,19 @@ def allocate(
     in_flight: int = 0,
     urgency: Urgency = Urgency.NEEDED,
     replacing: int = 0,
+    patience: float | None = None,
 ) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:
     """Put a zeroed arena in this node's store, and return it with the view that pins it.
 
     The calling process is its keeper for as long as it lives and holds that view. `in_flight` is as
     in `add_in_flight`, and `replacing` is the capacity of an arena that this one will replace.
+    `patience` is the seconds to wait for room, if not the usual ones.
 
     Raises:
         CapacityError: It does not fit, or Ray put it in fallback memory. Nothing is kept.
     """
     ledger = _ledger()
-    patience = _PATIENCE if urgency is Urgency.NEEDED else 0
-    with _admitted(ledger, capacity, in_flight, patience) as node:
+    with _admitted(ledger, capacity, in_flight, urgency, patience) as node:
         if urgency is Urgency.OPTIONAL:
             sizing.admit_backlog(node, capacity, replacing)
         ref, view = _put_zeros(capacity)
@@ -151,7 +183,7 @@ def check_room_in_place_of(name: str, present: int, capacity: int) -> None:
         own = [arena for arena in node.arenas if arena.name == name]
         return sizing.without(node, [arena for arena in own if arena.capacity == present])
 
-    with _admitted(_ledger(), capacity, 0, _PATIENCE, measure):
+    with _admitted(_ledger(), capacity, 0, Urgency.FOR_MESSAGE, measure=measure):
         pass
 
 
@@ -168,7 +200,7 @@ def add_in_flight(name: str, nbytes: int) -> None:
     if not own:
         raise LookupError(f"this process keeps no arena named {name!r}")
     if nbytes > (admitted := sum(arena.in_flight for arena in own)):
-        with _admitted(ledger, 0, nbytes - admitted, _PATIENCE):
+        with _admitted(ledger, 0, nbytes - admitted, Urgency.NEEDED):
             _in_flight[name][ledger.add(Entry(Role.IN_FLIGHT, name, nbytes))] = nbytes
 
 
@@ -205,25 +237,48 @@ def _admitted(
     ledger: Ledger,
     capacity: int,
     in_flight: int,
-    patience: float,
+    urgency: Urgency,
+    patience: float | None = None,
     measure: Callable[[], Node] = lambda: measure_node(),
 ) -> Iterator[Node]:
     """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
-    deadline = None
+    started, patience = None, _PATIENCE if patience is None else patience
     while True:
         with ledger.locked():
             node = measure()
             try:
                 sizing.admit(node, capacity, in_flight)
-            except CapacityError:
-                deadline = deadline or time.monotonic() + patience
+            except CapacityError as refusal:
                 hopeless = capacity + in_flight >= sizing.channels_share(node.store.size)
-                if hopeless or time.monotonic() >= deadline:
+                if hopeless or urgency is Urgency.OPTIONAL:
+                    raise
+                ledger.ask_for_room()
+                started = started or time.monotonic()
+                waited = time.monotonic() - started
+                if urgency is Urgency.FOR_MESSAGE:
+                    kept = _kept_arenas(node)
+                    is_settled = bool(kept) or waited >= _LETTING_GO
+                    if is_settled and sizing.would_fit_without(node, kept, capacity):
+                        raise Pinned(*refusal.args) from None
+                if waited >= patience:
                     raise
             else:
                 yield node
                 return
         time.sleep(_POLL)
+
+
+def _kept_arenas(node: Node) -> list[Arena]:
+    """Those that their keepers have marked, and those that have outlasted their keepers."""
+    global _keeperless_since
+    now, seen = time.monotonic(), _keeperless_since
+    keeperless = [(arena.name, arena.offset) for arena in node.arenas if arena.keeper is None]
+    seen = _keeperless_since = {key: seen.get(key, now) for key in keeperless}
+    return [
+        arena
+        for arena in node.arenas
+        if arena.is_kept or now - seen.get((arena.name, arena.offset), now) >= _LETTING_GO
+    ]
 
 
 def _put_zeros(nbytes: int) -> tuple[ray.ObjectRef, NDArray[np.uint8]]:

@@ -70,6 +70,7 @@ class Arena:
         offset: Where in the store it begins, if that is known.
         keeper: The pid of its keeper; None once only kept views hold it.
         holders: The pids of all processes that map it.
+        is_kept: Whether its keeper would give it back, but for views that are kept.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Arena:
     offset: int | None = None
     keeper: int | None = None
     holders: tuple[int, ...] = ()
+    is_kept: bool = False
 
 
 @dataclass(frozen=True)

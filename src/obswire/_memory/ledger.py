@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import json
 import os
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,10 +21,13 @@ import filelock
 from obswire._memory.facts import Arena
 from obswire._memory.native import is_alive, this_process
 
+_WANTED_FOR = 1.0  # seconds that a request for room stands, unless it is repeated
+
 
 class Role(enum.StrEnum):
     KEEPER = "keeper"
     VIEW = "view"
+    KEPT = "kept"  # its keeper would give it back, but for views that are kept
     IN_FLIGHT = "in_flight"
 
 
@@ -82,9 +86,19 @@ class Ledger:
                     offset=offset,
                     keeper=keeper,
                     holders=tuple(sorted({entry.pid for entry in entries})),
+                    is_kept=any(entry.role == Role.KEPT for entry in entries),
                 )
             )
         return tuple(sorted(arenas, key=lambda arena: arena.name))
+
+    def ask_for_room(self) -> None:
+        """Ask the idle channels of all jobs to shrink."""
+        (self._folder / "wanted").touch()
+
+    def is_room_wanted(self) -> bool:
+        with contextlib.suppress(OSError):
+            return abs(time.time() - (self._folder / "wanted").stat().st_mtime) < _WANTED_FOR
+        return False
 
     def note_fallback(self, capacity: int, pinned: int) -> None:
         """Remember that `capacity` went to fallback memory while `pinned` bytes were pinned."""

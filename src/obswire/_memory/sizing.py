@@ -133,6 +133,12 @@ def without(node: Node, gone: Collection[Arena]) -> Node:
     return replace(node, store=store, arenas=tuple(a for a in node.arenas if a not in gone))
 
 
+def would_fit_without(node: Node, gone: Collection[Arena], capacity: int) -> bool:
+    """Whether the node would have the bytes for an arena, in any pieces, if these were gone."""
+    limits = _total_limits(without(node, gone), ARENA_OVERHEAD)
+    return capacity <= min(node.machine.available, *(limit.nbytes for limit in limits))
+
+
 def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
     """Raise `CapacityError` if growing an arena to `capacity` would leave new channels no room."""
     room = node.store.size * BACKLOG_PERCENT // 100 - taken(node) + replacing

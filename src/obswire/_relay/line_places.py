@@ -1,12 +1,11 @@
 """Sending on behalf of processes that are elsewhere, with their places in the line of senders."""
 
-import secrets
 from collections.abc import Callable
 
 from obswire._transport import native
 from obswire._transport.arena_provider import ArenaProvider
 from obswire._transport.local import LocalPort
-from obswire._transport.messages import Message
+from obswire._transport.messages import BlockSpec, Message
 from obswire._transport.states import Outcome
 from obswire._transport.waiting import Deadline, Expired, Steps
 
@@ -29,13 +28,16 @@ class LinePlacesPort(LocalPort):
         while len(self.places) > keep:
             self.places.pop().free()
 
-    def _acquire(
-        self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
-    ) -> Steps[native.Lease]:
+    def _spec_for(
+        self, arena: native.Arena, message: Message, deadline: Deadline
+    ) -> Steps[BlockSpec]:
         if message.size > arena.max_message_size:  # the channel must grow first
             self.leave()
-            return (yield from super()._acquire(arena, message, deadline, relayed))
-        token = secrets.randbits(63) + 1 if message.handles else 0
+        return super()._spec_for(arena, message, deadline)
+
+    def _acquire(
+        self, arena: native.Arena, spec: BlockSpec, pickled: bool, deadline: Deadline, relayed: bool
+    ) -> Steps[native.Lease]:
         served: list[native.Lease] = []
 
         def attempt() -> Outcome | native.Wait:
@@ -45,7 +47,7 @@ class LinePlacesPort(LocalPort):
             for index in range(wanted):
                 if index == len(self.places):
                     self.places.append(native.Lease(arena))
-                outcome = self.places[index].acquire(message.size, token, message.pickled, relayed)
+                outcome = self.places[index].acquire(spec.size, spec.token, pickled, relayed)
                 if outcome is Outcome.DONE:
                     served.append(self.places.pop(index))
                 if isinstance(outcome, Outcome) or outcome.for_lock:
@@ -54,13 +56,11 @@ class LinePlacesPort(LocalPort):
             return waits[0]
 
         try:
-            room = self._wait_for_room(arena, attempt, message.size, deadline)
+            room = self._wait_for_room(arena, attempt, spec.size, deadline)
             yield from self._senders.in_turn(room, deadline)
         except Expired:
             raise
         except BaseException:
             self.leave()
             raise
-        if message.handles:
-            yield from self.provider.pin(token, message.handles, deadline)
         return served.pop()

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from obswire._relay.source_sink import RelayCalls, Sink
 from obswire._transport.compression import Speedometer
-from obswire._transport.frames import INLINE_LIMIT, Frame
+from obswire._transport.frames import Frame
+from obswire._transport.messages import INLINE_LIMIT
 from obswire._transport.waiting import run_async
 
 _MOST_CREDIT = 8 * 2**20  # for one frame, unless a single message is larger

@@ -5,7 +5,8 @@ import time
 
 from obswire._errors import Broken, Closed
 from obswire._relay.source_sink import Source
-from obswire._transport.frames import INLINE_LIMIT, Frame
+from obswire._transport.frames import Frame
+from obswire._transport.messages import INLINE_LIMIT
 from obswire._transport.states import EndReason
 from obswire._transport.waiting import Deadline, Expired
 

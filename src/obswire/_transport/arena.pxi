@@ -269,6 +269,8 @@ cdef class Arena:
         if status != OW_OK:
             return self.outcome(status, &wait)
         glimpse.relayed = relayed
+        if ow_overflow_size(glimpse.token):  # a stub's bytes mean nothing, so one will do
+            glimpse.size = 1
         cdef Buffer copy = private_buffer(glimpse.size, self.spares)
         cdef uint64_t part, done = 0
         while done < glimpse.size:

@@ -3,9 +3,10 @@
 import weakref
 from typing import Any, Protocol
 
+from obswire._codec.native import Buffer
 from obswire._errors import Broken
 from obswire._transport import native
-from obswire._transport.messages import Received
+from obswire._transport.messages import BlockSpec, Message, Received
 from obswire._transport.sleeping import RemoteSleep
 from obswire._transport.states import Moved
 from obswire._transport.waiting import Deadline, Steps
@@ -34,7 +35,16 @@ class ArenaProvider(Protocol):
         """Whether `join` may find another arena than this one, which has failed."""
 
     def grow(self, arena: native.Arena, size: int, deadline: Deadline) -> Steps[None]:
-        """Ask for a larger arena than this one, for a message of `size` bytes."""
+        """Ask for a larger arena than this one, for a backlog of messages of `size` bytes."""
+
+    def make_room(
+        self, arena: native.Arena, size: int, deadline: Deadline
+    ) -> Steps[BlockSpec | None]:
+        """Ask for an arena that takes such a message. Returns a stub if it must overflow."""
+
+    def upload(self, token: int, message: Message, deadline: Deadline) -> Steps[None]: ...
+
+    def download(self, token: int, deadline: Deadline) -> Steps[Buffer | None]: ...
 
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]: ...
 

@@ -37,6 +37,8 @@ def release_calls(Arena arena not None, list unreleased not None):
 
 
 cdef Buffer copy_of(Arena arena, ow_contents* contents):
+    if ow_overflow_size(contents.token):  # a stub has nothing to read
+        return private_buffer(0)
     cdef Buffer copy = private_buffer(contents.size)
     arena.calls += 1  # a large copy releases the GIL
     copy_bytes(copy.data, arena.base + contents.offset, contents.size, 0)
@@ -109,7 +111,7 @@ cdef class Ticket:
                             False)
 
     cdef ow_status listen(self, bint awaited, ow_wait* wait) except *:
-        """If the call has ended, copy its reply and hang up, unless the reply has Ray handles."""
+        """If the call has ended, copy its reply and hang up, unless the reply has a token."""
         cdef Arena arena = self.arena
         cdef ow_stage stage = OW_NO_CALL
         cdef ow_contents contents
@@ -158,6 +160,11 @@ cdef class Ticket:
             arena.check()  # another thread may already have followed it further
             self.arena, self.call.block = arena, 0
         return arena.outcome(self.listen(awaited, &wait), &wait)
+
+    def replace_reply(self, Buffer reply not None):
+        """Take the reply that a stub stood for, and hang up."""
+        self.reply, self.token = reply, 0
+        self.hang_up()
 
     @property
     def ending(self):

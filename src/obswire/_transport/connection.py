@@ -10,14 +10,16 @@ from typing import Any
 
 import ray
 
+from obswire._codec.native import Buffer
 from obswire._errors import Broken, Closed, ObswireError
 from obswire._memory.native import is_alive
-from obswire._transport import native, retention, session
+from obswire._transport import native, overflow, retention, session
 from obswire._transport.address import Address, ArenaRef
 from obswire._transport.arena_provider import Leftover
 from obswire._transport.background import run_in_background
 from obswire._transport.keeper_calls import HostedCalls, LastState, OwnerCalls
 from obswire._transport.local_calls import LocalServicePort
+from obswire._transport.messages import BlockSpec, Message
 from obswire._transport.port import NO_ARENA, ServicePort
 from obswire._transport.proxy import ProxyPort
 from obswire._transport.rpc import KeeperClient, Rpc
@@ -248,6 +250,21 @@ class Connection:
         if joined.arena is arena:
             request = joined.keeper.ask(HostedCalls.grow, joined.generation, size)
             yield from request.result(deadline.left(_JOIN_GRACE))
+
+    def make_room(
+        self, arena: native.Arena, size: int, deadline: Deadline
+    ) -> Steps[BlockSpec | None]:
+        joined = self._present
+        if joined.arena is not arena:
+            return None
+        request = joined.keeper.ask(HostedCalls.make_room, joined.generation, size)
+        return (yield from request.result(deadline.left(_JOIN_GRACE)))
+
+    def upload(self, token: int, message: Message, deadline: Deadline) -> Steps[None]:
+        return overflow.upload(self._present.keeper, token, message, deadline)
+
+    def download(self, token: int, deadline: Deadline) -> Steps[Buffer | None]:
+        return overflow.download(self._present.keeper, token, deadline)
 
     def pin(self, token: int, handles: list[Any], deadline: Deadline) -> Steps[None]:
         return self._present.keeper.ask(HostedCalls.pin, token, handles).result_by(deadline)

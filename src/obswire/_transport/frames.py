@@ -11,11 +11,10 @@ from obswire._errors import Closed
 from obswire._transport import native
 from obswire._transport.compression import Compressor
 from obswire._transport.local import LocalPort
-from obswire._transport.messages import Encoded, Received
+from obswire._transport.messages import INLINE_LIMIT, Encoded, Received
 from obswire._transport.states import Moved, Outcome
 from obswire._transport.waiting import Copy, Deadline, Steps
 
-INLINE_LIMIT = 90_000  # Ray passes a value of up to 100 KB without using its store
 _JOIN_BELOW = 32 * 1024  # smaller messages cost Ray less as one array than as many
 
 
@@ -110,7 +109,7 @@ def take_frame(
         with contextlib.suppress(Closed, Moved):
             while outcome is Outcome.DONE:
                 leases.append(lease)
-                left -= lease.size
+                left -= native.overflow_size(lease.token) or lease.size
                 if len(leases) == most:
                     break
                 lease = native.Lease(arena)
@@ -120,9 +119,9 @@ def take_frame(
     leases, next_size = yield from port.on_arena(take, deadline)
     messages = [Received(lease) for lease in leases]
     try:
-        for lease, message in zip(leases, messages, strict=True):
+        for index, lease in enumerate(leases):
             if lease.token:
-                message.handles = yield from port.provider.pinned(lease.token, deadline)
+                messages[index] = yield from port.completed(lease, lease.token, deadline)
         frame = yield from Frame.pack(messages, compressor, may_borrow=may_borrow)
     except BaseException:
         port.put_back(leases)

@@ -10,7 +10,7 @@ import ray
 from obswire._ray.keepalive import Keepalive
 from obswire._transport.address import ArenaRef
 from obswire._transport.frames import Frame
-from obswire._transport.messages import Encoded
+from obswire._transport.messages import BlockSpec, Encoded
 from obswire._transport.port import Counts
 from obswire._transport.rpc import cancellable, repeatable
 from obswire._transport.states import Flag
@@ -41,7 +41,18 @@ class HostedCalls(Protocol):
 
     @repeatable
     async def grow(self, generation: int, size: int) -> bool:
-        """Move to a larger arena for a message of `size` bytes. False if that cannot be done."""
+        """Move to a larger arena, for a backlog of messages of `size` bytes. False if it cannot."""
+
+    @repeatable
+    async def make_room(self, generation: int, size: int) -> BlockSpec | None:
+        """Try to move to an arena that takes such a message. Returns a stub if it must overflow."""
+
+    @repeatable
+    async def write_piece(self, token: int, start: int, piece: bytes) -> None:
+        """Hold part of a message that has overflowed, until no block has its token."""
+
+    @repeatable
+    async def read_piece(self, token: int, start: int) -> bytes | None: ...
 
     async def pin(self, token: int, handles: list[Any]) -> None:
         """Hold the Ray handles in a message, until no block has its token."""

@@ -75,7 +75,7 @@ cdef class Lease(Buffer):
 
     @property
     def token(self):
-        """Names the Ray handles that the keeper holds for this message; 0 if there are none."""
+        """Names what the keeper holds for this message; 0 if it holds nothing."""
         return self.claim.token
 
     @property

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from obswire._codec.native import Stacker, private_buffer
+from obswire._codec.native import Buffer, Stacker, private_buffer
 from obswire._errors import Broken
 from obswire._transport import native
 from obswire._transport.arena_provider import ArenaProvider, Leftover
-from obswire._transport.messages import Message, Received, stack_while_fit
+from obswire._transport.messages import BlockSpec, Message, Received, stack_while_fit
 from obswire._transport.port import Counts
 from obswire._transport.sleeping import LOCK_GRACE, LockExpired, Sleep, retry
-from obswire._transport.states import Flag, Moved, Outcome
+from obswire._transport.states import EndReason, Flag, Moved, Outcome
 from obswire._transport.wait_queue import WaitQueue
 from obswire._transport.waiting import SLICE, Copy, Deadline, Expired, Pause, Steps
 
@@ -50,9 +50,8 @@ class LocalPort:
         self, message: Message, deadline: Deadline, *, relayed: bool = False, order: int = 0
     ) -> Steps[int]:
         def work(arena: native.Arena) -> Steps[int]:
-            lease = yield from self._acquire(arena, message, deadline, relayed)
+            lease = yield from self._written(arena, message, deadline, relayed)
             try:
-                yield Copy(partial(message.write, lease), message.size)
                 return (yield from commit(lease, deadline, order))
             finally:
                 lease.free()
@@ -68,8 +67,7 @@ class LocalPort:
             leases: list[native.Lease] = []
             try:
                 for message in unsent:
-                    leases.append((yield from self._acquire(arena, message, Deadline(patience))))
-                    yield Copy(partial(message.write, leases[-1]), message.size)
+                    leases.append((yield from self._written(arena, message, Deadline(patience))))
                 for lease in leases:
                     yield from commit(lease, Deadline(None))
                     del unsent[0]
@@ -80,29 +78,63 @@ class LocalPort:
         return self.on_arena(work, Deadline(None))
 
     def reserve(self, message: Message, deadline: Deadline) -> Steps[native.Lease | None]:
-        return self.on_arena(lambda arena: self._acquire(arena, message, deadline), deadline)
+        """A block for the caller to write a message into; None if that would overflow."""
 
-    def _acquire(
+        def work(arena: native.Arena) -> Steps[native.Lease | None]:
+            spec = yield from self._spec_for(arena, message, deadline)
+            if native.overflow_size(spec.token):
+                return None
+            return (yield from self._acquire(arena, spec, message.pickled, deadline, False))
+
+        return self.on_arena(work, deadline)
+
+    def _written(
         self, arena: native.Arena, message: Message, deadline: Deadline, relayed: bool = False
     ) -> Steps[native.Lease]:
-        while message.size > arena.max_message_size:
-            yield from self.provider.grow(arena, message.size, deadline)
-            arena.check()
-            deadline.check()
-            yield Pause(min(deadline.left(), SLICE))  # the store has no room for it yet
-
-        token = secrets.randbits(63) + 1 if message.handles else 0
-        lease = native.Lease(arena)
-        attempt = partial(lease.acquire, message.size, token, message.pickled, relayed)
+        """A block that holds the message or stands for it, and is ready to be queued."""
+        spec = yield from self._spec_for(arena, message, deadline)
+        lease = yield from self._acquire(arena, spec, message.pickled, deadline, relayed)
         try:
-            room = self._wait_for_room(arena, attempt, message.size, deadline)
-            yield from self._senders.in_turn(room, deadline)
-            if message.handles:  # only now, since the keeper drops tokens that no block has
-                yield from self.provider.pin(token, message.handles, deadline)
+            yield from self._write(message, lease, deadline)
         except BaseException:
             lease.free()
             raise
         return lease
+
+    def _spec_for(
+        self, arena: native.Arena, message: Message, deadline: Deadline
+    ) -> Steps[BlockSpec]:
+        """The block that a message needs in this arena. Raises `Moved` if it had to grow."""
+        while message.size > arena.max_message_size:
+            stub = yield from self.provider.make_room(arena, message.size, deadline)
+            arena.check()
+            if stub is not None:
+                return stub
+            deadline.check()
+            yield Pause(min(deadline.left(), SLICE))  # the store has no room for it yet
+        return BlockSpec(message.size, secrets.randbits(62) + 1 if message.handles else 0)
+
+    def _acquire(
+        self, arena: native.Arena, spec: BlockSpec, pickled: bool, deadline: Deadline, relayed: bool
+    ) -> Steps[native.Lease]:
+        lease = native.Lease(arena)
+        attempt = partial(lease.acquire, spec.size, spec.token, pickled, relayed)
+        try:
+            room = self._wait_for_room(arena, attempt, spec.size, deadline)
+            yield from self._senders.in_turn(room, deadline)
+        except BaseException:
+            lease.free()
+            raise
+        return lease
+
+    def _write(self, message: Message, lease: native.Lease, deadline: Deadline) -> Steps[None]:
+        """The block comes first, since the keeper drops what it holds for a token that none has."""
+        if message.handles:
+            yield from self.provider.pin(lease.token, message.handles, deadline)
+        if native.overflow_size(lease.token):
+            yield from self.provider.upload(lease.token, message, deadline)
+        else:
+            yield Copy(partial(message.write, lease), message.size)
 
     def _wait_for_room(
         self,
@@ -189,14 +221,28 @@ class LocalPort:
         """A message that was taken, with its handles, in memory that may be kept."""
         if isinstance(taken, Received):
             return taken
-        handles = (yield from self.provider.pinned(taken.token, deadline)) if taken.token else None
-        if taken.lendable:
-            return Received(taken, handles, taken.order)
-        copy = private_buffer(taken.size)
-        if taken.crowded:  # the receiver keeps its batches, so this memory is new
-            yield Copy(copy.prefault, taken.size)
-        yield Copy(partial(copy.fill, taken), taken.size)
-        return Received(copy, handles, taken.order)
+        message = yield from self.completed(taken, taken.token, deadline)
+        message.order = taken.order
+        if message.buffer is taken and not taken.lendable:
+            copy = message.buffer = private_buffer(taken.size)
+            if taken.crowded:  # the receiver keeps its batches, so this memory is new
+                yield Copy(copy.prefault, taken.size)
+            yield Copy(partial(copy.fill, taken), taken.size)
+        return message
+
+    def completed(self, block: Buffer, token: int, deadline: Deadline) -> Steps[Received]:
+        """The message of a block that we have taken, with what the keeper holds for it."""
+        if (message := (yield from self._fetch(block, token, deadline))) is None:
+            raise Broken(EndReason.KEEPER_GONE)
+        return message
+
+    def _fetch(self, block: Buffer, token: int, deadline: Deadline) -> Steps[Received | None]:
+        """None if the keeper no longer has what the token names."""
+        handles = (yield from self.provider.pinned(token, deadline)) if token else None
+        if not native.overflow_size(token):
+            return Received(block, handles) if handles or not token else None
+        body = yield from self.provider.download(token, deadline)
+        return None if body is None else Received(body, handles)
 
     def _claim_all(self, taken: Sequence[Leftover]) -> Steps[list[Received]]:
         received = []
@@ -238,9 +284,9 @@ class LocalPort:
                 found = yield Copy(copying, arena.queued_bytes)
                 if isinstance(found, tuple):
                     copy, order, token = found
-                    handles = (yield from self.provider.pinned(token, deadline)) if token else None
-                    if handles or not token:
-                        return Received(copy, handles, order)
+                    if (message := (yield from self._fetch(copy, token, deadline))) is not None:
+                        message.order = order
+                        return message
                 deadline.check(LOCK_GRACE)  # it was replaced while we read it
 
         return self.on_arena(work, deadline)

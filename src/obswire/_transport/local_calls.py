@@ -1,7 +1,6 @@
 """Making and answering a service's calls in shared memory, wherever the service moves."""
 
 import contextlib
-import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +14,7 @@ from obswire._transport.messages import Message, Received
 from obswire._transport.replies import Replies, Reply
 from obswire._transport.sleeping import Sleep, retry
 from obswire._transport.states import Ending, Outcome, Rerouted
-from obswire._transport.waiting import SLICE, Copy, Deadline, Pause, Steps
+from obswire._transport.waiting import SLICE, Deadline, Steps
 
 T = TypeVar("T")
 
@@ -36,20 +35,29 @@ class LocalServicePort(LocalPort):
         return not self.unreleased and not self.unattended
 
     def tidy(self) -> Steps[None]:
-        def work(arena: native.Arena) -> Steps[None]:
-            self.tidy_at_once(arena)
-            yield from ()
+        return self.on_arena(self.tidy_in, Deadline(None))
 
-        return self.on_arena(work, Deadline(None))
-
-    def tidy_at_once(self, arena: native.Arena) -> None:
-        """As much of `tidy` as takes no waiting."""
+    def tidy_in(self, arena: native.Arena) -> Steps[None]:
+        """It waits for nothing but the keeper, and so not at all in a keeper."""
         for reference in self.unattended.copy():
             with contextlib.suppress(Closed):  # whoever asks for that reply will be told
                 if (ticket := reference()) and ticket.poll(arena, False) is not Outcome.DONE:
                     continue
+                if ticket and native.overflow_size(ticket.token):
+                    yield from self._reply_in(ticket, Deadline(None))
             self.unattended.discard(reference)
         native.release_calls(arena, self.unreleased)
+
+    def _reply_in(self, ticket: native.Ticket, deadline: Deadline) -> Steps[Received | None]:
+        """The reply to a call that has ended. A stub's room is given back if that loses nothing."""
+        if ticket.reply is None:
+            return None
+        reply = yield from self._fetch(ticket.reply, ticket.token, deadline)
+        if not ticket.token:  # another thread may have fetched it meanwhile
+            return Received(ticket.reply)
+        if reply is not None and not reply.handles:
+            ticket.replace_reply(reply.buffer)
+        return reply
 
     def _after_releasing(
         self, work: Callable[[native.Arena], Steps[T]], deadline: Deadline
@@ -70,9 +78,8 @@ class LocalServicePort(LocalPort):
     ) -> Steps[native.Ticket]:
         def work(arena: native.Arena) -> Steps[native.Ticket]:
             ticket = native.Ticket(arena, self.unreleased)
-            lease = yield from self._acquire(arena, message, deadline, relayed)
+            lease = yield from self._written(arena, message, deadline, relayed)
             try:
-                yield Copy(partial(message.write, lease), message.size)
                 commit = partial(ticket.commit, lease, awaited)
                 yield from retry(commit, Deadline(max(deadline.left(), 0)))
             finally:
@@ -94,12 +101,10 @@ class LocalServicePort(LocalPort):
                 yield from self._after_releasing(work, deadline)
             except Rerouted:
                 return Reply(Ending.LOST, None)
-        handles = (
-            (yield from self.provider.pinned(ticket.token, deadline)) if ticket.token else None
-        )
+        reply = yield from self._reply_in(ticket, deadline)
         ticket.hang_up()
-        message = None if ticket.reply is None else Received(ticket.reply, handles)
-        return Reply(ticket.ending, message)
+        is_lost = reply is None and ticket.reply is not None  # with this node's keeper
+        return Reply(Ending.LOST if is_lost else ticket.ending, reply)
 
     def poll(
         self, tickets: Mapping[int, native.Ticket]
@@ -136,8 +141,7 @@ class LocalServicePort(LocalPort):
     def requests_in(self, group: native.Group) -> Steps[list[Received]]:
         requests = []
         for buffer, token in group.messages or ():
-            handles = (yield from self.provider.pinned(token, Deadline(None))) if token else None
-            requests.append(Received(buffer, handles))
+            requests.append((yield from self.completed(buffer, token, Deadline(None))))
         return requests
 
     def keep_only(self, group: native.Group, indices: list[int]) -> Steps[None]:
@@ -156,20 +160,14 @@ class LocalServicePort(LocalPort):
 
         def work(arena: native.Arena) -> Steps[None]:
             group.follow(arena)
-            token = secrets.randbits(63) + 1 if reply.handles else 0
+            spec = yield from self._spec_for(arena, reply, deadline)
             lease = native.Lease(arena)
-            acquire = partial(group.acquire, index, lease, reply.size, token)
+            acquire = partial(group.acquire, index, lease, *spec)
             try:
-                while reply.size > arena.max_message_size:
-                    yield from self.provider.grow(arena, reply.size, deadline)
-                    arena.check()
-                    yield Pause(SLICE)  # the store has no room for it yet
                 while (room := (yield from retry(acquire, deadline))) is Outcome.MUST_GROW:
-                    yield from self.provider.grow(arena, reply.size, deadline)
+                    yield from self.provider.grow(arena, spec.size, deadline)
                 if room is Outcome.DONE:
-                    if reply.handles:
-                        yield from self.provider.pin(token, reply.handles, deadline)
-                    yield Copy(partial(reply.write, lease), reply.size)
+                    yield from self._write(reply, lease, deadline)
                     yield from retry(partial(group.answer, index, lease, failed), deadline)
             finally:
                 lease.free()

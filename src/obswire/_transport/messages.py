@@ -1,7 +1,7 @@
 """The forms that a message takes on its way."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from obswire._codec.native import Buffer, Draft, Stacker, private_buffer
 
 LZ4 = pa.Codec("lz4_raw")
+INLINE_LIMIT = 90_000  # Ray passes a value of up to 100 KB without using its store
 
 
 def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
@@ -50,6 +51,13 @@ class Encoded:
 
 # What can be sent: each knows its size, and writes itself into a buffer of that size.
 Message = Draft | Encoded
+
+
+class BlockSpec(NamedTuple):
+    """The block to get for a message: its own size, or that of its stub."""
+
+    size: int
+    token: int  # names what the keeper holds for the message, or is 0
 
 
 @dataclass(slots=True)

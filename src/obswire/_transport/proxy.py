@@ -19,9 +19,9 @@ from obswire._errors import Closed, TooLarge
 from obswire._ray.keepalive import Keepalive
 from obswire._transport import native
 from obswire._transport.compression import Compressor
-from obswire._transport.frames import INLINE_LIMIT, Frame
+from obswire._transport.frames import Frame
 from obswire._transport.keeper_calls import Key, OwnerCalls
-from obswire._transport.messages import Encoded, Message, Received, stack_while_fit
+from obswire._transport.messages import INLINE_LIMIT, Encoded, Message, Received, stack_while_fit
 from obswire._transport.port import NO_ARENA, Counts
 from obswire._transport.replies import Replies, Reply
 from obswire._transport.rpc import KeeperClient, Rpc

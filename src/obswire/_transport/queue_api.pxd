@@ -81,6 +81,8 @@ cdef extern from "queue/queue.h" nogil:
 
     ow_queue* ow_queue_in(ow_region*)
     uint32_t ow_queued(ow_region*)
+    uint64_t ow_stub_token(uint64_t size, uint64_t serial)
+    uint64_t ow_overflow_size(uint64_t token)
 
     ow_status ow_acquire(ow_region*, ow_claim*, ow_wait*)
     ow_status ow_commit(ow_region*, ow_claim*, ow_wait*)

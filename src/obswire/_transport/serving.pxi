@@ -88,18 +88,20 @@ cdef class Group:
     cdef int read(self, uint64_t copy_limit) except -1:
         cdef Arena arena = self.arena
         cdef uint32_t index
-        cdef uint64_t room = copy_limit or NO_LIMIT
+        cdef uint64_t size, room = copy_limit or NO_LIMIT
         arena.calls += 1  # a large copy releases the GIL
         try:
             if self.stacks and not copy_limit and self.stack():
                 return 0
             messages = []
             for index in range(self.count):
-                if self.calls[index].request.size > room:
-                    self.next_size = self.calls[index].request.size
+                size = (ow_overflow_size(self.calls[index].request.token)
+                        or self.calls[index].request.size)
+                if size > room:
+                    self.next_size = size
                     self.keep_only(range(index))
                     break
-                room -= self.calls[index].request.size
+                room -= size
                 messages.append((copy_of(arena, &self.calls[index].request),
                                  self.calls[index].request.token))
             self.messages = messages
@@ -118,6 +120,8 @@ cdef class Group:
         cdef set passed_over = None  # callers whose later calls must wait, to keep their order
         cdef list kept = None
         for index in range(self.count):
+            if ow_overflow_size(self.calls[index].request.token):
+                return False
             request = self.arena.base + self.calls[index].request.offset
             if kept is None or sender_at(request) not in passed_over:
                 if stacker.add(request, self.calls[index].request.size):

@@ -34,8 +34,8 @@ def take_into(Arena arena not None, Stacker stacker not None, list unfit not Non
         added = 0
         arena.calls += 1  # a large copy releases the GIL
         try:
-            while added < taken and stacker.add(arena.base + claims[added].offset,
-                                                claims[added].size):
+            while (added < taken and not ow_overflow_size(claims[added].token)
+                   and stacker.add(arena.base + claims[added].offset, claims[added].size)):
                 added += 1
         finally:
             if arena.is_member():

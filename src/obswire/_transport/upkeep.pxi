@@ -11,6 +11,16 @@ def max_message_size(uint64_t capacity, pattern):
     return ow_max_message(capacity, pattern_of(pattern))
 
 
+def stub_token(uint64_t size, uint64_t serial):
+    """The token of a stub for a message of `size` bytes: see overflow.py."""
+    return ow_stub_token(size, serial)
+
+
+def overflow_size(uint64_t token):
+    """The size of the message that a stub stands for, or 0 if this is no stub's token."""
+    return ow_overflow_size(token)
+
+
 def format_arena(memory, uint64_t name, pattern, on_full, uint64_t maxsize):
     """Make an empty arena of an array of zeros. `name` is random; a `maxsize` of 0 is no limit."""
     ow_format_queue(address_of(memory), len(memory), name, pattern_of(pattern),

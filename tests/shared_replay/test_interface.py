@@ -356,3 +356,13 @@ def test_a_draw_that_is_too_large_does_not_count():
         with pytest.raises(ow.Full):  # Nor has it widened the slack.
             for _ in range(100):
                 replay.append({"obs": np.zeros(2**14, np.uint8)}, timeout=0)
+
+
+@pytest.mark.parametrize("n", [2, 4, 9])
+def test_shards_join_their_draws_of_steps_that_are_lists(n):
+    with ow.SharedReplay(steps=100, shards=2, seed=0) as replay:
+        for t in range(20):
+            replay.append([np.full(2, t), t])
+        for _ in range(5):
+            obs, t = replay.draw(n).value
+            assert obs.tolist() == np.stack([t, t], 1).tolist() and len(t) == n

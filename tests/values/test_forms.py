@@ -176,8 +176,9 @@ def outcomes(name, form):
 
 def is_own_transpose(form):
     """Whether one step in this form, `[[x]]`, is also the list of that step."""
-    _, style, beside, around = form
-    return beside is None and {style, around} <= {"list", "tuple"}
+    field, style, beside, around = form
+    inner = "list" if (field, style) == ("list of numbers", "stacked") else style
+    return beside is None and {inner, around} <= {"list", "tuple"}
 
 
 def is_dense(form):

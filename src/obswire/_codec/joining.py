@@ -73,7 +73,14 @@ def concat(items: Iterable[Any], *, out: Any = None) -> Any:
         del items  # See `stack`.
 
 
-def _join(items: Iterable[Any], axis: int | None, out: Any, optional: KeyTree) -> Any:
+def concat_columns(items: list[Any]) -> Any:
+    """`concat` for batches whose lists are known to be containers, such as a replay's draws."""
+    return _join(items, None, None, None, only_columns=True)
+
+
+def _join(
+    items: Iterable[Any], axis: int | None, out: Any, optional: KeyTree, only_columns: bool = False
+) -> Any:
     is_list = type(items) is list or type(items) is tuple
     if not is_list:
         container = node_class(items.__class__)
@@ -91,7 +98,9 @@ def _join(items: Iterable[Any], axis: int | None, out: Any, optional: KeyTree) -
             raise
         if rest is None and stacker.count:
             return stacker.result()
-        joiner = joiner or Joiner(axis=axis, optional=optional, borrow=is_list)
+        joiner = joiner or Joiner(
+            axis=axis, optional=optional, borrow=is_list, only_columns=only_columns
+        )
         is_repeatable = is_list and out is None  # Items may be views of `out`, now overwritten.
         return join_rest(joiner, items if is_repeatable else chain(stacker.values(), rest or ()))
     finally:

@@ -99,15 +99,17 @@ class _Reader(lists.Reader):
                 return False
             is_mixed = any(map(lists.is_scalar, part)) and any(map(has_rows, part))
             return not is_mixed and all(_is_nested_like(entry, like) for entry in part)
-        is_sure = not self.may_be_columns(part, path)
-        return super().may_be_rows(part, path) and (is_sure or _can_stack(part))
+        # A batch such as `[obs, rewards]` is no list of steps, which need equal shapes.
+        is_possible = bool(path) or lists.is_plainly_rows(part) or _can_stack(part)
+        return is_possible and super().may_be_rows(part, path)
 
     def may_be_columns(self, part: Any, path: KeyPath) -> bool:
         if not is_list(part) or (like := self.like_at(path)) is None:
             return super().may_be_columns(part, path)
         if self.zipped_at is not None and path and self.may_be_rows(part, path):
             return False
-        is_possible = not lists.is_plainly_rows(part) or _is_hollow(part, like)
+        is_rows = lists.is_plainly_rows(part) and path != self.zipped_at
+        is_possible = not is_rows or _is_hollow(part, like)
         return is_possible and _is_sequence(like, len(part))
 
     def refuse_doubtful_tuples(self, steps: Any, reading: lists.Reading) -> None:

@@ -78,7 +78,7 @@ def join_unlike(
         parts = [map_leaves(_end_to_end, part) for part in parts]
     joined = ReplayBuffer(steps=rows.size, fill=options.fill, optional=options.optional)
     for part in parts:
-        joined.extend(part)
+        joined._extend_by_columns(part, None)
     return values.take(joined._filled_table(), rows)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from obswire._api.service import Call
-from obswire._codec.joining import concat
+from obswire._codec.joining import concat_columns
 from obswire._errors import Broken, Closed, Empty, ShapeError
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.shards import Masses, join_unlike
@@ -226,7 +226,7 @@ def _from_shards(client: Client, terms: Terms, seed: int, masses: list[Masses]) 
 
 def _shuffled(client: Client, parts: list[Draw], rows: Any, length: int | None) -> Draw:
     def join(pieces: list[Any]) -> Any:
-        return map_leaves(lambda leaf: None if leaf is None else leaf[rows], concat(pieces))
+        return map_leaves(lambda leaf: None if leaf is None else leaf[rows], concat_columns(pieces))
 
     try:
         value = join([part.value for part in parts])

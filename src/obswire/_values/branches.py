@@ -37,7 +37,7 @@ def _plan_like(path: KeyPath, options: Options, first: Any) -> Collector:
     is_stacking = options.axis is not None
     if first is None:
         return Optional(path, options) if is_stacking else Nothing(path, options)
-    if not (is_stacking or options.in_state) and lists.is_list(first):
+    if not (is_stacking or options.only_columns) and lists.is_list(first):
         return _Lists(path, options)
     if (node := node_of(first)) is not None:
         return _plan_branch(path, options, node, first)
@@ -153,7 +153,7 @@ class _Recurrent(_Branch):
     """`Sequences`, whose steps and states have different numbers of rows."""
 
     def below(self, key: Any) -> tuple[KeyPath, Options]:
-        return (*self.path, key), replace(self.options, in_state=key == "state")
+        return (*self.path, key), replace(self.options, only_columns=key == "state")
 
     def add(self, part: Any, context: Context) -> Collector | None:
         if isinstance(part, Sequences):

@@ -38,8 +38,8 @@ class Options:
     """Whether the items stay valid and unchanged until the end, so that they need no copy."""
     optional: KeyTree = None
     """The keys of the part under which a missing key counts as None."""
-    in_state: bool = False
-    """Whether the part is in the state of `Sequences`, where no list holds rows."""
+    only_columns: bool = False
+    """Whether no list holds rows, as in the state of `Sequences` or in a replay's draw."""
 
 
 class Collector(ABC):

@@ -35,10 +35,16 @@ class Joiner:
     """
 
     def __init__(
-        self, *, axis: int | None, out: Any = None, optional: KeyTree = None, borrow: bool = False
+        self,
+        *,
+        axis: int | None,
+        out: Any = None,
+        optional: KeyTree = None,
+        borrow: bool = False,
+        only_columns: bool = False,
     ) -> None:
         self.count = 0
-        self._options = Options(axis, borrow, optional)
+        self._options = Options(axis, borrow, optional, only_columns)
         self._root: Collector | None = None if out is None else plan_out((), self._options, out)
 
     def add(self, value: Any) -> None:

@@ -136,10 +136,8 @@ def torch_policy(env):
     from torch import distributions, nn
 
     def mlp(outputs):
-        inputs = nn.Linear(env.observation_space.shape[0], 64)
-        return nn.Sequential(
-            inputs, nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
-        )
+        first, last = nn.Linear(env.observation_space.shape[0], 64), nn.Linear(64, outputs)
+        return nn.Sequential(first, nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), last)
 
     torch.manual_seed(0)
     discrete, pixels = not env.action_space.shape, len(env.observation_space.shape) == 3

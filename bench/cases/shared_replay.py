@@ -266,11 +266,9 @@ def _entries(work, kind):
     yield ours(partial(work, Obswire, kind), "`SharedReplay`")
     settings = {"singly": False, f"{LOCAL} at a time": True} if work is inserting else {"": True}
     for setting, gathers in settings.items():
-        actor, shared = (
-            partial(work, partial(c, gathers=gathers), kind) for c in (RayActor, Cpprb)
-        )
-        yield Entry("a buffer in a Ray actor", actor, setting)
-        yield Entry("cpprb", shared, setting, needs="cpprb", ray=None)
+        actor, shared = partial(RayActor, gathers=gathers), partial(Cpprb, gathers=gathers)
+        yield Entry("a buffer in a Ray actor", partial(work, actor, kind), setting)
+        yield Entry("cpprb", partial(work, shared, kind), setting, needs="cpprb", ray=None)
     if importlib.util.find_spec("reverb"):
         yield Entry("Reverb", partial(work, Reverb, kind))
 

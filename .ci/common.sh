@@ -4,6 +4,7 @@
 set -euo pipefail
 shopt -s inherit_errexit
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+top=$PWD
 
 # Without cached bytecode, each of the hundreds of workers that the tests start compiles Ray anew.
 unset PYTHONDONTWRITEBYTECODE
@@ -31,11 +32,20 @@ uv_install() {
     "$work/uv/bin/uv" pip install -q ${PIP_FIND_LINKS:+--find-links "$PIP_FIND_LINKS"} "$@"
 }
 
-# newest_wheel TAG: the path of the last wheel that .ci/wheels built with a tag like this one.
-newest_wheel() { find "$PWD/dist" -name "*-$1*.whl" -exec ls -t {} + | sed -n 1p; }
+# newest_in_dist PATTERN: the path of the last file with such a name that .ci/wheels built.
+newest_in_dist() { find "$top/dist" -name "$1" -exec ls -t {} + | sed -n 1p; }
+
+# newest_wheel TAG: the same for a wheel with a tag like this one.
+newest_wheel() { newest_in_dist "*-$1*.whl"; }
+
+# copy_files FOLDER [PATH...]: copy the repository's files, or those under the paths, but no build.
+copy_files() {
+    mkdir -p "$1"
+    git ls-files -z --cached --others --exclude-standard -- "${@:2}" | xargs -0 cp --parents -t "$1"
+}
 
 # loopback COMMAND...: run a command that starts Ray, with no network but 127.0.0.1.
-loopback() { ../shared/bin/loopback "$@"; }
+loopback() { "$top/../shared/bin/loopback" "$@"; }
 
 # check TITLE COMMAND...: run one check. A failure does not stop those after it, but fails `verdict`.
 failures=()

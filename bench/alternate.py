@@ -14,12 +14,14 @@ import contextlib
 import dataclasses
 import json
 import re
+import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import report
-from harness import all_cases
+from harness import CORES, all_cases
 from side import Side, SideError
 
 ROUNDS = 7
@@ -73,11 +75,14 @@ class Match:
         return [side for sides in self._sides.values() for side in sides if side.alive]
 
     def _ask_all(self, players, request):
-        for player in _alive(players):
-            player.side.ask(*request(player))
-        for player in _alive(players):
+        """As many at once as there are cores. A Ray that starts among more may time out."""
+
+        def ask(player):
             with self._noting_failure(player):
-                player.side.answer()
+                player.side.ask(*request(player))
+
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(ask, _alive(players)))
 
     def _alternate(self, players):
         for side in self._all_sides():
@@ -163,6 +168,7 @@ def main():
         print(*dict.fromkeys(names), sep="\n")
         return
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no side stays suspended
     results = {"run": report.describe_run(), "for_page": not (args.quick or args.against)}
     results["cases"], start = [], time.monotonic()
     with contextlib.closing(Match(1 if args.quick else args.rounds, args.quick)) as match:

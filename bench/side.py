@@ -36,11 +36,9 @@ class Side:
         self.alive = True
 
     def ask(self, *request):
-        self._connection.send(request)
-
-    def answer(self):
-        """The answer to the last request. After a failure, the side is of no more use."""
+        """The answer to a request. After a failure, the side is of no more use."""
         with contextlib.suppress(EOFError, OSError):
+            self._connection.send(request)
             if self._connection.poll(_PATIENCE):
                 return self._connection.recv()
         self.kill()
@@ -51,8 +49,7 @@ class Side:
         """Run just for one request."""
         self.resume()
         time.sleep(_SETTLING)
-        self.ask(*request)
-        answer = self.answer()
+        answer = self.ask(*request)
         self.suspend()
         return answer
 
@@ -73,7 +70,7 @@ class Side:
         if self.alive:
             self.resume()
             with contextlib.suppress(OSError, psutil.TimeoutExpired):
-                self.ask("exit")
+                self._connection.send(("exit",))
                 self._process.wait(30)
             self.kill()
 

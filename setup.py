@@ -13,14 +13,17 @@ def _c_files(*patterns: str) -> list[str]:
 
 
 # Every C file compiles on every platform; those for another system compile to nothing.
+COPYING = _c_files("region/copy.c", "region/helper.c")
 C_SOURCES = {
-    "_codec": _c_files("region/copy.c", "region/helper.c", "region/os_*.c"),
-    "_memory": _c_files("region/os_*.c"),
-    "_transport": _c_files("region/*.c", "queue/*.c"),
-    "_replay": [],  # its .pyx names them
+    "_tree": [],
+    "_memory": [*COPYING, *_c_files("region/os_*.c")],
+    "_batch": [],
+    "_wire": [],
+    "_shm": [file for file in _c_files("region/*.c", "queue/*.c") if file not in COPYING],
+    "_replay": [],
     "envs": [],
 }
-MACROS = [("Py_LIMITED_API", "0x030B0000"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
+MACROS = [("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older
 
 
@@ -36,7 +39,6 @@ def extensions() -> list[Extension]:
                 define_macros=MACROS,
                 extra_compile_args=FLAGS,
                 depends=headers,
-                py_limited_api=True,
             )
             for package, sources in C_SOURCES.items()
         ],
@@ -46,4 +48,4 @@ def extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":
-    setup(ext_modules=extensions(), options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(ext_modules=extensions())

@@ -13,14 +13,14 @@ import numpy as np
 import psutil
 import ray
 
+from obswire._client.keeper_calls import OwnerCalls
 from obswire._keepers import owner
 from obswire._keepers.attachments import Attachments
 from obswire._keepers.hosted_channel import OwnProvider
-from obswire._transport import native, session
-from obswire._transport.keeper_calls import OwnerCalls
-from obswire._transport.local_calls import LocalServicePort
-from obswire._transport.states import Outcome
-from obswire._transport.waiting import Deadline, run
+from obswire._shm import native, session
+from obswire._shm.local_calls import LocalServicePort
+from obswire._shm.states import Outcome
+from obswire._shm.waiting import Deadline, run
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 

@@ -33,9 +33,9 @@ PARTS = (
     "api",
     "envs",
     "rllib",
-    "transport",
+    "shm",
     "service|shared_replay|memory",
-    "manual|replay|values|codec",
+    "manual|replay|batch|wire",
     "",
 )
 

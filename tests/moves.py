@@ -23,7 +23,7 @@ from support import STORE_SIZE, MiB, eventually
 
 import obswire as ow
 from obswire._ray.offline import offline_environment
-from obswire._transport import native, waiting
+from obswire._shm import native, waiting
 
 HANG = 90.0  # seconds without progress
 ROLES = ("send", "send", "receive")

@@ -7,6 +7,7 @@ import fractions
 import struct
 import sys
 import typing
+import uuid
 
 import numpy as np
 
@@ -168,11 +169,13 @@ COMPILED = {
     "enums": [Colour.RED, Phase.EXPLORE, Phase.EXPLOIT, Keys.LEFT | Keys.FIRE, {Colour.RED: 1}],
     "ordered dict": collections.OrderedDict(b=1, a=_image),
     "sets": [{1, 2}, set(), frozenset({"a", (1, 2)}), set(range(20)), {Frozen(1)}],
+    "uuids": {"id": uuid.UUID(int=2**127 + 5), uuid.UUID(int=7): [uuid.UUID(int=0)] * 2},
     "many texts": [*"abcdefghijklmnopqrstuvwxyz", "z", b"z", "", "é" * 100, b"z", "long" * 100],
 }
 
 # What needs pickle.
 PICKLED = {
+    "a UUID that is known to be safe": uuid.UUID(int=1, is_safe=uuid.SafeUUID.safe),
     "structured": np.array([(1, 2.0), (3, 4.0)], np.dtype([("a", "u1"), ("b", ">f8")], align=True)),
     "dtype metadata": np.ones(2, np.dtype("f4", metadata={"unit": "m"})),
     "text scalars": [np.str_("ab"), np.bytes_(b"cd")],

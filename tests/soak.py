@@ -33,7 +33,7 @@ from support import STORE_SIZE, eventually
 
 import obswire as ow
 from obswire._ray.offline import offline_environment
-from obswire._transport import native
+from obswire._shm import native
 
 SENDERS, RECEIVERS = 4, 2
 CAPACITY = "2MiB"

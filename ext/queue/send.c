@@ -111,7 +111,7 @@ static void allocate(ow_region *region, ow_claim *claim, uint32_t before) {
 /* Collecting reads cache lines that receivers have just written, and asking the line of senders
  * reads the clock. Each costs as much as copying a small message. So while there is room, only
  * every so many small messages do it; and if the line refuses that one, none can follow it. */
-static uint32_t room_at_a_glance(const ow_region *region, const ow_claim *claim) {
+static uint32_t estimate_room_unlocked(const ow_region *region, const ow_claim *claim) {
     const ow_header *header = region->header;
     const ow_queue *queue = ow_queue_in(region);
     uint64_t number = queue->sent + header->count[OW_WRITING];
@@ -128,7 +128,7 @@ ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait) {
     ow_status status = refusal(region, claim);
     if (status != OW_OK || (status = ow_enter(region, wait)) != OW_OK) return status;
     OW_STEP("send: locked");
-    uint32_t before = room_at_a_glance(region, claim);
+    uint32_t before = estimate_room_unlocked(region, claim);
     if (before) {
         allocate(region, claim, before);
         ow_unlock(region);

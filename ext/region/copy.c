@@ -87,11 +87,11 @@ static copier best_into_cache(void) {
 static copier best_into_cache(void) { return with_memcpy; }
 #endif
 
-void ow_copy_init(void) {
+void ow_copy_init(bool may_use_two_cpus) {
     cache_size = ow_os_cache_size();
     if (!cache_size) cache_size = 16 << 20;
     into_cache = best_into_cache();
-    ow_helper_init();
+    ow_helper_init(may_use_two_cpus);
 }
 
 /* Either `count` pieces, or one that is cut into that many chunks. */

@@ -13,7 +13,7 @@ typedef struct {
 } ow_piece;
 
 /* Look at the machine. Call it once, before any copy. */
-OW_API void ow_copy_init(void);
+OW_API void ow_copy_init(bool may_use_two_cpus);
 /* memcpy to a `target` that is read after `backlog` other bytes have been. */
 OW_API void ow_copy(void *target, const void *source, size_t size, uint64_t backlog);
 /* memcpy for each of many pieces, none of them large. */

@@ -22,7 +22,7 @@ static struct {
 } helper;
 
 static ow_os_gate gate = {&helper.state};
-static bool is_of_use;
+static bool is_allowed;
 
 /* Whether the state is still this one after AWAKE_FOR. Other threads may have the CPU meanwhile. */
 static bool stays(uint32_t state) {
@@ -46,14 +46,15 @@ static void help(void) {
 
 static void forget_in_child(void) { helper.state = ABSENT, helper.is_taken = false; }
 
-void ow_helper_init(void) {
+void ow_helper_init(bool may_use_two_cpus) {
     gate.name = (uint64_t)ow_os_pid() << 32 ^ ow_os_now();
-    is_of_use = ow_os_cpu_count() > 1 && ow_os_gate_open(&gate);
+    is_allowed = may_use_two_cpus && ow_os_gate_open(&gate);
     ow_os_on_fork(forget_in_child);
 }
 
 void ow_run_with_helper(ow_work work, void *argument) {
-    if (!is_of_use || !ow_cas32(&helper.is_taken, false, true)) {
+    /* The affinity is read each time, since a program may narrow it after the import. */
+    if (!is_allowed || ow_os_cpu_count() < 2 || !ow_cas32(&helper.is_taken, false, true)) {
         work(argument, false);
         return;
     }

@@ -7,8 +7,9 @@ from obswire._api.latest import Latest
 from obswire._api.service import Service
 from obswire._api.slot import Slot
 from obswire._api.wait import wait
-from obswire._codec.batch import Batch
-from obswire._codec.joining import concat, stack
+from obswire._batch.joining import concat, stack
+from obswire._batch.sequences import Sequences
+from obswire._batch.tensors import to_torch
 from obswire._errors import (
     Broken,
     CapacityError,
@@ -27,9 +28,8 @@ from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.draws import Draw, NStep
 from obswire._shared_replay.messages import ReplayStats
 from obswire._shared_replay.replay import SharedReplay
-from obswire._transport.stats import ProcessStats, Stats
-from obswire._values.sequences import Sequences
-from obswire._values.tensors import to_torch
+from obswire._stats.stats import ProcessStats, Stats
+from obswire._wire.batch import Batch
 
 __all__ = [
     "Batch",

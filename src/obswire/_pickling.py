@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from obswire._values.arrays import array_as_tensor
+from obswire._tree.arrays import array_as_tensor
 
 
-class Source(NamedTuple):
+class Unpickling(NamedTuple):
     """The message that is being unpickled."""
 
     handles: list[Any] | None
@@ -23,7 +23,7 @@ class Source(NamedTuple):
     """Whether others read its memory too."""
 
 
-current: ContextVar[Source | None] = ContextVar("source", default=None)
+current: ContextVar[Unpickling | None] = ContextVar("source", default=None)
 
 
 def restore_array(

@@ -10,11 +10,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _errors
 from obswire._api.channel import Channel
-from obswire._codec import native as codec
 from obswire._ray import unpickling
-from obswire._transport.states import Pattern
-from obswire._transport.waiting import Deadline, Expired, run
+from obswire._shm.states import Pattern
+from obswire._shm.waiting import Deadline, Expired, run
 from obswire._units import format_size
+from obswire._wire import native as wire
 
 __all__ = ["Empty", "Full", "Queue"]
 
@@ -165,7 +165,7 @@ class _Items(Channel):
         return self._counts().queued
 
     def send_all(self, values: Iterable[Any]) -> None:
-        drafts = [codec.pack(value) for value in values]
+        drafts = [wire.pack(value) for value in values]
         self._check_size(max((draft.size for draft in drafts), default=0))
         try:
             run(self._writing(lambda port: port.send_all(drafts), Deadline(None)))
@@ -177,7 +177,7 @@ class _Items(Channel):
             messages = run(self._reading(lambda port: port.receive_all(count), Deadline(None)))
         except Expired:
             raise _errors.Empty from None
-        return [codec.batch_of(each.buffer, each.handles, False).copy() for each in messages]
+        return [wire.batch_of(each.buffer, each.handles, False).copy() for each in messages]
 
 
 def _node_in(actor_options: dict[str, Any]) -> str | None:

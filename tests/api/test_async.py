@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import random
+import time
 import weakref
 
 import numpy as np
@@ -66,6 +67,7 @@ def test_a_channel_that_is_always_ready_does_not_starve_the_loop(channel):
         other = asyncio.create_task(asyncio.sleep(0))
         for _ in range(5):
             await channel.receive_async()
+            time.sleep(0.001)  # the program's own work, for which the loop must not wait twice
         assert other.done()
 
     for number in range(5):

@@ -15,7 +15,8 @@ from samples import assert_same, frame, step
 from support import STORE_SIZE, MiB, eventually
 
 import obswire as ow
-from obswire._transport.states import OnFull, Pattern
+from obswire._memory.native import private_buffer
+from obswire._shm.states import OnFull, Pattern
 
 
 @ray.remote
@@ -257,10 +258,9 @@ def test_stats_say_who_holds_what(channel):
 
 
 def test_an_arena_of_another_layout_is_refused_by_name():
-    from obswire._codec import native as codec
-    from obswire._transport import native
+    from obswire._shm import native
 
-    memory = np.frombuffer(codec.private_buffer(MiB), "u1")
+    memory = np.frombuffer(private_buffer(MiB), "u1")
     memory[:] = 0
     native.format_arena(memory, 1, Pattern.CHANNEL, OnFull.BLOCK, 0)
     memory[8] = 99

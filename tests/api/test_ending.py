@@ -11,7 +11,7 @@ from support import eventually
 
 import obswire as ow
 from obswire._keepers import keeper, names
-from obswire._transport.background import Watcher
+from obswire._shm.background import Watcher
 
 
 @pytest.mark.parametrize(

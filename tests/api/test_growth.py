@@ -16,8 +16,8 @@ import obswire as ow
 import obswire.queue
 from obswire._cli.demo.store import StoreWatch
 from obswire._memory.admission import measure_node
-from obswire._transport import native
-from obswire._transport.states import NoRow
+from obswire._shm import native
+from obswire._shm.states import NoRow
 
 LIMIT = STORE_SIZE // 8
 

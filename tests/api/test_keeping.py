@@ -16,7 +16,7 @@ from obswire._cli.demo.store import StoreWatch
 from obswire._keepers.attachments import Attachments
 from obswire._memory import sizing
 from obswire._memory.admission import measure_node
-from obswire._transport import native
+from obswire._shm import native
 
 LARGEST = 18_800_000  # about the most that a channel in this store takes
 OVERFLOWS = 14 * MiB  # its arena does not fit beside one for messages of 7 MiB

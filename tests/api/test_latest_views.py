@@ -13,7 +13,7 @@ from arenas import CAN_FORK, PIN_STEPS, Forks, in_keeper, shared_counters
 from support import MiB, eventually, run_program
 
 import obswire as ow
-from obswire._transport import native
+from obswire._shm import native
 
 needs_fork = pytest.mark.skipif(not CAN_FORK, reason="the readers are forked")
 

@@ -13,8 +13,8 @@ from ray import cloudpickle
 from support import run_program
 
 import obswire as ow
-from obswire._codec import native as codec
 from obswire._ray import unpickling
+from obswire._wire import native as wire
 from obswire.queue import Queue
 
 SCRIPT = """
@@ -69,9 +69,9 @@ def script():
 
 
 def test_a_message(script):
-    message = codec.encode(script.values)
+    message = wire.encode(script.values)
     script.change()
-    assert list(map(type, codec.decode(message))) == list(map(type, script.values))
+    assert list(map(type, wire.decode(message))) == list(map(type, script.values))
 
 
 def test_rays_own_unpickling_is_left_as_it_is():

@@ -15,7 +15,7 @@ from support import MiB, eventually
 
 import obswire as ow
 from obswire._cli.demo.store import StoreWatch
-from obswire._transport import native
+from obswire._shm import native
 
 ignore_retention = pytest.mark.filterwarnings("ignore::obswire.RetentionWarning")
 

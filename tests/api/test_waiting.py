@@ -18,9 +18,9 @@ from support import MiB, eventually
 
 import obswire as ow
 import obswire.queue
-from obswire._transport import native, sleeping
-from obswire._transport.connection import Connection
-from obswire._transport.states import Outcome
+from obswire._client.connection import Connection
+from obswire._shm import native, sleeping
+from obswire._shm.states import Outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 forking = pytest.mark.skipif(not CAN_FORK, reason="it forks")
@@ -240,7 +240,7 @@ def test_a_channel_whose_lock_is_stuck_does_not_stall_its_keepers_others(channel
             channel.send(None)
             channel.receive().release()
 
-    def is_stuck():
+    def cannot_pack():
         process.suspend()
         time.sleep(0.01)
         if not (stuck := isinstance(native.stats(arena, False), native.Wait)):
@@ -250,7 +250,7 @@ def test_a_channel_whose_lock_is_stuck_does_not_stall_its_keepers_others(channel
     with ow.Channel(MiB) as stuck, Forks(stuck) as churners, Forks(channel) as forks:
         arena = joined_to(stuck).arena
         process = psutil.Process(churners.start(churn).pid)
-        eventually(is_stuck, within=120)
+        eventually(cannot_pack, within=120)
         forks.end(forks.start(die_with_the_lock), patience=30)
         channel.send(np.ones(2 * MiB, np.uint8), timeout=30)  # it takes a recovery and a move
         with ow.Channel() as another:

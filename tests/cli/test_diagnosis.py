@@ -7,10 +7,10 @@ import pytest
 from machines import LINUX, MACOS, WINDOWS, free
 
 from obswire._cli import diagnosis
-from obswire._memory.facts import Arena, Node, Store
+from obswire._memory.facts import ArenaEntry, NodeFacts, StoreFacts
 from obswire._memory.sizing import GiB, MiB
 
-STORE = Store(GiB, folder="/dev/shm")
+STORE = StoreFacts(GiB, folder="/dev/shm")
 
 
 def assert_found(findings, patterns):
@@ -40,14 +40,23 @@ def test_findings_about_a_machine(machine, patterns):
 @pytest.mark.parametrize(
     ("node", "patterns"),
     [
-        (Node(LINUX, replace(STORE, used=GiB), (Arena("a", MiB, keeper=7),)), []),
-        (Node(LINUX, replace(STORE, folder="/tmp")), ["file in /tmp.*--shm-size"]),
-        (Node(replace(LINUX, shm=free(MiB)), STORE), ["grow by 1.0 GiB.*--shm-size"]),
-        (Node(replace(LINUX, shm=free(MiB)), replace(STORE, resident=GiB)), []),
-        (Node(replace(LINUX, cgroup=free(MiB)), STORE), ["container.*object_store_memory"]),
-        (Node(WINDOWS, Store(GiB, pinned=900 * MiB)), ["pin 900.0 MiB.*1450 or 1455.*ray.get"]),
-        (Node(MACOS, Store(GiB, used=3 * GiB)), ["2.0 GiB is in Ray's fallback memory: copy"]),
-        (Node(LINUX, STORE, (Arena("a", MiB, holders=(7,)),)), [r"a is gone.*\[7\].*copy"]),
+        (NodeFacts(LINUX, replace(STORE, used=GiB), (ArenaEntry("a", MiB, keeper=7),)), []),
+        (NodeFacts(LINUX, replace(STORE, folder="/tmp")), ["file in /tmp.*--shm-size"]),
+        (NodeFacts(replace(LINUX, shm=free(MiB)), STORE), ["grow by 1.0 GiB.*--shm-size"]),
+        (NodeFacts(replace(LINUX, shm=free(MiB)), replace(STORE, resident=GiB)), []),
+        (NodeFacts(replace(LINUX, cgroup=free(MiB)), STORE), ["container.*object_store_memory"]),
+        (
+            NodeFacts(WINDOWS, StoreFacts(GiB, pinned=900 * MiB)),
+            ["pin 900.0 MiB.*1450 or 1455.*ray.get"],
+        ),
+        (
+            NodeFacts(MACOS, StoreFacts(GiB, used=3 * GiB)),
+            ["2.0 GiB is in Ray's fallback memory: copy"],
+        ),
+        (
+            NodeFacts(LINUX, STORE, (ArenaEntry("a", MiB, holders=(7,)),)),
+            [r"a is gone.*\[7\].*copy"],
+        ),
     ],
 )
 def test_findings_about_a_node(node, patterns):
@@ -59,4 +68,4 @@ def test_findings_about_a_node(node, patterns):
     [(600 * MiB, []), (GiB, ["1.0 GiB does not fit in the 614.4 MiB.*object_store_memory"])],
 )
 def test_findings_about_a_trial(capacity, patterns):
-    assert_found(diagnosis.of_trial(Node(LINUX, STORE), capacity), patterns)
+    assert_found(diagnosis.of_trial(NodeFacts(LINUX, STORE), capacity), patterns)

@@ -26,7 +26,9 @@ def lent(cluster, lender):
 @pytest.fixture
 def far(monkeypatch):
     """Commands go as they would to another node."""
-    from obswire.envs._links import Links
+    from obswire.envs._links import WorkerLinks
 
-    connect = Links.connect
-    monkeypatch.setattr(Links, "connect", lambda self, worker, _: connect(self, worker, "far"))
+    connect = WorkerLinks.connect
+    monkeypatch.setattr(
+        WorkerLinks, "connect", lambda self, worker, _: connect(self, worker, "far")
+    )

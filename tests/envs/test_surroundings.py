@@ -13,8 +13,8 @@ import ray
 from support import run_program
 
 from envs.samples import Counter, ones
+from obswire._memory.machine import usable_cpus
 from obswire.envs import RayVectorEnv
-from obswire.envs._placement import usable_cpus
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 

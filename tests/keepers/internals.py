@@ -12,7 +12,8 @@ from cluster_soak import break_connections
 
 from obswire._keepers import links, pool
 from obswire._memory.admission import measure_node
-from obswire._transport import session
+from obswire._shm import session
+from obswire._wire.native import pack
 
 WHEN = ("before", "after")
 
@@ -138,7 +139,7 @@ def send_as_the_replica_retires(handle, value):
 
         def send_and_end():
             if once.acquire(False):
-                arenas.live.arena.send_by(value, 0)
+                arenas.live.arena.offer(pack(value))
             return end()
 
         arenas.end_if_unused = send_and_end

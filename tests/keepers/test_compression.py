@@ -12,10 +12,10 @@ from keepers.internals import (
     admitted,
     record_frames,
 )
-from obswire._transport.compression import Compressor, Speedometer
-from obswire._transport.messages import Encoded
-from obswire._transport.rpc import KeeperClient
-from obswire._transport.states import Compression
+from obswire._client.compression import Compressor, Speedometer
+from obswire._client.rpc import KeeperClient
+from obswire._shm.messages import Encoded
+from obswire._shm.states import Compression
 
 pytestmark = MARKS
 

@@ -9,7 +9,7 @@ import ray
 from support import STORE_SIZE, MiB, eventually
 
 from obswire import _ray
-from obswire._memory.facts import Store, Usage
+from obswire._memory.facts import StoreFacts, Usage
 from obswire._memory.machine import available_memory, cgroup_space, measure_machine
 from obswire._memory.store import measure_store
 
@@ -128,4 +128,4 @@ def test_counters_are_read_at_any_log_level_and_log_nothing(cluster, caplog, mon
 def test_a_ray_without_counters_still_gives_the_stores_size(cluster, monkeypatch):
     monkeypatch.setattr(_ray, "store_counters", dict)
     measured = store()
-    assert measured == Store(STORE_SIZE, folder=measured.folder, resident=measured.resident)
+    assert measured == StoreFacts(STORE_SIZE, folder=measured.folder, resident=measured.resident)

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import eventually
 
-from obswire._memory.facts import Arena
+from obswire._memory.facts import ArenaEntry
 from obswire._memory.ledger import Entry, Ledger, remove
 from obswire._memory.native import this_process
 
@@ -23,9 +23,9 @@ def test_an_arena_counts_once_and_until_its_last_holder_lets_go(ledger):
     view = ledger.add(Entry("view", "a", 100, offset=64))
     ledger.add(Entry("in_flight", "a", 10))
     ledger.add(Entry("in_flight", "a", 30))
-    assert ledger.arenas() == (Arena("a", 100, 30, 64, keeper=me, holders=(me,)),)
+    assert ledger.arenas() == (ArenaEntry("a", 100, 30, 64, keeper=me, holders=(me,)),)
     remove(keeper)
-    assert ledger.arenas() == (Arena("a", 100, 0, 64, keeper=None, holders=(me,)),)
+    assert ledger.arenas() == (ArenaEntry("a", 100, 0, 64, keeper=None, holders=(me,)),)
     remove(view)
     assert ledger.arenas() == ()
 

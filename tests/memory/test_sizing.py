@@ -10,15 +10,15 @@ from ray._private import ray_constants
 
 from obswire._errors import CapacityError
 from obswire._memory import sizing
-from obswire._memory.facts import Arena, Node, Store
+from obswire._memory.facts import ArenaEntry, NodeFacts, StoreFacts
 from obswire._memory.sizing import ARENA_OVERHEAD, MIN_CAPACITY, GiB, KiB, MiB
 
-STORE = Store(100 * MiB)
-IN_SHM = Store(1000 * MiB, folder="/dev/shm")
+STORE = StoreFacts(100 * MiB)
+IN_SHM = StoreFacts(1000 * MiB, folder="/dev/shm")
 
 
 def arena(capacity, offset=None, in_flight=0, keeper=1):
-    return Arena("a", capacity, in_flight, offset, keeper, holders=(1, 2))
+    return ArenaEntry("a", capacity, in_flight, offset, keeper, holders=(1, 2))
 
 
 def test_the_bounds_on_a_store_are_rays():
@@ -66,57 +66,57 @@ def test_default_capacity(store, capacity):
 
 
 LIMITS = {
-    "linux": (Node(LINUX, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
-    "windows": (Node(WINDOWS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
-    "macos": (Node(MACOS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
+    "linux": (NodeFacts(LINUX, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
+    "windows": (NodeFacts(WINDOWS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
+    "macos": (NodeFacts(MACOS, STORE), 60 * MiB - 4 * KiB, "60%.*object_store_memory"),
     "other channels and their in_flight": (
-        Node(LINUX, STORE, (arena(20 * MiB, in_flight=10 * MiB),)),
+        NodeFacts(LINUX, STORE, (arena(20 * MiB, in_flight=10 * MiB),)),
         30 * MiB - 8 * KiB,
         "already takes 31,461,376 bytes.*destroy one",
     ),
     "a destroyed channel's kept views": (
-        Node(LINUX, STORE, (arena(50 * MiB, keeper=None),)),
+        NodeFacts(LINUX, STORE, (arena(50 * MiB, keeper=None),)),
         10 * MiB - 8 * KiB,
         r"drop the batches.*\[1, 2\]",
     ),
     "objects that can be spilled": (
-        Node(WINDOWS, replace(STORE, used=95 * MiB)),
+        NodeFacts(WINDOWS, replace(STORE, used=95 * MiB)),
         60 * MiB - 4 * KiB,
         "60%",
     ),
     "pinned objects": (
-        Node(WINDOWS, replace(STORE, used=80 * MiB, pinned=80 * MiB, pinned_objects=1)),
+        NodeFacts(WINDOWS, replace(STORE, used=80 * MiB, pinned=80 * MiB, pinned_objects=1)),
         20 * MiB - 4 * KiB,
         "views pin 83,886,080 bytes.*kept from `ray.get`",
     ),
     "a channel in the middle": (
-        Node(LINUX, STORE, (arena(2 * MiB, offset=50 * MiB),)),
+        NodeFacts(LINUX, STORE, (arena(2 * MiB, offset=50 * MiB),)),
         50 * MiB - 4 * KiB,
         "no larger piece",
     ),
-    "an earlier fallback": (Node(WINDOWS, STORE, fell_back=40 * MiB), 20 * MiB, "fallback"),
+    "an earlier fallback": (NodeFacts(WINDOWS, STORE, fell_back=40 * MiB), 20 * MiB, "fallback"),
     "the commit limit": (
-        Node(replace(WINDOWS, commit=free(50 * MiB)), STORE),
+        NodeFacts(replace(WINDOWS, commit=free(50 * MiB)), STORE),
         45 * MiB,
         "commit limit.*page file",
     ),
     "a container": (
-        Node(replace(LINUX, cgroup=free(100 * MiB)), IN_SHM),
+        NodeFacts(replace(LINUX, cgroup=free(100 * MiB)), IN_SHM),
         90 * MiB,
         "container.*--memory",
     ),
     "a container, with store pages that have memory already": (
-        Node(replace(LINUX, cgroup=free(100 * MiB)), replace(IN_SHM, resident=200 * MiB)),
+        NodeFacts(replace(LINUX, cgroup=free(100 * MiB)), replace(IN_SHM, resident=200 * MiB)),
         290 * MiB,
         "container",
     ),
     "shm that others filled": (
-        Node(replace(LINUX, shm=free(64 * MiB)), IN_SHM),
+        NodeFacts(replace(LINUX, shm=free(64 * MiB)), IN_SHM),
         64 * MiB - 4 * KiB,
         "/dev/shm.*--shm-size",
     ),
     "small shm, but the store is on disk": (
-        Node(replace(LINUX, shm=free(MiB)), replace(STORE, folder="/tmp")),
+        NodeFacts(replace(LINUX, shm=free(MiB)), replace(STORE, folder="/tmp")),
         60 * MiB - 4 * KiB,
         "60%",
     ),
@@ -131,7 +131,7 @@ def test_a_refusal_gives_the_bytes_asked_for_those_available_and_the_remedy(node
 
 
 def test_in_flight_bytes_count_toward_the_share_but_need_no_piece():
-    node = Node(LINUX, STORE, fell_back=40 * MiB)
+    node = NodeFacts(LINUX, STORE, fell_back=40 * MiB)
     sizing.admit(node, 20 * MiB, in_flight=30 * MiB)
     sizing.admit(node, 0, in_flight=60 * MiB)
     with pytest.raises(CapacityError, match=r"41,943,040 bytes .* of them for messages between"):
@@ -139,7 +139,7 @@ def test_in_flight_bytes_count_toward_the_share_but_need_no_piece():
 
 
 def test_a_full_node_does_not_advise_a_smaller_capacity():
-    node = Node(LINUX, STORE, (arena(60 * MiB),))
+    node = NodeFacts(LINUX, STORE, (arena(60 * MiB),))
     assert sizing.safe_capacity(node) == 0
     with pytest.raises(CapacityError, match=" 0 bytes are available") as refusal:
         sizing.admit(node, MIN_CAPACITY)
@@ -149,13 +149,13 @@ def test_a_full_node_does_not_advise_a_smaller_capacity():
 @pytest.mark.parametrize(
     ("node", "capacity"),
     [
-        (Node(LINUX, STORE), 60 * MiB - 4 * KiB),
-        (Node(WINDOWS, STORE), 60 * MiB - 64 * KiB),
-        (Node(MACOS, STORE), 60 * MiB - 16 * KiB),
-        (Node(LINUX, STORE, alone=False), 45 * MiB - 4 * KiB),
-        (Node(replace(LINUX, cgroup=free(328 * MiB)), IN_SHM), 100 * MiB),
-        (Node(replace(WINDOWS, commit=free(168 * MiB)), STORE), 20 * MiB),
-        (Node(LINUX, replace(STORE, pinned=20 * MiB, pinned_objects=3)), 20 * MiB - 4 * KiB),
+        (NodeFacts(LINUX, STORE), 60 * MiB - 4 * KiB),
+        (NodeFacts(WINDOWS, STORE), 60 * MiB - 64 * KiB),
+        (NodeFacts(MACOS, STORE), 60 * MiB - 16 * KiB),
+        (NodeFacts(LINUX, STORE, alone=False), 45 * MiB - 4 * KiB),
+        (NodeFacts(replace(LINUX, cgroup=free(328 * MiB)), IN_SHM), 100 * MiB),
+        (NodeFacts(replace(WINDOWS, commit=free(168 * MiB)), STORE), 20 * MiB),
+        (NodeFacts(LINUX, replace(STORE, pinned=20 * MiB, pinned_objects=3)), 20 * MiB - 4 * KiB),
     ],
 )
 def test_safe_capacity(node, capacity):
@@ -175,8 +175,8 @@ def nodes(draw):
     arenas = tuple(arena(draw(part), n * size // 4) for n in draw(st.sets(st.integers(0, 3))))
     others = draw(st.integers(0, 4))
     pinned = sum(a.capacity for a in arenas) + others * draw(part)
-    store = Store(size, pinned, pinned, len(arenas) + others, "/dev/shm", pinned)
-    return Node(machine, store, arenas, draw(st.none() | part), alone=draw(st.booleans()))
+    store = StoreFacts(size, pinned, pinned, len(arenas) + others, "/dev/shm", pinned)
+    return NodeFacts(machine, store, arenas, draw(st.none() | part), alone=draw(st.booleans()))
 
 
 @given(nodes())
@@ -191,7 +191,7 @@ def test_a_safe_capacity_is_admitted_and_leaves_two_fifths_of_the_store(node):
 @pytest.mark.parametrize("capacity", [MiB, 10 * MiB, 25 * MiB, 60 * MiB])
 @pytest.mark.parametrize("alone", [True, False])
 def test_as_many_channels_fit_as_would_be_admitted(machine, capacity, alone):
-    node = Node(machine, STORE, alone=alone)
+    node = NodeFacts(machine, STORE, alone=alone)
     in_flight = 0 if alone else capacity // 3
     for index in range(sizing.channels_that_fit(node, capacity)):
         sizing.admit(node, capacity, in_flight)

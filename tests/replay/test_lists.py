@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import obswire as ow
-from obswire._values.tree import leaves, map_leaves
+from obswire._tree.tree import leaves, map_leaves
 
 Transition = collections.namedtuple("Transition", "obs action reward")
 TWO_READINGS = "two readings: as rows.*or as a container"

@@ -12,8 +12,8 @@ import ray
 from support import needs_numpy_2
 
 import obswire as ow
+from obswire._tree.tree import leaves
 from obswire._units import parse_size
-from obswire._values.tree import leaves
 from replay import samples
 from replay.model import row, same
 

@@ -8,7 +8,7 @@ import pytest
 
 import obswire as ow
 from obswire._replay.reading import read_steps
-from obswire._values.tree import leaves
+from obswire._tree.tree import leaves
 
 Transition = namedtuple("Transition", "obs action reward next_obs")
 Pair = namedtuple("Pair", "obs next_obs")

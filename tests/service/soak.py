@@ -19,7 +19,7 @@ from support import STORE_SIZE, eventually
 
 import obswire as ow
 from obswire._ray.offline import offline_environment
-from obswire._transport import native
+from obswire._shm import native
 from service.tags import assert_nothing_is_left, check, replies_to, request
 
 CALLERS, SERVERS = 4, 2

@@ -14,7 +14,7 @@ from arenas import no_server_after
 from support import MiB, eventually
 
 import obswire as ow
-from obswire._transport import native
+from obswire._shm import native
 from service.tags import (
     assert_nothing_is_left,
     call_with_prompts,

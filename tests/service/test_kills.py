@@ -9,7 +9,7 @@ from arenas import CALL_STEPS, CAN_FORK, assert_every_byte_is_free, joined_to
 from support import eventually
 
 import obswire as ow
-from obswire._transport import native
+from obswire._shm import native
 from service.soak import soak
 from service.tags import assert_nothing_is_left, check, next_group, replies_to, request
 

@@ -92,7 +92,7 @@ def test_any_changed_or_missing_byte_is_noticed(tmp_path):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             with path.open("rb") as file, pytest.raises(ValueError, match=r"damaged|not a check"):
-                reader = checkpoint.Reader(file)
+                reader = checkpoint.CheckpointReader(file)
                 reader.send_shard(Nowhere())
                 reader.send_shard(Nowhere())
 

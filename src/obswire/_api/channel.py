@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import operator
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
@@ -11,20 +11,20 @@ from obswire._api.queued_handle import QueuedHandle
 from obswire._api.reservation import Reservation
 from obswire._api.slot import Slot
 from obswire._api.stacking import Grouping, Stacking, Stacks
-from obswire._codec.batch import Batch
-from obswire._codec.native import batch_of, pack
 from obswire._errors import Broken, Closed, Empty, Full
-from obswire._transport import native
-from obswire._transport.messages import Message
-from obswire._transport.port import Port
-from obswire._transport.states import Moved, OnFull, Pattern
-from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
+from obswire._shm import native
+from obswire._shm.messages import Message
+from obswire._shm.port import Port
+from obswire._shm.states import Moved, OnFull, Pattern
+from obswire._shm.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
+from obswire._wire.batch import Batch
+from obswire._wire.native import Draft, batch_of, pack
 
 T = TypeVar("T")
 
 
-class Channel(QueuedHandle):
+class Channel(native.ChannelBase, QueuedHandle):
     """Carries values from any number of senders to any number of receivers, each to one of them.
 
     The handle can be passed to any task or actor, on any node, and shared between threads. The
@@ -71,23 +71,8 @@ class Channel(QueuedHandle):
 
     # ---- Sending ----
 
-    def send(self, value: Any, *, timeout: float | None = None) -> None:
-        """Copy `value` into the channel. It takes whatever `ray.put` takes.
-
-        Once this returns, the value will be received once, in this sender's order, even if the
-        sender dies; or it is counted as dropped or lost. The caller may reuse its arrays.
-
-        Raises:
-            Full: There was no room within `timeout` seconds. None waits, and 0 does not.
-            TooLarge: The message is too large for the channel's capacity, or for the object store.
-            TypeError: Part of the value cannot be pickled.
-            Closed: The channel was closed.
-            Broken: The channel is gone.
-        """
-        outbox = self._outbox
-        draft = outbox.send(value) if timeout is None else outbox.send_by(value, timeout)
-        if draft is not None:
-            run(self._send(draft, Deadline(timeout)))
+    def _wait_and_send(self, draft: Draft, timeout: float | None) -> None:
+        run(self._send(draft, Deadline(timeout)))
 
     async def send_async(self, value: Any, *, timeout: float | None = None) -> None:
         """`send`, without blocking the event loop. If it is cancelled, nothing was sent.
@@ -96,7 +81,8 @@ class Channel(QueuedHandle):
         cancellation can come too late, and the message is then delivered whole and once.
         """
         deadline = Deadline(timeout)
-        await asyncio.sleep(0)
+        if native.is_time_to_yield():
+            await asyncio.sleep(0)
         draft = pack(value)
         if draft.size >= LONG_COPY or not self._outbox.offer(draft):
             await run_async(self._send(draft, deadline))
@@ -142,30 +128,18 @@ class Channel(QueuedHandle):
 
     # ---- Receiving ----
 
-    def receive(self, *, timeout: float | None = None, writable: bool = False) -> Batch:
-        """The next message. It goes to this receiver alone, so `writable` costs no copy.
-
-        Raises:
-            Empty: Nothing came within `timeout` seconds. None waits, and 0 does not.
-            Closed: The channel was closed, and all that it held has been received.
-            Broken: The channel is gone, or a task given to `close_after` failed.
-        """
-        if (batch := self._inbox.receive(timeout, writable)) is not None:
-            return batch
+    def _wait_and_receive(self, timeout: float | None, writable: bool) -> Batch:
         if timeout == 0 and self._inbox.is_idle:  # so that polling is cheap
             raise Empty("Nothing is queued, and the channel is still open.")
         return run(self._receive(Deadline(timeout), writable))
 
     async def receive_async(self, *, timeout: float | None = None, writable: bool = False) -> Batch:
         """`receive`, without blocking the event loop. If it is cancelled, nothing was taken."""
-        deadline = Deadline(timeout)
-        await asyncio.sleep(0)
-        batch = self._inbox.receive(0, writable)
-        return batch if batch is not None else await run_async(self._receive(deadline, writable))
-
-    def __iter__(self) -> Iterator[Batch]:
-        """Batches until the channel is closed and empty, each released when the loop moves on."""
-        return native.Batches(self.receive, lambda: self._inbox)
+        if native.is_time_to_yield():
+            await asyncio.sleep(0)
+        if (batch := self._inbox.poll(timeout, writable)) is not None:
+            return batch
+        return await run_async(self._receive(Deadline(timeout), writable))
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
         while True:

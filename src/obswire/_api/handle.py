@@ -9,21 +9,21 @@ from typing import Any, ClassVar, Self, TypeVar
 import ray
 
 from obswire import _ray
+from obswire._client.connection import Connection
+from obswire._client.keeper_calls import OwnerCalls
+from obswire._client.rpc import KeeperClient, Rpc
 from obswire._errors import Broken, Closed, TooLarge
 from obswire._keepers import names, pool
 from obswire._keepers.keeper import POOL
 from obswire._memory import sizing
 from obswire._ray.keepalive import Keepalive
-from obswire._transport import native
-from obswire._transport.address import Address, Settings
-from obswire._transport.connection import Connection
-from obswire._transport.keeper_calls import OwnerCalls
-from obswire._transport.port import NO_ARENA, Counts, ServicePort
-from obswire._transport.rpc import KeeperClient, Rpc
-from obswire._transport.sleeping import Sleep
-from obswire._transport.states import Compression, EndReason, Flag, Moved, OnFull, Pattern, Rerouted
-from obswire._transport.stats import Stats
-from obswire._transport.waiting import Deadline, Expired, Get, Steps, run
+from obswire._shm import native
+from obswire._shm.address import Address, Settings
+from obswire._shm.port import NO_ARENA, Counts, ServicePort
+from obswire._shm.sleeping import Sleep
+from obswire._shm.states import Compression, EndReason, Flag, Moved, OnFull, Pattern, Rerouted
+from obswire._shm.waiting import Deadline, Expired, Get, Steps, run
+from obswire._stats.stats import Stats
 from obswire._units import exact_size, format_size, parse_size
 
 T = TypeVar("T")

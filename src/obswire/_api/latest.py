@@ -5,13 +5,13 @@ import operator
 from typing import Any, Literal
 
 from obswire._api.handle import Handle
-from obswire._codec.batch import Batch
-from obswire._codec.native import batch_of, decode, pack
 from obswire._errors import Broken, Closed, Empty
-from obswire._transport.messages import Received
-from obswire._transport.port import Port
-from obswire._transport.states import EndReason, Pattern
-from obswire._transport.waiting import Deadline, Expired, Steps, run, run_async
+from obswire._shm.messages import Received
+from obswire._shm.port import Port
+from obswire._shm.states import EndReason, Pattern
+from obswire._shm.waiting import Deadline, Expired, Steps, run, run_async
+from obswire._wire.batch import Batch
+from obswire._wire.native import batch_of, decode, pack
 
 # Smaller arrays get memory of their own, so that keeping a statistic does not keep the weights.
 _DETACH_BELOW = 2**14

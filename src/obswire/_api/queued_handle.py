@@ -6,11 +6,11 @@ from typing import Literal, TypeVar
 import ray
 
 from obswire._api.handle import Handle
+from obswire._client.keeper_calls import OwnerCalls
 from obswire._errors import Broken, Closed, Empty
-from obswire._transport.keeper_calls import OwnerCalls
-from obswire._transport.port import ServicePort
-from obswire._transport.replies import unpickled_error
-from obswire._transport.waiting import Deadline, Expired, Steps, run
+from obswire._shm.port import ServicePort
+from obswire._shm.replies import unpickled_error
+from obswire._shm.waiting import Deadline, Expired, Steps, run
 
 T = TypeVar("T")
 

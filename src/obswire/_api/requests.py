@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from obswire._codec.native import Unstacker, decode, pack
-from obswire._codec.requests import UNREADABLE, Likeness
+from obswire._batch.requests import UNREADABLE, Likeness
 from obswire._errors import Closed
-from obswire._transport import native
-from obswire._transport.messages import Received
-from obswire._transport.port import ServicePort
-from obswire._transport.replies import pickled_error
-from obswire._transport.waiting import Deadline, Steps, run, run_async
+from obswire._shm import native
+from obswire._shm.messages import Received
+from obswire._shm.port import ServicePort
+from obswire._shm.replies import pickled_error
+from obswire._shm.waiting import Deadline, Steps, run, run_async
+from obswire._wire.native import Unstacker, decode, pack
 
 if TYPE_CHECKING:
     from obswire._api.service import Service
@@ -169,13 +169,13 @@ class RequestGroups:
                 taken = group if len(group) else (yield from port.take(group))
                 if taken.value is not None:
                     return self._hand_out(Requests(self._service, port, taken), taken.value)
-                if (requests := (yield from self._stack_odd(port, taken))) is not None:
+                if (requests := (yield from self._stack_decoded(port, taken))) is not None:
                     return requests
                 group = self._new_group()
 
         return self._service._read(Deadline(None), work)
 
-    def _stack_odd(self, port: ServicePort, group: Any) -> Steps[Requests | None]:
+    def _stack_decoded(self, port: ServicePort, group: Any) -> Steps[Requests | None]:
         """Stack the calls that are like the first. If even that cannot be read, it alone fails."""
         try:
             requests = yield from port.requests_in(group)

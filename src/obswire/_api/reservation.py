@@ -3,14 +3,15 @@
 import contextlib
 
 from obswire._api.slot import Slot
-from obswire._codec import native as codec
 from obswire._errors import Broken
-from obswire._transport import native
-from obswire._transport.local import commit
-from obswire._transport.messages import Encoded, bytes_of
-from obswire._transport.sleeping import retry
-from obswire._transport.states import Moved
-from obswire._transport.waiting import Deadline, Expired, Steps, run
+from obswire._memory.native import Buffer, private_buffer
+from obswire._shm import native
+from obswire._shm.local import commit
+from obswire._shm.messages import Encoded, bytes_of
+from obswire._shm.sleeping import retry
+from obswire._shm.states import Moved
+from obswire._shm.waiting import Deadline, Expired, Steps, run
+from obswire._wire import native as wire
 
 native.set_slot_class(Slot)
 
@@ -20,7 +21,7 @@ class Reservation(native.ReservationBase):
 
     __slots__ = ()
 
-    def _wait_for_room(self, model: codec.Draft) -> tuple[native.Lease | None, codec.Buffer]:
+    def _wait_for_room(self, model: wire.Draft) -> tuple[native.Lease | None, Buffer]:
         if model.pickled:
             raise TypeError(
                 "`reserve` takes containers and records of plain numpy arrays, numbers and "
@@ -28,7 +29,7 @@ class Reservation(native.ReservationBase):
             )
         deadline = Deadline(self._timeout)
         block = run(self._channel._write(model, deadline, lambda to: to.reserve(model, deadline)))
-        memory = block if block and block.lendable else codec.private_buffer(model.size)
+        memory = block if block and block.lendable else private_buffer(model.size)
         model.write(memory, False)
         return block, memory
 

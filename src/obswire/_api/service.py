@@ -6,19 +6,19 @@ from typing import Any, Literal
 from obswire._api.queued_handle import QueuedHandle
 from obswire._api.requests import MOST_CALLS, RequestGroups, Terms
 from obswire._api.stacking import Grouping
-from obswire._codec.native import Draft, decode, pack
-from obswire._codec.replies import ReplyHistory
-from obswire._codec.requests import Likeness
+from obswire._batch.requests import Likeness
+from obswire._client.call_upkeep import CallUpkeep
 from obswire._errors import Closed, Empty, Full
 from obswire._ray.keepalive import Keepalive
-from obswire._transport import native
-from obswire._transport.address import Address
-from obswire._transport.call_upkeep import CallUpkeep
-from obswire._transport.port import ServicePort
-from obswire._transport.replies import Reply
-from obswire._transport.states import EndReason, Pattern
-from obswire._transport.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
+from obswire._shm import native
+from obswire._shm.address import Address
+from obswire._shm.port import ServicePort
+from obswire._shm.replies import Reply
+from obswire._shm.states import EndReason, Pattern
+from obswire._shm.waiting import LONG_COPY, Deadline, Expired, Steps, run, run_async
 from obswire._units import format_size
+from obswire._wire.native import Draft, decode, pack
+from obswire._wire.replies import ReplyHistory
 
 _ABSENCE = 1.0  # seconds; the same as ABSENCE in ext/queue/serve.c
 _NO_SERVER = "The service was closed, and has no server left to answer this call."

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obswire._errors import Released, ShapeError
-from obswire._transport import native
-from obswire._values.arrays import as_array, as_tensor, describe, dtype_of, is_masked, is_tensor
-from obswire._values.dtypes import fits, list_as_array
-from obswire._values.narrow_floats import widen
-from obswire._values.tree import Attribute, Form, KeyPath, format_path, node_class, node_of
+from obswire._shm import native
+from obswire._tree.arrays import as_array, as_tensor, describe, dtype_of, is_masked, is_tensor
+from obswire._tree.dtypes import fits, list_as_array
+from obswire._tree.narrow_floats import widen
+from obswire._tree.tree import Attribute, Form, KeyPath, format_path, node_class, node_of
 
 
 class Slot(native.SlotBase):

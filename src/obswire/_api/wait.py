@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from obswire._api.handle import Handle
-from obswire._transport.sleeping import sleep_until_any
-from obswire._transport.states import Pattern
-from obswire._transport.waiting import Deadline, run
+from obswire._shm.sleeping import sleep_until_any
+from obswire._shm.states import Pattern
+from obswire._shm.waiting import Deadline, run
 
 H = TypeVar("H", bound=Handle)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from obswire._memory import sizing
-from obswire._memory.facts import Machine, Node
-from obswire._transport import verdict
-from obswire._transport.stats import Stats
+from obswire._memory.facts import Machine, NodeFacts
+from obswire._stats import verdict
+from obswire._stats.stats import Stats
 from obswire._units import format_size
 
 
@@ -42,7 +42,7 @@ def of_machine(machine: Machine) -> Iterator[Finding]:
             yield Finding(f"{has}, which holds a new store to {format_size(room)}", sizing.SHM_FIX)
 
 
-def of_node(node: Node) -> Iterator[Finding]:
+def of_node(node: NodeFacts) -> Iterator[Finding]:
     """What endangers or wastes a running node's object store."""
     yield from _backing(node)
     yield from _pinning(node)
@@ -55,7 +55,7 @@ def of_node(node: Node) -> Iterator[Finding]:
             )
 
 
-def of_trial(node: Node, capacity: int) -> Iterator[Finding]:
+def of_trial(node: NodeFacts, capacity: int) -> Iterator[Finding]:
     """Why a node has no room for even one channel of this capacity, if it has none."""
     in_flight = sizing.expected_in_flight(node, capacity)
     limit = sizing.tightest_limit(node, capacity, in_flight)
@@ -74,7 +74,7 @@ def of_channel(name: str, stats: Stats) -> Iterator[Finding]:
         yield Finding(f"{name}: {found.symptom}", found.remedy)
 
 
-def _backing(node: Node) -> Iterator[Finding]:
+def _backing(node: NodeFacts) -> Iterator[Finding]:
     """Linux gives a store its memory page by page, so a store can outgrow what is there."""
     machine, store = node.machine, node.store
     if store.folder is None:
@@ -97,7 +97,7 @@ def _backing(node: Node) -> Iterator[Finding]:
         )
 
 
-def _pinning(node: Node) -> Iterator[Finding]:
+def _pinning(node: NodeFacts) -> Iterator[Finding]:
     store = node.store
     if store.used > store.size:
         problem = f"At least {format_size(store.used - store.size)} is in Ray's fallback memory"

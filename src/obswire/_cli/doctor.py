@@ -22,9 +22,9 @@ from obswire._errors import CapacityError
 from obswire._keepers.pool import live_channels
 from obswire._memory import sizing
 from obswire._memory.admission import measure_node
-from obswire._memory.facts import Machine, Node, Store
+from obswire._memory.facts import Machine, NodeFacts, StoreFacts
 from obswire._memory.machine import measure_machine
-from obswire._transport.stats import Stats
+from obswire._stats.stats import Stats
 from obswire._units import exact_size, format_size, parse_size
 
 _CONNECT_TIMEOUT = 5.0
@@ -45,12 +45,12 @@ class NodeReport:
     """One node of the cluster."""
 
     host: str
-    facts: Node
+    facts: NodeFacts
     room: Headroom
 
 
 @dataclass
-class Report:
+class DoctorReport:
     """All that the doctor prints. `room` is that of a new store of `safe_store_size`."""
 
     machine: Machine
@@ -89,9 +89,9 @@ def run(args: argparse.Namespace) -> int:
     return int(args.address not in (None, "local") and report.cluster is None)
 
 
-def examine(address: str | None, trial_size: int | None) -> Report:
+def examine(address: str | None, trial_size: int | None) -> DoctorReport:
     """Measure this machine, and a cluster if there is one. This never starts a Ray."""
-    report = Report(measure_machine())
+    report = DoctorReport(measure_machine())
     report.findings += diagnosis.of_machine(report.machine)
     with contextlib.suppress(CapacityError):  # a finding says so
         report.safe_store_size = sizing.store_size(report.machine)
@@ -110,7 +110,7 @@ def examine(address: str | None, trial_size: int | None) -> Report:
             )
         )
     if report.safe_store_size:
-        planned = Node(report.machine, Store(report.safe_store_size))
+        planned = NodeFacts(report.machine, StoreFacts(report.safe_store_size))
         report.room = _room(planned, trial_size)
         if not report.nodes:
             report.findings += diagnosis.of_trial(planned, report.room.trial_size)
@@ -159,7 +159,7 @@ def _knock(address: str) -> None:
         raise ConnectionError(f"nothing answers at {address} ({error})") from None
 
 
-def _examine_nodes(report: Report, trial_size: int | None) -> None:
+def _examine_nodes(report: DoctorReport, trial_size: int | None) -> None:
     measure = ray.remote(num_cpus=0, max_retries=0)(measure_node)
     hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
     answers = [
@@ -181,7 +181,7 @@ def _examine_nodes(report: Report, trial_size: int | None) -> None:
         report.findings += [Finding(f"{title}: {f.problem}", f.fix) for f in findings]
 
 
-def _room(node: Node, trial_size: int | None) -> Headroom:
+def _room(node: NodeFacts, trial_size: int | None) -> Headroom:
     size = trial_size or sizing.default_capacity(node.store.size)
     return Headroom(sizing.safe_capacity(node), size, sizing.channels_that_fit(node, size))
 
@@ -190,7 +190,7 @@ def _last_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1].rstrip(".")
 
 
-def _sections(report: Report) -> Iterator[str]:
+def _sections(report: DoctorReport) -> Iterator[str]:
     yield _table(f"This machine ({report.machine.platform})", _machine_rows(report.machine))
     if report.safe_store_size and report.room:
         size = ("safe store size", exact_size(report.safe_store_size))
@@ -240,7 +240,7 @@ def _room_rows(room: Headroom) -> Iterator[tuple[str, str]]:
 
 
 def _node_title(node_id: str, host: str) -> str:
-    return f"Node {node_id[:8]} ({host})"
+    return f"NodeFacts {node_id[:8]} ({host})"
 
 
 def _paragraph(label: str, text: str) -> str:

@@ -17,21 +17,21 @@ from typing import TypeVar
 
 import ray
 
-from obswire._codec.native import private_buffer
 from obswire._errors import CapacityError, TooLarge
 from obswire._keepers import growth
 from obswire._keepers.counters import Count, Counters
 from obswire._memory import admission
 from obswire._memory.admission import KeptMark, Pinned, Urgency
+from obswire._memory.native import private_buffer
 from obswire._relay.budget import Budget
-from obswire._transport import native, session
-from obswire._transport.address import Settings
-from obswire._transport.arena_provider import Leftover
-from obswire._transport.messages import BlockSpec, bytes_of
-from obswire._transport.sleeping import LOCK_GRACE, retry
-from obswire._transport.states import EndReason, Flag, Moved, Outcome, Pattern
-from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import Deadline, Expired, Pause, Steps, run, threads
+from obswire._shm import native, session
+from obswire._shm.address import Settings
+from obswire._shm.arena_provider import Leftover
+from obswire._shm.messages import BlockSpec, bytes_of
+from obswire._shm.sleeping import LOCK_GRACE, retry
+from obswire._shm.states import EndReason, Flag, Moved, Outcome, Pattern
+from obswire._shm.waiting import Deadline, Expired, Pause, Steps, run, threads
+from obswire._stats.stats import NodeStats
 from obswire._units import exact_size
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from obswire._codec.native import Buffer, private_buffer
-from obswire._transport import native
-from obswire._transport.messages import INLINE_LIMIT, bytes_of
+from obswire._memory.native import Buffer, private_buffer
+from obswire._shm import native
+from obswire._shm.messages import INLINE_LIMIT, bytes_of
 
 _READER_GRACE = 2.0  # seconds between two pieces, after which a reader is taken to have stopped
 

@@ -3,7 +3,7 @@
 import ray
 
 from obswire import _ray
-from obswire._transport.background import in_thread
+from obswire._shm.background import in_thread
 
 _SLICE = 1.0  # so that the thread soon ends when the channel does
 

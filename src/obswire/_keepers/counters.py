@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from obswire._memory.native import is_alive
-from obswire._transport.states import Pattern
-from obswire._transport.stats import NodeStats, Rows
+from obswire._shm.states import Pattern
+from obswire._stats.stats import NodeStats, Rows
 
 Count = tuple[dict[str, Any], Rows]
 

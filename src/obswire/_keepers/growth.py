@@ -4,9 +4,9 @@ import bisect
 from functools import partial
 
 from obswire._memory.sizing import KiB, MiB
-from obswire._transport.address import Settings
-from obswire._transport.native import max_message_size
-from obswire._transport.states import Pattern
+from obswire._shm.address import Settings
+from obswire._shm.native import max_message_size
+from obswire._shm.states import Pattern
 
 SMALLEST = 1 * MiB
 _STEP = 4  # each arena is this many times the last, so all the smaller ones add up to a third

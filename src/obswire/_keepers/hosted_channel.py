@@ -9,23 +9,22 @@ from typing import Any
 import ray
 
 from obswire import _ray
-from obswire._codec.native import Buffer
+from obswire._client.compression import Compressor
+from obswire._client.keeper_calls import HostedCalls
 from obswire._errors import Broken
 from obswire._keepers.arenas import Arenas
 from obswire._keepers.attachments import Attachments
-from obswire._memory.native import this_process
+from obswire._memory.native import Buffer, this_process
 from obswire._relay.budget import Budget
-from obswire._transport import native
-from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.arena_provider import Leftover
-from obswire._transport.background import Tasks, in_thread
-from obswire._transport.compression import Compressor
-from obswire._transport.keeper_calls import HostedCalls
-from obswire._transport.local_calls import LocalServicePort
-from obswire._transport.messages import BlockSpec, Message
-from obswire._transport.states import EndReason, Flag, Moved
-from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import Await, Copy, Deadline, Pause, Steps, run, run_async, threads
+from obswire._shm import native
+from obswire._shm.address import ArenaRef, Settings
+from obswire._shm.arena_provider import Leftover
+from obswire._shm.background import Tasks, in_thread
+from obswire._shm.local_calls import LocalServicePort
+from obswire._shm.messages import BlockSpec, Message
+from obswire._shm.states import EndReason, Flag, Moved
+from obswire._shm.waiting import Await, Copy, Deadline, Pause, Steps, run, run_async, threads
+from obswire._stats.stats import NodeStats
 
 # Has the keeper end the channel of this name, because of this error.
 OnError = Callable[[str, Exception], None]

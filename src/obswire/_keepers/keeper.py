@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import ray
 
 from obswire import _ray
+from obswire._client.keeper_calls import LastState, OwnerCalls
+from obswire._client.rpc import Envelope, KeeperClient
 from obswire._errors import Broken, ObswireError
 from obswire._keepers import growth, names
 from obswire._keepers.hosted_channel import HostedChannel
@@ -21,13 +23,11 @@ from obswire._keepers.rpc_cache import RpcCache
 from obswire._memory import admission
 from obswire._ray.keepalive import Keepalive, refs_in_scope
 from obswire._relay.source_sink import RelayCalls
-from obswire._transport import session
-from obswire._transport.address import Address, Settings
-from obswire._transport.background import Tasks, in_thread, log, report_while_running
-from obswire._transport.keeper_calls import LastState, OwnerCalls
-from obswire._transport.rpc import Envelope, KeeperClient
-from obswire._transport.states import EndReason
-from obswire._transport.stats import Stats
+from obswire._shm import session
+from obswire._shm.address import Address, Settings
+from obswire._shm.background import Tasks, in_thread, log, report_while_running
+from obswire._shm.states import EndReason
+from obswire._stats.stats import Stats
 
 T = TypeVar("T")
 

@@ -6,16 +6,16 @@ import enum
 from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from obswire._client.keeper_calls import HostedCalls
+from obswire._client.rpc import KeeperClient
 from obswire._errors import Broken
 from obswire._keepers.replica import Replica
 from obswire._relay.relay import AT_OWNER, Relay
-from obswire._relay.source_sink import Context
-from obswire._transport.background import log
-from obswire._transport.keeper_calls import HostedCalls
-from obswire._transport.rpc import KeeperClient
-from obswire._transport.states import Flag
-from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import Expired, run_async
+from obswire._relay.source_sink import RelayContext
+from obswire._shm.background import log
+from obswire._shm.states import Flag
+from obswire._shm.waiting import Expired, run_async
+from obswire._stats.stats import NodeStats
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ class State(enum.Enum):
 
 
 class Link:
-    def __init__(self, node: str, context: Context, after: asyncio.Task[None] | None) -> None:
+    def __init__(self, node: str, context: RelayContext, after: asyncio.Task[None] | None) -> None:
         """`after` delivers the frames of that node's last replica, which must come first."""
         self.node, self.state = node, State.SERVING
         self.replica = KeeperClient[Replica](context.peer.actor, context.peer.name)

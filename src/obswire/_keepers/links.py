@@ -8,21 +8,21 @@ from typing import Any
 
 import ray
 
+from obswire._client.rpc import KeeperClient, Rpc
 from obswire._errors import Broken, Closed
 from obswire._keepers import growth
 from obswire._keepers.link import Link, State
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.replica import Replica
 from obswire._relay.budget import Budget
-from obswire._relay.source_sink import Context, RelayCalls
-from obswire._transport import native
-from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.arena_provider import ArenaProvider
-from obswire._transport.background import Tasks, log
-from obswire._transport.rpc import KeeperClient, Rpc
-from obswire._transport.states import EndReason, Flag, Pattern
-from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import run_async
+from obswire._relay.source_sink import RelayCalls, RelayContext
+from obswire._shm import native
+from obswire._shm.address import ArenaRef, Settings
+from obswire._shm.arena_provider import ArenaProvider
+from obswire._shm.background import Tasks, log
+from obswire._shm.states import EndReason, Flag, Pattern
+from obswire._shm.waiting import run_async
+from obswire._stats.stats import NodeStats
 
 # Seconds without use before a replica retires. Its keeper then lingers for a while, and after
 # that the autoscaler may remove the node.
@@ -31,7 +31,7 @@ _STARTS = 3  # replicas that may die while they start, before a process turns to
 _CLOSE_PATIENCE = 5.0
 
 
-class Links:
+class ReplicaLinks:
     def __init__(
         self,
         settings: Settings,
@@ -98,7 +98,9 @@ class Links:
         except (Broken, Closed):
             KeeperClient[Replica](keeper, name).ask(Replica.destroy).ignore()
             raise
-        context = Context(name, settings, self._provider, self._budget, KeeperClient(keeper, name))
+        context = RelayContext(
+            name, settings, self._provider, self._budget, KeeperClient(keeper, name)
+        )
         link = self.by_name[name] = Link(node, context, after=self._inflows.get(node))
         self._inflows[node] = link.inflow
         self._tasks.spawn(self._retire_and_clear_up(name, link))

@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from ray.util.metrics import Gauge
 
-from obswire._transport.stats import Stats
+from obswire._stats.stats import Stats
 
 # These describe the present, so they return to 0 when a channel ends. The rest are totals.
 _LEVELS = (

@@ -7,21 +7,21 @@ from typing import Any
 
 import ray
 
+from obswire._client.frames import Frame
+from obswire._client.keeper_calls import LastState, OwnerCalls
 from obswire._errors import Broken
 from obswire._keepers import close_after, metrics
 from obswire._keepers.hosted_channel import OnError
-from obswire._keepers.links import Links
+from obswire._keepers.links import ReplicaLinks
 from obswire._keepers.pool import KeeperPool
 from obswire._keepers.proxy_server import ProxyServer
 from obswire._relay.relay import Relay
 from obswire._relay.source_sink import RelayCalls
-from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.frames import Frame
-from obswire._transport.keeper_calls import LastState, OwnerCalls
-from obswire._transport.replies import pickled_error
-from obswire._transport.states import EndReason, Flag, Moved, Pattern
-from obswire._transport.stats import Stats, add_up
-from obswire._transport.waiting import SLICE, Deadline
+from obswire._shm.address import ArenaRef, Settings
+from obswire._shm.replies import pickled_error
+from obswire._shm.states import EndReason, Flag, Moved, Pattern
+from obswire._shm.waiting import SLICE, Deadline
+from obswire._stats.stats import Stats, add_up
 
 # Once a service is closed, its callers give up if it has had no server for this long.
 NO_SERVER_AFTER = 3.0
@@ -30,7 +30,7 @@ NO_SERVER_AFTER = 3.0
 class Owner(ProxyServer, OwnerCalls, RelayCalls):
     def __init__(self, settings: Settings, on_error: OnError, pool: KeeperPool) -> None:
         super().__init__(settings, on_error)
-        self._links = Links(settings, pool, self._provider, self._budget, self._tasks)
+        self._links = ReplicaLinks(settings, pool, self._provider, self._budget, self._tasks)
         self._closer: asyncio.Task[None] | None = None
         self._exporter: asyncio.Task[None] | None = None
         self._is_shut, self._opened_at = False, time.monotonic()

@@ -10,11 +10,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _ray
+from obswire._client.rpc import Rpc
 from obswire._errors import Broken
-from obswire._transport import session
-from obswire._transport.rpc import Rpc
-from obswire._transport.stats import Stats
-from obswire._transport.waiting import Steps
+from obswire._shm import session
+from obswire._shm.waiting import Steps
+from obswire._stats.stats import Stats
 
 T = TypeVar("T")
 

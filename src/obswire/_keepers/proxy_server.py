@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 
 import ray
 
+from obswire._client.frames import Frame, take_frame
+from obswire._client.keeper_calls import Key, ProxyCalls
+from obswire._client.proxy import LONGEST_POLL
 from obswire._keepers.hosted_channel import HostedChannel, OnError
 from obswire._ray.keepalive import Keepalive, refs_in_scope
 from obswire._relay.line_places import LinePlacesPort
-from obswire._transport import native
-from obswire._transport.address import Settings
-from obswire._transport.frames import Frame, take_frame
-from obswire._transport.keeper_calls import Key, ProxyCalls
-from obswire._transport.messages import Encoded, Received
-from obswire._transport.port import Counts
-from obswire._transport.proxy import LONGEST_POLL
-from obswire._transport.replies import NO_MESSAGE, Reply
-from obswire._transport.states import Ending
-from obswire._transport.waiting import Deadline, Expired, Steps, run_async
+from obswire._shm import native
+from obswire._shm.address import Settings
+from obswire._shm.messages import Encoded, Received
+from obswire._shm.port import Counts
+from obswire._shm.replies import NO_MESSAGE, Reply
+from obswire._shm.states import Ending
+from obswire._shm.waiting import Deadline, Expired, Steps, run_async
 
 T = TypeVar("T")
 

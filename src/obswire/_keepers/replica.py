@@ -3,15 +3,15 @@
 import time
 from typing import Any
 
+from obswire._client.frames import Frame
+from obswire._client.rpc import KeeperClient, repeatable
 from obswire._errors import Broken, ObswireError
 from obswire._keepers.hosted_channel import HostedChannel, OnError
-from obswire._relay.receiver import Receiver
+from obswire._relay.receiver import FrameReceiver
 from obswire._relay.relay import AT_REPLICA, Relay
-from obswire._relay.source_sink import Context, RelayCalls
-from obswire._transport.address import ArenaRef, Settings
-from obswire._transport.frames import Frame
-from obswire._transport.rpc import KeeperClient, repeatable
-from obswire._transport.states import Flag, Pattern
+from obswire._relay.source_sink import RelayCalls, RelayContext
+from obswire._shm.address import ArenaRef, Settings
+from obswire._shm.states import Flag, Pattern
 
 _IDLE_WORKER = "ray::IDLE"  # how the name of a Ray worker begins while it has no task
 
@@ -28,7 +28,7 @@ class Replica(HostedChannel, RelayCalls):
         owner: KeeperClient[RelayCalls],
     ) -> None:
         super().__init__(name, settings, on_error, in_flight)
-        self._context = Context(name, settings, self._provider, self._budget, owner)
+        self._context = RelayContext(name, settings, self._provider, self._budget, owner)
         self._relay: Relay | None = None
         self._error: Exception | None = None
         self._last_used, self._is_retired = time.monotonic(), False
@@ -41,7 +41,7 @@ class Replica(HostedChannel, RelayCalls):
                 self._relay.tasks.spawn(self._receive(self._relay.receiver))
         return self._relay
 
-    async def _receive(self, receiver: Receiver) -> None:
+    async def _receive(self, receiver: FrameReceiver) -> None:
         await receiver.run()
         if self._error is None:
             # No version will come any more, or no reply.

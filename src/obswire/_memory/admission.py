@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from obswire import _ray
 from obswire._errors import CapacityError
 from obswire._memory import sizing
-from obswire._memory.facts import Arena, Node
+from obswire._memory.facts import ArenaEntry, NodeFacts
 from obswire._memory.ledger import Entry, Ledger, Role, remove
 from obswire._memory.machine import measure_machine
 from obswire._memory.mapping import mapping_of
@@ -101,7 +101,7 @@ def safe_capacity() -> int:
     return sizing.safe_capacity(_settled_node())
 
 
-def _settled_node() -> Node:
+def _settled_node() -> NodeFacts:
     """This node, once what has just been destroyed or put is accounted for."""
     deadline = time.monotonic() + _SETTLING
     while any(a.keeper is None for a in _ledger().arenas()) and time.monotonic() < deadline:
@@ -113,14 +113,16 @@ def _settled_node() -> Node:
     return node
 
 
-def measure_node() -> Node:
+def measure_node() -> NodeFacts:
     """The node that this process is on, now."""
     ledger = _ledger()
     if ledger.has_fallbacks():  # a figure that is low for a moment would make the notes lapse
         time.sleep(_REPORTING)
     store = measure_store(str(_ray.node_id()))
     alone = sum(node["Alive"] for node in ray.nodes()) == 1
-    return Node(measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned), alone)
+    return NodeFacts(
+        measure_machine(), store, ledger.arenas(), ledger.fell_back(store.pinned), alone
+    )
 
 
 def default_capacity() -> int:
@@ -178,7 +180,7 @@ def allocate(
 def check_room_in_place_of(name: str, present: int, capacity: int) -> None:
     """Raise `CapacityError` unless `capacity` would fit if the arena of `present` were gone."""
 
-    def measure() -> Node:
+    def measure() -> NodeFacts:
         node = measure_node()
         own = [arena for arena in node.arenas if arena.name == name]
         return sizing.without(node, [arena for arena in own if arena.capacity == present])
@@ -239,8 +241,8 @@ def _admitted(
     in_flight: int,
     urgency: Urgency,
     patience: float | None = None,
-    measure: Callable[[], Node] = lambda: measure_node(),
-) -> Iterator[Node]:
+    measure: Callable[[], NodeFacts] = lambda: measure_node(),
+) -> Iterator[NodeFacts]:
     """Hold the node's lock with room for the request. Waiting for room is done unlocked."""
     started, patience = None, _PATIENCE if patience is None else patience
     while True:
@@ -268,7 +270,7 @@ def _admitted(
         time.sleep(_POLL)
 
 
-def _kept_arenas(node: Node) -> list[Arena]:
+def _kept_arenas(node: NodeFacts) -> list[ArenaEntry]:
     """Those that their keepers have marked, and those that have outlasted their keepers."""
     global _keeperless_since
     now, seen = time.monotonic(), _keeperless_since

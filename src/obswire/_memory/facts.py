@@ -38,7 +38,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreFacts:
     """One node's object store.
 
     Attributes:
@@ -60,7 +60,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Arena:
+class ArenaEntry:
     """The memory of one channel on one node.
 
     Attributes:
@@ -83,7 +83,7 @@ class Arena:
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeFacts:
     """All that decides whether a node has room for an arena.
 
     Attributes:
@@ -92,7 +92,7 @@ class Node:
     """
 
     machine: Machine
-    store: Store
-    arenas: tuple[Arena, ...] = ()
+    store: StoreFacts
+    arenas: tuple[ArenaEntry, ...] = ()
     fell_back: int | None = None
     alone: bool = True

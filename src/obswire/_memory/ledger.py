@@ -18,7 +18,7 @@ from pathlib import Path
 
 import filelock
 
-from obswire._memory.facts import Arena
+from obswire._memory.facts import ArenaEntry
 from obswire._memory.native import is_alive, this_process
 
 _WANTED_FOR = 1.0  # seconds that a request for room stands, unless it is repeated
@@ -63,7 +63,7 @@ class Ledger:
         draft.write_text(json.dumps(dataclasses.asdict(entry)))
         return draft.rename(draft.with_suffix(".json"))
 
-    def arenas(self) -> tuple[Arena, ...]:
+    def arenas(self) -> tuple[ArenaEntry, ...]:
         """The arenas that some live process holds."""
         holders = defaultdict(list)
         in_flight: dict[tuple[str, int], int] = defaultdict(int)
@@ -78,7 +78,7 @@ class Ledger:
         for (name, offset, capacity), entries in holders.items():
             keeper = next((entry.pid for entry in entries if entry.role == Role.KEEPER), None)
             arenas.append(
-                Arena(
+                ArenaEntry(
                     name=name,
                     capacity=capacity,
                     # A channel that has moved has several arenas, and one budget.

@@ -1,7 +1,9 @@
 """Measuring this machine's memory: what is free, and what the system lets a process take."""
 
 import ctypes
+import math
 import mmap
+import os
 import re
 import shutil
 import sys
@@ -30,6 +32,26 @@ def measure_machine() -> Machine:
 def available_memory() -> int:
     """The bytes that this process may still take, within its cgroups and the commit limit."""
     return measure_machine().available
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs this process may keep busy, by its affinity and its quota.
+
+    Ray's count ignores the affinity, and any quota but a container's own.
+    """
+    affinity = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return int(min(affinity, cpu_quota(root)))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The fewest whole CPUs that one of this process's cgroups allows it, which is at least 1."""
+    limits = [math.inf]
+    for group in cgroups("cpu", root):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # v2's has both numbers
+        quota_and_period = " ".join(read_if_there(group / name) for name in files).split()
+        if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
+            limits.append(int(quota_and_period[0]) // int(quota_and_period[1]))
+    return max(min(limits), 1)
 
 
 def _shm() -> Usage:

@@ -1,12 +1,27 @@
-# cython: language_level=3, autotestdict=False
-"""Whether a process lives. This is the C core's judgement, so that all of obswire agrees on it."""
+# cython: language_level=3, auto_pickle=False, binding=False, always_allow_keywords=False
+# cython: cdivision=True, wraparound=False, annotation_typing=False, autotestdict=False
+"""Private memory, large copies, and whether a process lives."""
 
+cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-cdef extern from "region/os.h":
+from obswire._tree.python_api cimport *
+
+import numpy as np
+import pyarrow as pa
+
+from obswire._memory.machine import cpu_quota
+
+cdef extern from "region/os.h" nogil:
     uint32_t ow_os_pid()
     uint64_t ow_os_start_time()
     bint ow_os_alive(uint32_t pid, uint64_t start_time)
+    void ow_os_prefault(char* start, uint64_t size)
+
+import_array()
+
+include "copying.pxi"
+include "buffer.pxi"
 
 
 def this_process():
@@ -17,6 +32,7 @@ def this_process():
 def is_alive(uint32_t pid, uint64_t start_time):
     """False only when that process can never run again. A zombie is dead; a paused one is not.
 
-    A start time of 0 matches any process that has the id.
+    This is the C core's judgement, so that all of obswire agrees on it. A start time of 0
+    matches any process that has the id.
     """
     return ow_os_alive(pid, start_time)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from obswire._errors import CapacityError
-from obswire._memory.facts import Arena, Machine, Node, Usage
+from obswire._memory.facts import ArenaEntry, Machine, NodeFacts, Usage
 from obswire._units import exact_size, format_size
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
@@ -108,12 +108,12 @@ def channels_share(store: int) -> int:
     return store * CHANNELS_PERCENT // 100
 
 
-def taken(node: Node) -> int:
+def taken(node: NodeFacts) -> int:
     """The part of that share that the node's arenas have."""
     return sum(arena.capacity + ARENA_OVERHEAD + arena.in_flight for arena in node.arenas)
 
 
-def admit(node: Node, capacity: int, in_flight: int = 0) -> None:
+def admit(node: NodeFacts, capacity: int, in_flight: int = 0) -> None:
     """Raise `CapacityError` unless the node has room for a new arena and its in-flight bytes.
 
     A `capacity` of 0 asks for in-flight bytes alone, for an arena that the node already has.
@@ -123,7 +123,7 @@ def admit(node: Node, capacity: int, in_flight: int = 0) -> None:
         raise _refusal(capacity, in_flight, limit)
 
 
-def without(node: Node, gone: Collection[Arena]) -> Node:
+def without(node: NodeFacts, gone: Collection[ArenaEntry]) -> NodeFacts:
     """The node as it will be once these arenas have been given back."""
     store = replace(
         node.store,
@@ -133,13 +133,13 @@ def without(node: Node, gone: Collection[Arena]) -> Node:
     return replace(node, store=store, arenas=tuple(a for a in node.arenas if a not in gone))
 
 
-def would_fit_without(node: Node, gone: Collection[Arena], capacity: int) -> bool:
+def would_fit_without(node: NodeFacts, gone: Collection[ArenaEntry], capacity: int) -> bool:
     """Whether the node would have the bytes for an arena, in any pieces, if these were gone."""
     limits = _total_limits(without(node, gone), ARENA_OVERHEAD)
     return capacity <= min(node.machine.available, *(limit.nbytes for limit in limits))
 
 
-def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
+def admit_backlog(node: NodeFacts, capacity: int, replacing: int) -> None:
     """Raise `CapacityError` if growing an arena to `capacity` would leave new channels no room."""
     room = node.store.size * BACKLOG_PERCENT // 100 - taken(node) + replacing
     if capacity > room:
@@ -147,7 +147,7 @@ def admit_backlog(node: Node, capacity: int, replacing: int) -> None:
         raise _refusal(capacity, 0, Limit(room, cause, STORE_FIX))
 
 
-def tightest_limit(node: Node, capacity: int, in_flight: int = 0) -> Limit:
+def tightest_limit(node: NodeFacts, capacity: int, in_flight: int = 0) -> Limit:
     """The bound that such a request's bytes, with those in flight, must keep to."""
     limits = list(_total_limits(node, ARENA_OVERHEAD if capacity else 0))
     if capacity:
@@ -155,7 +155,7 @@ def tightest_limit(node: Node, capacity: int, in_flight: int = 0) -> Limit:
     return min(limits)
 
 
-def fallback_refusal(node: Node, capacity: int, in_flight: int) -> CapacityError:
+def fallback_refusal(node: NodeFacts, capacity: int, in_flight: int) -> CapacityError:
     """The error for an arena that was admitted, but that Ray put in fallback memory."""
     piece = min(capacity // 2, _likely_piece(node))
     return _refusal(capacity, in_flight, _fragmented(piece + in_flight))
@@ -182,7 +182,7 @@ def _fragmented(largest: int) -> Limit:
     )
 
 
-def safe_capacity(node: Node) -> int:
+def safe_capacity(node: NodeFacts) -> int:
     """The largest capacity that `admit` will still allow a moment from now; 0 if there is none.
 
     It keeps clear of what cannot be measured ahead: the memory that the keeper will take,
@@ -196,12 +196,12 @@ def safe_capacity(node: Node) -> int:
     return size if size >= MIN_CAPACITY else 0
 
 
-def expected_in_flight(node: Node, capacity: int) -> int:
+def expected_in_flight(node: NodeFacts, capacity: int) -> int:
     """The in-flight bytes that a channel of this capacity may come to ask for."""
     return 0 if node.alone else capacity // IN_FLIGHT_PART
 
 
-def channels_that_fit(node: Node, capacity: int) -> int:
+def channels_that_fit(node: NodeFacts, capacity: int) -> int:
     """How many more arenas of this capacity the node has room for."""
     each = capacity + ARENA_OVERHEAD
     in_flight = expected_in_flight(node, capacity)
@@ -211,7 +211,7 @@ def channels_that_fit(node: Node, capacity: int) -> int:
     return max(0, min(room // (each + in_flight), sum(gap // each for gap in _gaps(node))))
 
 
-def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator[Limit]:
+def _total_limits(node: NodeFacts, overhead: int, cautious: bool = False) -> Iterator[Limit]:
     """The bounds on a request's bytes in all."""
     machine, store = node.machine, node.store
     cause = f"obswire may take {CHANNELS_PERCENT}% of the object store's {exact_size(store.size)}"
@@ -241,7 +241,7 @@ def _total_limits(node: Node, overhead: int, cautious: bool = False) -> Iterator
             yield shm_limit(machine.shm)._replace(nbytes=backed + machine.shm.free - overhead)
 
 
-def _share_remedy(node: Node) -> str:
+def _share_remedy(node: NodeFacts) -> str:
     remedies = []
     if pids := sorted({pid for a in node.arenas if a.keeper is None for pid in a.holders}):
         remedies.append(f"drop the batches that processes {pids} keep of those that were destroyed")
@@ -250,7 +250,7 @@ def _share_remedy(node: Node) -> str:
     return ", or ".join([*remedies, STORE_FIX])
 
 
-def _piece_limits(node: Node) -> Iterator[Limit]:
+def _piece_limits(node: NodeFacts) -> Iterator[Limit]:
     """The bounds on the one piece of the store that an arena needs."""
     if any(arena.offset is not None for arena in node.arenas):
         yield Limit(
@@ -262,7 +262,7 @@ def _piece_limits(node: Node) -> Iterator[Limit]:
         yield _fragmented(node.fell_back // 2)
 
 
-def _gaps(node: Node) -> list[int]:
+def _gaps(node: NodeFacts) -> list[int]:
     """The stretches of the store before, between and after its arenas, which never move."""
     spans = sorted((a.offset, a.offset + a.capacity) for a in node.arenas if a.offset is not None)
     ends = [0, *(end for _, end in spans)]
@@ -270,7 +270,7 @@ def _gaps(node: Node) -> list[int]:
     return [start - end for end, start in zip(ends, starts, strict=True)]
 
 
-def _likely_piece(node: Node) -> int:
+def _likely_piece(node: NodeFacts) -> int:
     """A piece that is free wherever up to seven other pinned objects lie.
 
     More than that could leave only crumbs, but Ray packs them together, so they count as seven.

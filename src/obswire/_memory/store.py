@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from obswire import _ray
-from obswire._memory.facts import Store
+from obswire._memory.facts import StoreFacts
 from obswire._memory.machine import read_if_there
 
 
@@ -26,7 +26,7 @@ def _declared_size(node_id: str) -> int:
     return int(node["Resources"]["object_store_memory"])
 
 
-def measure_store(node_id: str) -> Store:
+def measure_store(node_id: str) -> StoreFacts:
     """The store of the node that this process is on, now."""
     count = _ray.store_counters()
     declared = _declared_size(node_id)
@@ -37,7 +37,7 @@ def measure_store(node_id: str) -> Store:
     kept = min(spillable, max(0, in_use - referenced))
     spillable_objects = 0 if kept else count.get("objects spillable", 0)
     folder, resident = _store_file(node_id) if sys.platform == "linux" else (None, 0)
-    return Store(
+    return StoreFacts(
         size=count.get("capacity", declared),  # it may have shrunk to fit /dev/shm
         used=in_use + count.get("bytes evictable", 0),
         pinned=in_use - spillable + kept,

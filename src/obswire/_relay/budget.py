@@ -5,9 +5,9 @@ import contextlib
 
 from obswire._errors import CapacityError
 from obswire._memory import admission
-from obswire._transport import native
-from obswire._transport.address import Settings
-from obswire._transport.background import Tasks, in_thread
+from obswire._shm import native
+from obswire._shm.address import Settings
+from obswire._shm.background import Tasks, in_thread
 
 _RETRY_AFTER = 5.0  # seconds after the store has refused more
 

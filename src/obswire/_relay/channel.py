@@ -4,15 +4,15 @@ import asyncio
 
 import numpy as np
 
+from obswire._client.frames import Frame, take_frame
 from obswire._relay.counting import CountingSink, stamp
 from obswire._relay.line_places import LinePlacesPort
-from obswire._relay.source_sink import Context, RelayCalls, Source
-from obswire._transport.background import Tasks
-from obswire._transport.frames import Frame, take_frame
-from obswire._transport.local import LocalPort
-from obswire._transport.messages import Encoded
-from obswire._transport.states import OnFull
-from obswire._transport.waiting import Deadline, run_async
+from obswire._relay.source_sink import RelayCalls, RelayContext, Source
+from obswire._shm.background import Tasks
+from obswire._shm.local import LocalPort
+from obswire._shm.messages import Encoded
+from obswire._shm.states import OnFull
+from obswire._shm.waiting import Deadline, run_async
 
 # An arena of this size has room for the small messages of several round trips to the owner.
 _ROOMY = 16 * 2**20
@@ -20,7 +20,7 @@ _RECOUNT_EVERY = 0.5  # seconds between two counts of a node's senders, while th
 
 
 class MessageSource(Source):
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         self._port = LocalPort(context.provider)
 
@@ -42,7 +42,7 @@ class MessageSource(Source):
 class MessageSink(CountingSink):
     """When the owner is full, it takes a place in line for each sender on the other node."""
 
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         if context.settings.maxsize:  # its user wants few messages to wait anywhere
             self.window = 1

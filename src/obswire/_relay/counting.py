@@ -3,10 +3,10 @@
 import abc
 from typing import Any
 
-from obswire._relay.source_sink import Context, Sink
-from obswire._transport import native
-from obswire._transport.background import Tasks
-from obswire._transport.frames import Frame
+from obswire._client.frames import Frame
+from obswire._relay.source_sink import RelayContext, Sink
+from obswire._shm import native
+from obswire._shm.background import Tasks
 
 
 def stamp(frame: Frame, arena: native.Arena, next_size: int) -> Frame:
@@ -19,7 +19,7 @@ def stamp(frame: Frame, arena: native.Arena, next_size: int) -> Frame:
 class CountingSink(Sink):
     """A sink at the owner, whose figures keep `sent == received + dropped + lost + queued`."""
 
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         self._sent = self._dropped = 0  # on the replica, as of the newest frame
         # The messages that have reached this node. The owner's arena counts the delivered ones.

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import ray
 
-from obswire._relay.source_sink import Context, Sink, Source
-from obswire._transport.background import Tasks, in_thread
-from obswire._transport.compression import Compressor
-from obswire._transport.frames import Frame
-from obswire._transport.local import LocalPort
-from obswire._transport.messages import Encoded
-from obswire._transport.rpc import Rpc
-from obswire._transport.waiting import Deadline, run_async
+from obswire._client.compression import Compressor
+from obswire._client.frames import Frame
+from obswire._client.rpc import Rpc
+from obswire._relay.source_sink import RelayContext, Sink, Source
+from obswire._shm.background import Tasks, in_thread
+from obswire._shm.local import LocalPort
+from obswire._shm.messages import Encoded
+from obswire._shm.waiting import Deadline, run_async
 
 
 class Version(NamedTuple):
@@ -28,7 +28,7 @@ class Version(NamedTuple):
 class _Newest:
     """The newest version as a Ray object. The sources of all nodes share it."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: RelayContext) -> None:
         self.port = LocalPort(context.provider)
         self._compressor, self._budget = Compressor(context.settings.compression), context.budget
         self._version, self._turn = Version(), asyncio.Lock()
@@ -49,7 +49,7 @@ _newest_by_id: weakref.WeakValueDictionary[str, _Newest] = weakref.WeakValueDict
 
 
 class VersionSource(Source):
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         self._newest = _newest_by_id.setdefault(context.settings.id, _Newest(context))
         self._sent: int | None = None

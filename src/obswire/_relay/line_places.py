@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from obswire._transport import native
-from obswire._transport.arena_provider import ArenaProvider
-from obswire._transport.local import LocalPort
-from obswire._transport.messages import BlockSpec, Message
-from obswire._transport.states import Outcome
-from obswire._transport.waiting import Deadline, Expired, Steps
+from obswire._shm import native
+from obswire._shm.arena_provider import ArenaProvider
+from obswire._shm.local import LocalPort
+from obswire._shm.messages import BlockSpec, Message
+from obswire._shm.states import Outcome
+from obswire._shm.waiting import Deadline, Expired, Steps
 
 
 class LinePlacesPort(LocalPort):

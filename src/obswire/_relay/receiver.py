@@ -7,16 +7,16 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from obswire._client.compression import Speedometer
+from obswire._client.frames import Frame
 from obswire._relay.source_sink import RelayCalls, Sink
-from obswire._transport.compression import Speedometer
-from obswire._transport.frames import Frame
-from obswire._transport.messages import INLINE_LIMIT
-from obswire._transport.waiting import run_async
+from obswire._shm.messages import INLINE_LIMIT
+from obswire._shm.waiting import run_async
 
 _MOST_CREDIT = 8 * 2**20  # for one frame, unless a single message is larger
 
 
-class Receiver:
+class FrameReceiver:
     def __init__(self, sink: Sink, on_error: Callable[[Exception], None]) -> None:
         """After an error it fetches no more, but still delivers the frames that have arrived."""
         self.has_begun = asyncio.Event()  # the first frame is delivered, or none will be

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
+from obswire._client.frames import Frame
 from obswire._errors import Broken
 from obswire._relay.channel import MessageSink, MessageSource
 from obswire._relay.latest import VersionSink, VersionSource
-from obswire._relay.receiver import Receiver
-from obswire._relay.sender import Sender
+from obswire._relay.receiver import FrameReceiver
+from obswire._relay.sender import FrameSender
 from obswire._relay.service import OwnerEnd, ReplicaEnd
-from obswire._relay.source_sink import Context, Policy, Sink, Source
-from obswire._transport.background import Tasks
-from obswire._transport.frames import Frame
-from obswire._transport.states import EndReason, Pattern
+from obswire._relay.source_sink import Policy, RelayContext, Sink, Source
+from obswire._shm.background import Tasks
+from obswire._shm.states import EndReason, Pattern
 
 AT_OWNER: dict[Pattern, type[Policy]] = {
     Pattern.CHANNEL: MessageSink,
@@ -29,12 +29,12 @@ class Relay:
     """It has a sender if its policy is a source, and a receiver if that is a sink."""
 
     def __init__(
-        self, policy: type[Policy], context: Context, on_error: Callable[[Exception], None]
+        self, policy: type[Policy], context: RelayContext, on_error: Callable[[Exception], None]
     ) -> None:
         self.tasks = Tasks(on_error)
         self.policy = made = policy(context, self.tasks)
-        self.sender = Sender(made) if isinstance(made, Source) else None
-        self.receiver = Receiver(made, on_error) if isinstance(made, Sink) else None
+        self.sender = FrameSender(made) if isinstance(made, Source) else None
+        self.receiver = FrameReceiver(made, on_error) if isinstance(made, Sink) else None
 
     async def fetch(
         self, number: int, credit: int, acknowledged: int, link_speed: float

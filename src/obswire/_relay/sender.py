@@ -3,19 +3,19 @@
 import asyncio
 import time
 
+from obswire._client.frames import Frame
 from obswire._errors import Broken, Closed
 from obswire._relay.source_sink import Source
-from obswire._transport.frames import Frame
-from obswire._transport.messages import INLINE_LIMIT
-from obswire._transport.states import EndReason
-from obswire._transport.waiting import Deadline, Expired
+from obswire._shm.messages import INLINE_LIMIT
+from obswire._shm.states import EndReason
+from obswire._shm.waiting import Deadline, Expired
 
 # Seconds that a fetch waits for something to send. It is brief if the receiver has set room aside
 # for the frame, since other nodes may need that room.
 _LONG_POLL, _BRIEF_POLL = 5.0, 0.1
 
 
-class Sender:
+class FrameSender:
     def __init__(self, source: Source) -> None:
         self.last_sent = 0.0  # when a frame last had a message
         self._source = source

@@ -10,18 +10,18 @@ import itertools
 
 import numpy as np
 
+from obswire._client.frames import Frame
 from obswire._errors import Closed, TooLarge
 from obswire._relay.counting import CountingSink, stamp
-from obswire._relay.source_sink import Context, RelayCalls, Sink, Source
-from obswire._transport import native
-from obswire._transport.background import Tasks
-from obswire._transport.frames import Frame
-from obswire._transport.local_calls import LocalServicePort
-from obswire._transport.messages import Encoded
-from obswire._transport.replies import NO_MESSAGE, Reply, refusal
-from obswire._transport.sleeping import Sleep
-from obswire._transport.states import Ending, EndReason, Flag
-from obswire._transport.waiting import SLICE, Deadline, limit_of, run_async
+from obswire._relay.source_sink import RelayCalls, RelayContext, Sink, Source
+from obswire._shm import native
+from obswire._shm.background import Tasks
+from obswire._shm.local_calls import LocalServicePort
+from obswire._shm.messages import Encoded
+from obswire._shm.replies import NO_MESSAGE, Reply, refusal
+from obswire._shm.sleeping import Sleep
+from obswire._shm.states import Ending, EndReason, Flag
+from obswire._shm.waiting import SLICE, Deadline, limit_of, run_async
 
 _CALLS_IN_A_FRAME = 512
 
@@ -29,7 +29,7 @@ _CALLS_IN_A_FRAME = 512
 class ReplicaEnd(Source, Sink):
     """The replica's end."""
 
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         self._port = LocalServicePort(context.provider)
         self._calls: dict[int, tuple[native.Group, int]] = {}  # each one's group, and its index
@@ -82,7 +82,7 @@ class ReplicaEnd(Source, Sink):
 class OwnerEnd(Source, CountingSink):
     """The owner's end."""
 
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         super().__init__(context, tasks)
         self._port = LocalServicePort(context.provider)
         self._tickets: dict[int, native.Ticket] = {}

@@ -5,15 +5,15 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from obswire._client.compression import Compressor
+from obswire._client.frames import Frame
+from obswire._client.rpc import KeeperClient, repeatable
 from obswire._relay.budget import Budget
-from obswire._transport.address import Settings
-from obswire._transport.arena_provider import ArenaProvider
-from obswire._transport.background import Tasks
-from obswire._transport.compression import Compressor
-from obswire._transport.frames import Frame
-from obswire._transport.rpc import KeeperClient, repeatable
-from obswire._transport.stats import NodeStats
-from obswire._transport.waiting import Deadline
+from obswire._shm.address import Settings
+from obswire._shm.arena_provider import ArenaProvider
+from obswire._shm.background import Tasks
+from obswire._shm.waiting import Deadline
+from obswire._stats.stats import NodeStats
 
 
 class RelayCalls(Protocol):
@@ -34,7 +34,7 @@ class RelayCalls(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class RelayContext:
     """What one end of a relay has to work with."""
 
     name: str
@@ -47,7 +47,7 @@ class Context:
 class Policy:
     """One end of a relay. It is a `Source`, a `Sink`, or both."""
 
-    def __init__(self, context: Context, tasks: Tasks) -> None:
+    def __init__(self, context: RelayContext, tasks: Tasks) -> None:
         self.context, self.tasks = context, tasks
         self.compressor = Compressor(context.settings.compression)
         self.changed = asyncio.Event()  # set it to have the receiver think again

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from obswire._replay.native import Table
 from obswire._replay.survey import Incoming
-from obswire._values.arrays import unwrap
-from obswire._values.tree import map_leaves
+from obswire._tree.arrays import unwrap
+from obswire._tree.tree import map_leaves
 
 Priorities = NDArray[np.float64] | None
 

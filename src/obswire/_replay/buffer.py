@@ -7,12 +7,13 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from obswire._batch.lent import Lent
 from obswire._errors import Empty, ShapeError
 from obswire._replay import adding, draws, migration, saving, tables, values
 from obswire._replay.adding import Priorities
 from obswire._replay.budget import admit
 from obswire._replay.draws import Draw, NStep
-from obswire._replay.layout import Layout, chunk_rows
+from obswire._replay.layout import TableLayout, chunk_rows
 from obswire._replay.native import Table
 from obswire._replay.options import (
     Options,
@@ -25,9 +26,8 @@ from obswire._replay.processes import Guard
 from obswire._replay.reading import read_steps
 from obswire._replay.streams import Stream
 from obswire._replay.survey import Incoming, survey
+from obswire._tree.arrays import describe
 from obswire._units import format_size
-from obswire._values.arrays import describe
-from obswire._values.lent import Lent
 
 _MOST_READ = 256  # Steps that are read at once for a loop over the buffer.
 
@@ -267,7 +267,7 @@ class ReplayBuffer:
         with self._lock:
             return saving.save(self._table, self._options, self._guard)
 
-    def _chunks(self, most: int) -> Iterator[tuple[Layout, list[NDArray[Any]], Priorities]]:
+    def _chunks(self, most: int) -> Iterator[tuple[TableLayout, list[NDArray[Any]], Priorities]]:
         """The columns and priorities of the steps held now, up to `most` steps at a time."""
         with self._lock:
             end = 0 if self._table is None else self._table.ring.first_id + len(self)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from obswire._batch.tensors import to_torch
 from obswire._errors import Empty
 from obswire._replay import values, windows
-from obswire._replay.native import Column, Links, Table
+from obswire._replay.native import Column, StepLinks, Table
 from obswire._replay.options import Options, checked_int
 from obswire._replay.windows import NStep
-from obswire._values.narrow_floats import widen
-from obswire._values.tensors import to_torch
+from obswire._tree.narrow_floats import widen
 
 __all__ = ["Draw", "NStep", "check_windows", "draw", "pick"]
 
@@ -97,7 +97,7 @@ def draw(table: Table, count: int, beta: float, n_step: NStep | None, length: in
     return Draw(value, starts + table.ring.first_id, weights, discounts)
 
 
-def _pick_windows(table: Table, links: Links, count: int, length: int, ends: Ends) -> Indices:
+def _pick_windows(table: Table, links: StepLinks, count: int, length: int, ends: Ends) -> Indices:
     """Pick among the steps at which `length` steps in a row begin, by their priorities.
 
     Picks at which no window begins are thrown away, which leaves the chances of the others in
@@ -121,7 +121,7 @@ def _pick_windows(table: Table, links: Links, count: int, length: int, ends: End
 
 
 def _take_n_steps(
-    table: Table, links: Links, indices: Indices, n_step: NStep, ends: Ends
+    table: Table, links: StepLinks, indices: Indices, n_step: NStep, ends: Ends
 ) -> tuple[Any, NDArray[np.float32]]:
     layout, storage = table.layout, table.storage
     plan = windows.plan(layout, n_step)

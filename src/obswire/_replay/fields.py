@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from obswire._errors import ShapeError
 from obswire._replay import ids
-from obswire._replay.settings import Settings
-from obswire._values.arrays import as_array, count_rows, is_masked
-from obswire._values.dtypes import common_dtype, fits, is_exact, list_as_array
-from obswire._values.narrow_floats import widen
-from obswire._values.tree import KeyPath, format_path
+from obswire._replay.settings import PartSettings
+from obswire._tree.arrays import as_array, count_rows, is_masked
+from obswire._tree.dtypes import common_dtype, fits, is_exact, list_as_array
+from obswire._tree.narrow_floats import widen
+from obswire._tree.tree import KeyPath, format_path
 
 _INT64 = np.dtype(np.int64)
 
@@ -30,7 +30,7 @@ class Field:
 
     @classmethod
     def of(
-        cls, path: KeyPath, shape: tuple[int, ...], dtype: np.dtype[Any], settings: Settings
+        cls, path: KeyPath, shape: tuple[int, ...], dtype: np.dtype[Any], settings: PartSettings
     ) -> "Field":
         if settings.dtype is None:
             return cls(path, shape, dtype, False, settings.is_key)

@@ -9,8 +9,8 @@ from obswire._replay.fields import Field
 from obswire._replay.native import Structure
 from obswire._replay.options import Options
 from obswire._replay.structure import by_column, find, walk
-from obswire._values.dtypes import common_dtype
-from obswire._values.tree import KeyPath, format_path
+from obswire._tree.dtypes import common_dtype
+from obswire._tree.tree import KeyPath, format_path
 
 MOST_SHARERS = 255
 """A frame's uses are counted in one byte. One that has more uses is stored again."""
@@ -19,7 +19,7 @@ _COMPRESSED = range(1024, 0x7E000000)  # Blocks waste what a smaller one saves, 
 
 
 @dataclass(frozen=True)
-class Group:
+class FrameGroup:
     """Leaves whose equal frames are stored once.
 
     `axes` has the index of each, with the axis of its frames. With None, the leaf is one frame.
@@ -56,7 +56,7 @@ class Group:
 
 def find_groups(
     structure: Structure, fields: Sequence[Field], options: Options, plain: Collection[int]
-) -> list[Group]:
+) -> list[FrameGroup]:
     """The groups that are worth a pool. None has a leaf whose index is in `plain`."""
     axes = {
         index: _checked_axis(axis, fields[index])
@@ -68,14 +68,14 @@ def find_groups(
     merged: dict[object, dict[int, int | None]] = {}
     for members in linked + alone:
         axis = next((axes[index] for index in members if index in axes), None)
-        group = Group({index: axes.get(index, axis) for index in members})
+        group = FrameGroup({index: axes.get(index, axis) for index in members})
         frame = group.frame(fields)
         if group.step_frames(fields) and not any(index in plain for index in members):
             kind = (frame.shape, frame.dtype) if group.is_stacked else members[0]
             merged.setdefault(kind, {}).update(group.axes)
     groups = []
     for members_axes in merged.values():
-        group = Group(dict(sorted(members_axes.items())))
+        group = FrameGroup(dict(sorted(members_axes.items())))
         size = group.frame(fields).nbytes
         if options.compress and size in _COMPRESSED:
             groups.append(replace(group, is_compressed=True))

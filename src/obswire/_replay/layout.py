@@ -12,8 +12,8 @@ from obswire._errors import CapacityError, ShapeError
 from obswire._replay import ids
 from obswire._replay.budget import Cost, PoolCost, Room
 from obswire._replay.fields import Field
-from obswire._replay.groups import Group, find_groups
-from obswire._replay.native import CompressedPool, Links, Structure, SumTree, Table
+from obswire._replay.groups import FrameGroup, find_groups
+from obswire._replay.native import CompressedPool, StepLinks, Structure, SumTree, Table
 from obswire._replay.options import Options
 from obswire._replay.structure import FLAG, column_parts, find, walk
 
@@ -35,7 +35,7 @@ def chunk_rows(options: Options, shapes: Sequence[tuple[int, ...]], step_bytes: 
     return max(1, nbytes // max(1, step_bytes, sum(8 * prod(shape) + 16 for shape in shapes)))
 
 
-class Layout:
+class TableLayout:
     """The leaves of a step, and the groups of them that keep their frames in pools.
 
     Each group that is not compressed has a pool of its own. Those that are share one last pool,
@@ -56,7 +56,7 @@ class Layout:
         options: Options,
         structure: Structure,
         fields: Sequence[Field],
-        groups: Sequence[Group] | None = None,
+        groups: Sequence[FrameGroup] | None = None,
     ) -> None:
         self.options, self.structure, self.fields = options, structure, fields
         for option in ("dtypes", "fill"):
@@ -96,7 +96,7 @@ class Layout:
     @cached_property
     def like(self) -> Any:
         """A batch of no steps, which shows their nesting."""
-        return self.structure.build(np.empty((0, *f.shape), f.dtype) for f in self.fields)
+        return self.structure.unflatten(np.empty((0, *f.shape), f.dtype) for f in self.fields)
 
     @property
     def most_checked(self) -> int:
@@ -132,7 +132,7 @@ class Layout:
     def _cost(self) -> Cost:
         step, fixed = sum(cell.nbytes for cell in self.cells), 0
         if self.order is not None:
-            step += Links.STEP_BYTES
+            step += StepLinks.STEP_BYTES
         if self.options.alpha is not None:
             step, fixed = step + SumTree.LEAF_BYTES, SumTree.FIXED_BYTES
         if self._compressed:
@@ -144,7 +144,7 @@ class Layout:
                     fixed += replace(self.fields[index], dtype=self.stored[index]).nbytes
         return Cost(step, fixed, [self._pool_cost(groups) for groups in self.pools])
 
-    def _pool_cost(self, groups: Sequence[Group]) -> PoolCost:
+    def _pool_cost(self, groups: Sequence[FrameGroup]) -> PoolCost:
         """A step is expected to add one frame to each group, and that frame not to compress."""
         sizes = [group.frame(self.fields).nbytes for group in groups]
         width, slots = sizes[0], [1]

@@ -14,11 +14,11 @@ from obswire._errors import CapacityError, ShapeError
 from obswire._replay import ids, tables
 from obswire._replay.budget import Room, admit, take_memory
 from obswire._replay.fields import Field, fill_bytes
-from obswire._replay.layout import Layout
-from obswire._replay.native import Links, Rows, Selector, SumTree, Table
+from obswire._replay.layout import TableLayout
+from obswire._replay.native import Rows, Selector, StepLinks, SumTree, Table
 from obswire._replay.structure import FLAG, option_key, walk
+from obswire._tree.tree import KeyPath
 from obswire._units import format_size
-from obswire._values.tree import KeyPath
 from obswire._warnings import warn_caller
 
 _ROUNDS = 16  # Steps move in this many rounds, and the budget is exceeded by two rounds' worth.
@@ -33,7 +33,7 @@ class TooWide(ShapeError, CapacityError):
     """A step is so much larger than the others that many of those would have to leave."""
 
 
-def migrate(table: Table, layout: Layout) -> Table:
+def migrate(table: Table, layout: TableLayout) -> Table:
     """A table of `layout` with the newest steps of `table` that fit, under the same ids.
 
     It uses `table` up. An error comes before anything has changed.
@@ -75,7 +75,7 @@ def _slack(max_bytes: int) -> int:
 
 
 def _check_cost(
-    table: Table, layout: Layout, room: Room, change: str, pins: dict[Any, str]
+    table: Table, layout: TableLayout, room: Room, change: str, pins: dict[Any, str]
 ) -> None:
     """Refuse a change for which many steps would leave, and warn of one that takes much room."""
     before, after, held = table.layout.cost.usual, layout.cost.usual, table.ring.length
@@ -98,7 +98,7 @@ def _check_cost(
         warn_caller(f"The replay buffer is {change}, so {cost}. To prevent that, {fix}.")
 
 
-def _steps_that_fit(table: Table, layout: Layout, room: Room) -> int:
+def _steps_that_fit(table: Table, layout: TableLayout, room: Room) -> int:
     """How many steps `layout` holds, if they share and compress as those of `table` do."""
     old, new, max_bytes = table.layout.cost, layout.cost, layout.options.max_bytes
     if max_bytes is None or not old.pools or not table.ring.length:
@@ -110,7 +110,7 @@ def _steps_that_fit(table: Table, layout: Layout, room: Room) -> int:
     return fit if layout.is_compressed else min(fit, room.capacity)
 
 
-def _pool_contents(layout: Layout) -> list[list[tuple[KeyPath, int | None, np.dtype[Any]]]]:
+def _pool_contents(layout: TableLayout) -> list[list[tuple[KeyPath, int | None, np.dtype[Any]]]]:
     return [
         [(layout.fields[i].path, axis, layout.stored[i]) for i, axis in group.axes.items()]
         for groups in layout.pools
@@ -118,24 +118,24 @@ def _pool_contents(layout: Layout) -> list[list[tuple[KeyPath, int | None, np.dt
     ]
 
 
-def _new_cells(table: Table, layout: Layout) -> list[Field]:
+def _new_cells(table: Table, layout: TableLayout) -> list[Field]:
     return [cell for cell in layout.cells if cell not in table.layout.cells]
 
 
-def _spare(table: Table, layout: Layout, room: Room) -> int:
+def _spare(table: Table, layout: TableLayout, room: Room) -> int:
     """The bytes that exist twice while `_replace_columns` runs."""
     each = sum(cell.nbytes for cell in _new_cells(table, layout))
-    each += 0 if table.links is None else Links.STEP_BYTES
+    each += 0 if table.links is None else StepLinks.STEP_BYTES
     each += 0 if table.prioritized is None else 2 * SumTree.LEAF_BYTES
     return each * room.capacity
 
 
-def _true_flags(earlier: Layout) -> set[KeyPath]:
+def _true_flags(earlier: TableLayout) -> set[KeyPath]:
     """The flags that are true for every earlier step, should they be new."""
     return {(*path, FLAG) for path, part in walk(earlier.structure) if not part.is_null}
 
 
-def _replace_columns(table: Table, layout: Layout, room: Room, change: str) -> Table:
+def _replace_columns(table: Table, layout: TableLayout, room: Room, change: str) -> Table:
     """The new table takes over the pools of `table`, and every column that stays as it is."""
     new_cells = _new_cells(table, layout)
     admit(sum(cell.nbytes for cell in new_cells) * room.capacity, change, _FIX)
@@ -164,7 +164,7 @@ def _replace_columns(table: Table, layout: Layout, room: Room, change: str) -> T
     return Table(layout, storage, links, table.selector, table.next_rebalance)
 
 
-def _move_steps(old: Table, layout: Layout, room: Room, change: str) -> Table:
+def _move_steps(old: Table, layout: TableLayout, room: Room, change: str) -> Table:
     """The steps move in rounds, and after each the old table gives its memory to the new one."""
     ring, generator, prioritized = old.ring, old.selector.generator, old.prioritized
     max_bytes = layout.options.max_bytes
@@ -200,15 +200,15 @@ def _move_steps(old: Table, layout: Layout, room: Room, change: str) -> Table:
     return new
 
 
-def _within(layout: Layout, max_bytes: int, room: Room) -> Layout:
+def _within(layout: TableLayout, max_bytes: int, room: Room) -> TableLayout:
     """`layout` with a smaller budget, which is enough for one step."""
     options = replace(layout.options, max_bytes=max(max_bytes, layout.cost.least(room.buckets)))
-    smaller = Layout(options, layout.structure, layout.fields, layout.groups)
+    smaller = TableLayout(options, layout.structure, layout.fields, layout.groups)
     smaller.chunk_rows = layout.chunk_rows  # The table keeps this when its budget grows.
     return smaller
 
 
-def _resize(table: Table, layout: Layout) -> None:
+def _resize(table: Table, layout: TableLayout) -> None:
     room = layout.room(table)
     table.resize(room.capacity, room.limits)
     table.layout = layout
@@ -222,7 +222,7 @@ def _keep_newest(table: Table, count: int) -> None:
     table.resize(count, [max(pool.slab.live, cost.most) for pool, cost in pools])
 
 
-def _read_as(layout: Layout, table: Table, indices: NDArray[Any]) -> list[NDArray[Any] | None]:
+def _read_as(layout: TableLayout, table: Table, indices: NDArray[Any]) -> list[NDArray[Any] | None]:
     """Steps of `table`, as the columns of `layout`."""
     columns: Sequence[Any] = table.storage.columns
     arrays = table.storage.read(columns, [indices] * len(columns))

@@ -3,12 +3,14 @@
 #     Table ─┬─ Ring        which steps are held, and in which rows
 #            ├─ Storage     their data: Structure, and a Column for each leaf
 #            │                 a Column may keep its frames in a Pool, whose memory is a Slab
-#            ├─ Links       which step follows which, by their Keys
+#            ├─ StepLinks   which step follows which, by their Keys
 #            └─ Selector    which steps a draw takes; Prioritized does that with a SumTree
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+from obswire._tree.native cimport TreeSpec
 
 cdef extern from "numpy/random/bitgen.h":
     ctypedef struct bitgen_t:
@@ -53,22 +55,15 @@ cdef class Entries:
 
 
 @cython.final
-cdef class Structure:
+cdef class Structure(TreeSpec):
     cdef readonly object settings
-    cdef readonly object node  # The container, or None for a leaf or a null part.
-    cdef readonly tuple keys
-    cdef readonly tuple parts
     cdef readonly bint is_null, is_nullable, takes_none
     cdef readonly Py_ssize_t size  # How many columns there are.
-    cdef Py_ssize_t length  # How many parts there are.
-    cdef bint is_optional, is_plain_leaf, is_plain_tuple
-    cdef object kind
+    cdef bint is_optional, is_plain_leaf
 
-    cdef bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1
+    cdef bint flatten_step(self, value, list leaves, Py_ssize_t most_rows) except -1
     cdef bint flatten_part(self, value, list leaves, Py_ssize_t most_rows) except -1
-    cdef bint flatten_dict(self, dict value, list leaves, Py_ssize_t most_rows) except -1
     cdef bint flatten_entries(self, column, list leaves) except -1
-    cpdef build(self, leaves)
 
 
 @cython.final
@@ -256,7 +251,7 @@ cdef class Ends:
 
 
 @cython.final
-cdef class Links:
+cdef class StepLinks:
     cdef Ring ring
     cdef tuple columns
     cdef Keys held, staged
@@ -314,7 +309,7 @@ cdef class Table:
     cdef public object layout
     cdef readonly Ring ring
     cdef readonly Storage storage
-    cdef readonly Links links
+    cdef readonly StepLinks links
     cdef readonly Selector selector
     cdef readonly Prioritized prioritized  # The selector again, if it has priorities.
     cdef public int64_t next_rebalance

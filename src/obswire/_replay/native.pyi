@@ -1,13 +1,14 @@
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
-from obswire._replay.layout import Layout
-from obswire._replay.settings import Settings
-from obswire._values.nodes import Node
+from obswire._replay.layout import TableLayout
+from obswire._replay.settings import PartSettings
+from obswire._tree.native import TreeSpec
+from obswire._tree.nodes import Node
 
 def is_object_column(value: object) -> bool: ...
 def first_bad_priority(priorities: ArrayLike, alpha: float) -> int: ...
@@ -31,25 +32,23 @@ class Entries:
     def __new__(cls, leaves: tuple[Any, ...]) -> Self: ...
 
 @final
-class Structure:
-    settings: Settings
-    node: Node | None
-    keys: tuple[Any, ...]
-    parts: tuple[Structure, ...]
+class Structure(TreeSpec):
+    settings: PartSettings
     is_null: bool
     is_nullable: bool
     takes_none: bool
     size: int
     def __new__(
         cls,
-        settings: Settings,
+        settings: PartSettings,
         node: Node | None = None,
         parts: Iterable[Structure] = (),
         *,
         is_null: bool = False,
         is_nullable: bool = False,
     ) -> Self: ...
-    def build(self, leaves: Iterator[Any]) -> Any: ...
+    @property
+    def parts(self) -> tuple[Structure, ...]: ...
 
 @final
 class Slab:
@@ -127,7 +126,7 @@ class Ends:
     def __new__(cls, columns: tuple[Column, ...]) -> Self: ...
 
 @final
-class Links:
+class StepLinks:
     STEP_BYTES: ClassVar[int]
     def __init__(self, ring: Ring, columns: Iterable[Column], most_checked: int) -> None: ...
     def lengths(
@@ -169,22 +168,22 @@ class Prioritized(Selector):
 
 @final
 class Table:
-    layout: Layout
+    layout: TableLayout
     ring: Ring
     storage: Storage
-    links: Links | None
+    links: StepLinks | None
     selector: Selector
     prioritized: Prioritized | None
     next_rebalance: int
     def __init__(
         self,
-        layout: Layout,
+        layout: TableLayout,
         storage: Storage,
-        links: Links | None,
+        links: StepLinks | None,
         selector: Selector,
         next_rebalance: int,
     ) -> None: ...
-    def attach(self, links: Links | None, selector: Selector) -> None: ...
+    def attach(self, links: StepLinks | None, selector: Selector) -> None: ...
     def put(
         self,
         value: object,

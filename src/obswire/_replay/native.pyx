@@ -1,6 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 # cython: autotestdict=False
-# distutils: sources = ext/region/copy.c ext/region/helper.c ext/region/os_linux.c ext/region/os_macos.c ext/region/os_posix.c ext/region/os_windows.c
 """The hot loops of `ReplayBuffer`. native.pxd shows its classes, and parts/ has their code.
 
 Nothing here explains a refusal or takes a lock. A value that does not fit is answered with
@@ -19,23 +18,21 @@ from libc.float cimport DBL_MIN, FLT_MAX
 from libc.math cimport INFINITY, fabs, pow
 from libc.string cimport memcmp, memcpy, memmove, memset
 
+from obswire._memory.native cimport copy_bytes
+from obswire._tree.native cimport MISSING, child_in
+
 from math import prod
 
 import lz4.block
 import numpy as np
 
 from obswire._errors import CapacityError
-from obswire._values.tree import Form
 
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject*)
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, const cnp.npy_intp*, cnp.PyArray_Descr*, int)
-
-cdef extern from "region/copy.h" nogil:
-    void ow_copy_init()
-    void ow_copy(void* target, const void* source, size_t size, uint64_t backlog)
 
 cdef extern from "replay/prefetch.h" nogil:
     void ow_prefetch(const void* address)
@@ -44,7 +41,6 @@ cdef extern from "replay/transpose.h" nogil:
     void ow_transpose(char* target, const char* source, size_t rows, size_t columns, size_t size)
 
 cnp.import_array()
-ow_copy_init()
 
 include "parts/rows.pxi"
 include "parts/digest.pxi"

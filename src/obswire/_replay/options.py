@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obswire._replay.native import Keys, first_bad_priority
+from obswire._tree.arrays import as_array, describe, is_tensor
+from obswire._tree.narrow_floats import narrow_dtype, widen
+from obswire._tree.optional import key_list
 from obswire._units import parse_size
-from obswire._values.arrays import as_array, describe, is_tensor
-from obswire._values.narrow_floats import narrow_dtype, widen
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Options:
     @property
     def order_keys(self) -> list[Any]:
         """Those of the episode, and last that of the time."""
-        return [] if self.order is None else [*_keys(self.order[0]), self.order[1]]
+        return [] if self.order is None else [*key_list(self.order[0], "order"), self.order[1]]
 
     @classmethod
     def checked(cls, **given: Any) -> Self:
@@ -60,7 +61,7 @@ class Options:
             compress=bool(given["compress"]),
             dtypes={key: _dtype(key, dtype) for key, dtype in dtypes.items()},
             fill={key: copy.deepcopy(value) for key, value in fill.items() if value is not None},
-            optional=_optional(given["optional"]),
+            optional=[key for key in key_list(given["optional"], "optional") if key != ()],
         )
 
 
@@ -148,26 +149,12 @@ def _order(order: Any) -> tuple[Any, Any] | None:
         raise TypeError(
             f'order={order!r} must be the keys of the episode and the time, as in ("episode", "t")'
         )
-    keys = [*_keys(order[0]), order[1]]
+    keys = [*key_list(order[0], "order"), order[1]]
     if not 2 <= len(keys) <= Keys.MOST:
         raise ValueError(f"order={order!r} must name an episode by 1 to {Keys.MOST - 1} keys")
     if any(keys.count(key) > 1 for key in keys):
         raise ValueError(f"order={order!r} names one key twice: give the episode's and the time's")
     return keys[:-1] if isinstance(order[0], list | set) else order[0], order[1]
-
-
-def _optional(given: Any) -> list[Any]:
-    keys = _keys(given)
-    if not all(isinstance(key, Hashable) for key in keys):
-        raise TypeError(f"optional={given!r} must be a key, a path, or a list of those")
-    return keys
-
-
-def _keys(given: Any) -> list[Any]:
-    """One key or a list of them, as a list. A tuple is one key, or a path."""
-    if isinstance(given, list | set):
-        return list(given)
-    return [] if given is None else [given]
 
 
 def _dtype(key: Any, given: Any) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from obswire._replay.streams import Source
+from obswire._replay.streams import ArraySource
 
 _guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 _guards_lock = threading.Lock()
@@ -25,7 +25,7 @@ class Guard:
 
     def __init__(self, seed: int | None) -> None:
         self.lock = threading.Lock()
-        self.saves: list[Source] = []
+        self.saves: list[ArraySource] = []
         self.generator = np.random.PCG64(seed)
         self._is_seeded = seed is not None
         self._children = 0

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from obswire._values import lists
-from obswire._values.arrays import has_rows, object_array, unwrap
-from obswire._values.dtypes import list_as_array
-from obswire._values.lent import Lent
-from obswire._values.lists import is_list
-from obswire._values.tree import Form, KeyPath, children, format_path, map_children, node_class
+from obswire._batch import lists
+from obswire._batch.lent import Lent
+from obswire._batch.lists import is_list
+from obswire._tree.arrays import has_rows, object_array, unwrap
+from obswire._tree.dtypes import list_as_array
+from obswire._tree.tree import Form, KeyPath, children, format_path, map_children, node_class
 
 _MOST_PADDED = 2**14  # characters
 
@@ -48,7 +48,7 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
         return Steps(steps, is_columns=hasattr(steps, "shape") or has_rows(steps))
     if is_list(steps) and _are_plainly_steps(steps, like):
         return Steps(list(steps), is_columns=False)
-    reader = _Reader("steps", () if lists.is_zipped(steps) else None, like=like)
+    reader = _StepReader("steps", () if lists.is_zipped(steps) else None, like=like)
     reading = reader.read(steps, None)
     is_listed = isinstance(steps, list) and _are_containers(steps) and reader.zipped_at is None
     if is_listed and reading.row_lists:  # As columns, it would pass for steps at some size.
@@ -80,7 +80,7 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
 
 
 @dataclass
-class _Reader(lists.Reader):
+class _StepReader(lists.Reader):
     """Where the steps held have data, their nesting says what a list or a tuple can hold."""
 
     like: Any = None
@@ -92,7 +92,7 @@ class _Reader(lists.Reader):
         return like
 
     def may_be_rows(self, part: Any, path: KeyPath) -> bool:
-        if not is_list(part) or _is_hollow(part, like := self.like_at(path)):
+        if not is_list(part) or _has_no_leaves(part, like := self.like_at(path)):
             return False
         if like is not None:
             if not (path or _can_stack(part)):
@@ -109,7 +109,7 @@ class _Reader(lists.Reader):
         if self.zipped_at is not None and path and self.may_be_rows(part, path):
             return False
         is_rows = lists.is_plainly_rows(part) and path != self.zipped_at
-        is_possible = not is_rows or _is_hollow(part, like)
+        is_possible = not is_rows or _has_no_leaves(part, like)
         return is_possible and _is_sequence(like, len(part))
 
     def refuse_doubtful_tuples(self, steps: Any, reading: lists.Reading) -> None:
@@ -186,7 +186,7 @@ def _is_sequence(part: Any, length: int) -> bool:
     return isinstance(part, list | tuple) and len(part) == length
 
 
-def _is_hollow(entries: Sequence[Any], like: Any) -> bool:
+def _has_no_leaves(entries: Sequence[Any], like: Any) -> bool:
     """Whether `entries` are a container of None, just as the steps held have it."""
     return _is_sequence(like, len(entries)) and all(part is None for part in (*entries, *like))
 

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from obswire._replay import tables
 from obswire._replay.budget import Room
 from obswire._replay.fields import Field
-from obswire._replay.groups import Group
-from obswire._replay.layout import NEVER, Layout
+from obswire._replay.groups import FrameGroup
+from obswire._replay.layout import NEVER, TableLayout
 from obswire._replay.native import Pool, Ring, Structure, Table
 from obswire._replay.options import Options
 from obswire._replay.processes import Guard
-from obswire._replay.settings import Settings
-from obswire._replay.streams import Sink, Source, Stream, as_bytes
+from obswire._replay.settings import PartSettings
+from obswire._replay.streams import ArraySink, ArraySource, Stream, as_bytes
 from obswire._replay.structure import FLAG, Merger, column_parts, walk
-from obswire._values.tree import leaves
+from obswire._tree.tree import leaves
 
 FORMAT = 3
 
@@ -31,7 +31,7 @@ def save(table: Table | None, options: Options, guard: Guard) -> Stream:
         **guard.save_random(),
         "store": None if table is None else _describe(table),
     }
-    source = Source([] if table is None else _arrays(table, table.ring))
+    source = ArraySource([] if table is None else _arrays(table, table.ring))
     guard.saves[:] = [*(save for save in guard.saves if not save.is_released), source]
     return Stream(Loader, header, source)
 
@@ -70,7 +70,7 @@ def _arrays(table: Table, ring: Ring) -> list[NDArray[Any]]:
     return arrays + ([] if table.prioritized is None else ring.runs(table.prioritized.tree.leaves))
 
 
-class Loader(Sink):
+class Loader(ArraySink):
     """The parts of a buffer, whose table fills as the stream arrives. Pickles name this class."""
 
     def __init__(self, header: Mapping[str, Any]) -> None:
@@ -105,7 +105,7 @@ def _check_format(number: int) -> None:
 def _empty_table(
     saved: Mapping[str, Any], options: Options, generator: np.random.BitGenerator
 ) -> Table:
-    structure = Merger("like").merge(None, Settings.of_step(options), saved["like"], (), False)
+    structure = Merger("like").merge(None, PartSettings.of_step(options), saved["like"], (), False)
     structure = _with_nullable(structure, saved["nullable"], count())
     columns = zip(column_parts(structure).items(), saved["leaves"], strict=True)
     fields = [
@@ -114,10 +114,10 @@ def _empty_table(
         else Field.of(path, shape, dtype, part.settings)
         for (path, part), (shape, dtype) in columns
     ]
-    groups = [Group(group["axes"], group["compressed"]) for group in saved["groups"]]
+    groups = [FrameGroup(group["axes"], group["compressed"]) for group in saved["groups"]]
     pools = saved["pools"]
     table = tables.create(
-        Layout(options, structure, fields, groups),
+        TableLayout(options, structure, fields, groups),
         Room(saved["capacity"], [p["slots"] for p in pools], [p["buckets"] for p in pools]),
         generator,
         start=saved["start"],

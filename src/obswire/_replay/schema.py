@@ -12,12 +12,12 @@ from obswire._replay.options import Options
 from obswire._replay.reading import Steps, read_steps
 from obswire._replay.structure import leaves_at
 from obswire._replay.survey import Incoming, survey
-from obswire._values.arrays import as_array
+from obswire._tree.arrays import as_array
 
 _MOST_READ = 1024
 
 
-class Schema:
+class StepChecker:
     """The keys, shapes and dtypes of the steps seen so far. It never changes.
 
     Attributes:
@@ -33,7 +33,7 @@ class Schema:
         """How many steps `value` has, if they plainly fit; otherwise -1. This is compiled."""
         return -1 if self._table is None else self._table.fits(value, batched)
 
-    def widened(self, options: Options, steps: Incoming) -> tuple["Schema", int]:
+    def widened(self, options: Options, steps: Incoming) -> tuple["StepChecker", int]:
         """The schema that has `steps` too, which may be this one, and how many they are.
 
         Raises:
@@ -47,7 +47,7 @@ class Schema:
             return self, count
         empty = ReplayBuffer(**vars(small))
         empty._table = tables.create(layout, layout.room(), empty._guard.generator)
-        return Schema(empty, self.version + 1), count
+        return StepChecker(empty, self.version + 1), count
 
     def read(self, steps: Any) -> Steps:
         """Whether what `extend` was given is columns, or an iterable of steps."""

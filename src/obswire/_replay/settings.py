@@ -7,14 +7,10 @@ import numpy as np
 
 from obswire._errors import ShapeError
 from obswire._replay.options import Options
-from obswire._values.tree import Node, node_of
+from obswire._tree.optional import KeyTree, below, key_tree, readings
+from obswire._tree.tree import Node, node_of
 
 Names = tuple[Any, ...]
-
-
-def readings(key: Any) -> list[Names]:
-    """The ways to follow a key down a step. A tuple is a path, unless it is a key itself."""
-    return [(key,), key] if isinstance(key, tuple) and key else [(key,)]
 
 
 class _Rule(NamedTuple):
@@ -26,17 +22,17 @@ class _Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class PartSettings:
     """The settings of one part, and the `rules` for parts below it. The nearest key decides.
 
     Attributes:
-        is_optional: Whether a step may lack the part.
+        optional: Which keys of the part a step may lack; True if it may lack the part itself.
         is_key: Whether `order` names it.
         dtype: The dtype that `dtypes` pins it to, or None.
         fill: What to store for None, or None to keep it.
     """
 
-    is_optional: bool = False
+    optional: KeyTree = None
     is_key: bool = False
     dtype: np.dtype[Any] | None = None
     fill: Any = None
@@ -45,7 +41,6 @@ class Settings:
     @classmethod
     def of_step(cls, options: Options) -> Self:
         by_setting: dict[str, dict[Any, Any]] = {
-            "is_optional": dict.fromkeys(options.optional, True),
             "is_key": dict.fromkeys(options.order_keys, True),
             "dtype": options.dtypes,
             "fill": options.fill,
@@ -56,21 +51,26 @@ class Settings:
             for key, value in values.items()
             for names in readings(key)
         ]
-        return cls(rules=tuple(rules))
+        return cls(key_tree(options.optional), rules=tuple(rules))
 
-    def child(self, node: Node, index: int) -> "Settings":
+    def child(self, node: Node, index: int) -> "PartSettings":
         """The settings of one child, if this part is the container `node`."""
-        own = {"is_optional": self.is_optional, "is_key": self.is_key, "dtype": self.dtype}
+        own = {"is_key": self.is_key, "dtype": self.dtype}
         matches = [rule for rule in self.rules if node.index(rule.names[0]) == index]
         own |= {rule.setting: rule.value for rule in matches if len(rule.names) == 1}
         if "fill" not in own:
             own["fill"] = self._fill_of(node, index)
-        below = [rule._replace(names=rule.names[1:]) for rule in matches if len(rule.names) > 1]
-        return Settings(**own, rules=tuple(below))  # type: ignore[arg-type]
+        deeper = [rule._replace(names=rule.names[1:]) for rule in matches if len(rule.names) > 1]
+        optional = below(self.optional, node.keys[index], node)
+        return PartSettings(optional, **own, rules=tuple(deeper))  # type: ignore[arg-type]
+
+    @property
+    def is_optional(self) -> bool:
+        return self.optional is True
 
     def may_lack(self, key: Any) -> bool:
         """Whether some steps may have `key` in this part, and others not."""
-        return self.is_optional or _Rule((key,), "is_optional", True) in self.rules
+        return below(self.optional, key) is True
 
     def _fill_of(self, node: Node, index: int) -> Any:
         """A fill is either nested like its part, or one value for every leaf in it."""

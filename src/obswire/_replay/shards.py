@@ -11,7 +11,7 @@ from obswire._replay import draws, values, windows
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.options import Options
 from obswire._replay.windows import NStep
-from obswire._values.tree import map_leaves
+from obswire._tree.tree import map_leaves
 
 _PROBES = 2048  # Steps that are tried, to estimate the share at which a sequence begins.
 _LEAST_FOUND = 256

@@ -26,7 +26,7 @@ def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class Source:
+class ArraySource:
     """The bytes of arrays that must not change until they have been read."""
 
     def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
@@ -85,8 +85,8 @@ class Source:
             self._released.set()
 
 
-class Sink:
-    """Fills arrays with the bytes of a `Source`. The unpickler treats it as a list."""
+class ArraySink:
+    """Fills arrays with the bytes of an `ArraySource`. The unpickler treats it as a list."""
 
     def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
         self._arrays = deque(as_bytes(array) for array in arrays if array.nbytes)
@@ -118,9 +118,11 @@ class Sink:
 
 
 class Stream:
-    """Is pickled as the `Sink` that `make_sink(header)` returns, filled from `source`."""
+    """Is pickled as the `ArraySink` that `make_sink(header)` returns, filled from `source`."""
 
-    def __init__(self, make_sink: Callable[[Any], Sink], header: Any, source: Source) -> None:
+    def __init__(
+        self, make_sink: Callable[[Any], ArraySink], header: Any, source: ArraySource
+    ) -> None:
         self._make_sink, self._header, self._source = make_sink, header, source
         self._block = bytearray()
 
@@ -130,7 +132,7 @@ class Stream:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return self._make_sink, (self._header,), None, self._pieces(protocol.__index__())
 
-    def copy(self) -> Sink:
+    def copy(self) -> ArraySink:
         """What pickling and unpickling would give."""
         sink, size = self._make_sink(self._header), self._size(32, _BLOCK_BYTES)
         while piece := self._source.read(size):
@@ -166,7 +168,7 @@ class _Block:
         return load_block, (self._stream, self._stream.next_block(self._size))
 
 
-def load_block(sink: Sink, block: bytearray) -> None:
+def load_block(sink: ArraySink, block: bytearray) -> None:
     """Stored pickles name this function."""
     sink.write(block)
     block.clear()

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from obswire._errors import ShapeError
 from obswire._replay.native import Structure, is_object_column
-from obswire._replay.settings import Settings, readings
-from obswire._values.arrays import describe
-from obswire._values.nodes import KeyedNode, MappingNode
-from obswire._values.tree import Attribute, Form, KeyPath, Node, format_path, node_class, node_of
+from obswire._replay.settings import PartSettings
+from obswire._tree.arrays import describe
+from obswire._tree.nodes import KeyedNode, MappingNode
+from obswire._tree.optional import readings
+from obswire._tree.tree import Attribute, Form, KeyPath, Node, format_path, node_class, node_of
 
 FLAG = Attribute("<has data>")
 """The last key in the path of a nullable part's column of flags."""
@@ -23,11 +24,16 @@ class Merger(NamedTuple):
     """
 
     name: str
-    on_leaf: Callable[[KeyPath, Settings, Any, bool], None] = lambda *_: None
+    on_leaf: Callable[[KeyPath, PartSettings, Any, bool], None] = lambda *_: None
     on_rows: Callable[[KeyPath, int], None] = lambda *_: None
 
     def merge(
-        self, part: Structure | None, settings: Settings, value: Any, path: KeyPath, batched: bool
+        self,
+        part: Structure | None,
+        settings: PartSettings,
+        value: Any,
+        path: KeyPath,
+        batched: bool,
     ) -> Structure:
         """`part` itself if it takes `value`. With None for `part`, this is the first value."""
         if batched and is_object_column(value):
@@ -105,7 +111,7 @@ def option_key(path: KeyPath) -> Any:
 def walk(part: Structure, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Structure]]:
     """`part` and every part in it with its path, depth first."""
     yield path, part
-    for key, child in zip(part.keys, part.parts, strict=True):
+    for key, child in zip(part.keys or (), part.parts, strict=True):
         yield from walk(child, (*path, key))
 
 
@@ -132,7 +138,7 @@ def leaves_at(part: Structure, value: Any, path: KeyPath, batched: bool) -> Iter
     elif value is None or not path or part.node is None:
         yield value
     else:
-        index = part.keys.index(path[0])
+        index = part.node.keys.index(path[0])
         if isinstance(part.node, KeyedNode):
             child = (part.node.contents(value) or {}).get(path[0])
         else:
@@ -184,7 +190,7 @@ def look_up(structure: Structure, key: Any) -> Found | None:
             if node is not None and (index := node.index(name)) is not None:
                 found = found.child(index)
             elif node is not None and node.form is Form.MAPPING and part.settings.may_lack(name):
-                found = found._replace(part=Structure(Settings(is_optional=True), is_null=True))
+                found = found._replace(part=Structure(PartSettings(optional=True), is_null=True))
             elif not part.is_null:
                 break
         else:

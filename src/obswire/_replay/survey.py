@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from obswire._errors import ShapeError
 from obswire._replay import ids, tables
 from obswire._replay.fields import Field, cannot_hold, check_exact, fill_array, plain_array, widened
-from obswire._replay.layout import Layout, chunk_rows
+from obswire._replay.layout import TableLayout, chunk_rows
 from obswire._replay.native import Keys, Structure, Table
 from obswire._replay.options import Options
-from obswire._replay.settings import Settings
+from obswire._replay.settings import PartSettings
 from obswire._replay.structure import FLAG, Merger, column_parts, leaves_at
-from obswire._values.arrays import count_rows, describe, dtype_of, is_jagged, is_tensor, unwrap
-from obswire._values.dtypes import may_lose
-from obswire._values.tree import KeyPath, format_path
+from obswire._tree.arrays import count_rows, describe, dtype_of, is_jagged, is_tensor, unwrap
+from obswire._tree.dtypes import may_lose
+from obswire._tree.tree import KeyPath, format_path
 
 _LONG_TEXT = 1024
 
@@ -40,7 +40,9 @@ class Incoming(NamedTuple):
         return ((self.label.format(i), value) for i, value in enumerate(self.values))
 
 
-def survey(table: Table | None, options: Options, steps: Incoming) -> tuple[Layout | None, int]:
+def survey(
+    table: Table | None, options: Options, steps: Incoming
+) -> tuple[TableLayout | None, int]:
     """The layout for the steps of `table` and `steps` together, and how many `steps` there are.
 
     The layout is that of `table` if that will do, and None if `steps` has none.
@@ -72,11 +74,11 @@ def survey(table: Table | None, options: Options, steps: Incoming) -> tuple[Layo
 class _Survey:
     """The structure and the fields that hold the steps of `earlier`, and those added since."""
 
-    def __init__(self, earlier: Layout | None, options: Options) -> None:
+    def __init__(self, earlier: TableLayout | None, options: Options) -> None:
         self._earlier, self._options = earlier, options
         self._structure = None if earlier is None else earlier.structure
         self._fields = {} if earlier is None else {field.path: field for field in earlier.fields}
-        self._settings = Settings.of_step(options)
+        self._settings = PartSettings.of_step(options)
         self._lengths: dict[KeyPath, int] = {}
         self.dtypes: defaultdict[KeyPath, set[np.dtype[Any]]] = defaultdict(set)
 
@@ -98,7 +100,7 @@ class _Survey:
                 )
         return count
 
-    def layout(self, name: str) -> Layout:
+    def layout(self, name: str) -> TableLayout:
         structure, earlier = self._structure, self._earlier
         if structure is None or structure.size == 0:
             raise _nothing_in(name)
@@ -106,8 +108,8 @@ class _Survey:
         if earlier is not None and structure is earlier.structure:
             if fields == earlier.fields:
                 return earlier
-            return Layout(self._options, structure, fields, earlier.groups)
-        return Layout(self._options, structure, fields)
+            return TableLayout(self._options, structure, fields, earlier.groups)
+        return TableLayout(self._options, structure, fields)
 
     def _field(self, path: KeyPath, part: Structure) -> Field:
         if path and path[-1] is FLAG:
@@ -118,7 +120,7 @@ class _Survey:
         return widened(field, fill_array(field, fill)[np.newaxis], f"the fill for {field.name}")
 
     def _add_leaf(
-        self, name: str, path: KeyPath, settings: Settings, leaf: Any, batched: bool
+        self, name: str, path: KeyPath, settings: PartSettings, leaf: Any, batched: bool
     ) -> None:
         field = self._fields.get(path)
         if field and not batched and type(leaf) is np.ndarray and _is_leaf_of(field, leaf):
@@ -182,7 +184,7 @@ def _chunks(
 
 
 def _rows_of(
-    field: Field, layout: Layout, steps: Incoming
+    field: Field, layout: TableLayout, steps: Incoming
 ) -> Iterator[tuple[str, NDArray[Any] | None]]:
     """The rows that `steps` have for `field` in order, each with the name of its value."""
     for name, value in steps.named():
@@ -198,7 +200,7 @@ def _rows_of(
                 yield name, rows
 
 
-def _check_held_values(table: Table, layout: Layout) -> None:
+def _check_held_values(table: Table, layout: TableLayout) -> None:
     indices = {field.path: index for index, field in enumerate(table.layout.fields)}
     for field, stored in zip(layout.fields, layout.stored, strict=True):
         index = indices.get(field.path)
@@ -210,7 +212,7 @@ def _check_held_values(table: Table, layout: Layout) -> None:
 
 
 def _check_order(
-    table: Table | None, layout: Layout, order: Sequence[int], steps: Incoming, count: int
+    table: Table | None, layout: TableLayout, order: Sequence[int], steps: Incoming, count: int
 ) -> None:
     """Raise if a new step lacks its episode or time, or if two steps would have the same ones."""
     fields = [layout.fields[index] for index in order]
@@ -234,7 +236,7 @@ def _check_order(
         )
 
 
-def _last_keys(field: Field, layout: Layout, steps: Incoming, count: int) -> NDArray[Any]:
+def _last_keys(field: Field, layout: TableLayout, steps: Incoming, count: int) -> NDArray[Any]:
     """One key of those `steps` that the table could hold at once, which are the last ones."""
     keys = np.empty(min(count, layout.most_checked), field.dtype)
     end = len(keys) - count

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from obswire._replay.budget import BUCKET, Growth, Room, admit, take_memory
 from obswire._replay.fields import Field, convert, fill_bytes
 from obswire._replay.groups import MOST_SHARERS
-from obswire._replay.layout import Layout
+from obswire._replay.layout import TableLayout
 from obswire._replay.native import (
     Column,
     CompressedPool,
-    Links,
     Pool,
     Prioritized,
     Ring,
     Rows,
     Selector,
     Slab,
+    StepLinks,
     Storage,
     Table,
 )
@@ -30,7 +30,7 @@ _HUGE_PAGES_IN_SEGMENT = 16  # Writing one byte may take a whole one, of 2 MiB.
 
 
 def create(
-    layout: Layout,
+    layout: TableLayout,
     room: Room,
     generator: np.random.BitGenerator,
     *,
@@ -72,7 +72,7 @@ def complete(table: Table, generator: np.random.BitGenerator, highest: float) ->
     table.attach(new_links(table.layout, ring, table.storage), selector)
 
 
-def bytes_to_take(layout: Layout, room: Room) -> int:
+def bytes_to_take(layout: TableLayout, room: Room) -> int:
     """The memory that the machine must have for a new table."""
     pools = zip(layout.cost.pools, room.limits, strict=True)
     return layout.cost.total(room, [0 if pool.is_lazy else limit for pool, limit in pools])
@@ -101,7 +101,7 @@ def chunks(table: Table, indices: Sequence[int], size: int) -> Iterator[list[NDA
         yield table.storage.read(columns, [steps] * len(columns))
 
 
-def _taken(layout: Layout, room: Room) -> list[int]:
+def _taken(layout: TableLayout, room: Room) -> list[int]:
     """For each pool, the slots whose memory is taken at once."""
     return [
         0 if pool.is_lazy else limit if groups[0].is_compressed else min(limit, room.capacity)
@@ -113,7 +113,7 @@ def empty_column(cell: Field, count: int) -> NDArray[Any]:
     return np.empty((count, *cell.shape), cell.dtype)
 
 
-def _pool(layout: Layout, room: Room, index: int, growth: Growth) -> Pool:
+def _pool(layout: TableLayout, room: Room, index: int, growth: Growth) -> Pool:
     group, cost = layout.pools[index][0], layout.cost.pools[index]
     slab = Slab(cost.width, room.limits[index], _SEGMENT_BYTES, growth.admit)
     if cost.is_lazy:
@@ -126,7 +126,7 @@ def _pool(layout: Layout, room: Room, index: int, growth: Growth) -> Pool:
 
 
 def new_storage(
-    layout: Layout, ring: Ring, cells: Sequence[Rows], pools: Sequence[Pool]
+    layout: TableLayout, ring: Ring, cells: Sequence[Rows], pools: Sequence[Pool]
 ) -> Storage:
     places = {
         index: (pool, axis)
@@ -147,7 +147,7 @@ def new_storage(
     return Storage(ring, layout.structure, columns, pools, layout.chunk_rows, may_evict)
 
 
-def new_links(layout: Layout, ring: Ring, storage: Storage) -> Links | None:
+def new_links(layout: TableLayout, ring: Ring, storage: Storage) -> StepLinks | None:
     if layout.order is None:
         return None
-    return Links(ring, [storage.columns[index] for index in layout.order], layout.most_checked)
+    return StepLinks(ring, [storage.columns[index] for index in layout.order], layout.most_checked)

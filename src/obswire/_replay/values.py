@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obswire._replay import ids
-from obswire._replay.layout import Layout
+from obswire._replay.layout import TableLayout
 from obswire._replay.native import Structure, Table
-from obswire._values.arrays import object_array
-from obswire._values.tree import map_leaves
+from obswire._tree.arrays import object_array
+from obswire._tree.tree import map_leaves
 
 Columns = Iterator[NDArray[Any]]
 
@@ -29,7 +29,7 @@ def read(table: Table, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
 
 
 def as_batch(
-    layout: Layout,
+    layout: TableLayout,
     columns: Sequence[NDArray[Any]],
     shape: tuple[int, ...],
     summed: Collection[Structure] = (),
@@ -39,11 +39,11 @@ def as_batch(
     A nullable part is an object array. In the `summed` parts, None counts as 0 instead.
     """
     if layout.is_dense:
-        return layout.structure.build(iter(columns))
+        return layout.structure.unflatten(columns)
     return _batch(layout.structure, _decoded(columns), shape, summed)
 
 
-def as_steps(layout: Layout, columns: Sequence[NDArray[Any]]) -> list[Any]:
+def as_steps(layout: TableLayout, columns: Sequence[NDArray[Any]]) -> list[Any]:
     """A step for each row of `columns`."""
     return _steps(layout.structure, _decoded(columns), len(columns[0]))
 

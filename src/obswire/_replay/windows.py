@@ -6,11 +6,11 @@ from itertools import combinations
 from typing import Any
 
 from obswire._errors import ShapeError
-from obswire._replay.layout import Layout
+from obswire._replay.layout import TableLayout
 from obswire._replay.native import Structure
 from obswire._replay.options import checked_int, checked_real
 from obswire._replay.structure import Found, find, look_up, walk
-from obswire._values.narrow_floats import widen
+from obswire._tree.narrow_floats import widen
 
 _PLURAL_ENDS = ("terminateds", "truncateds", "terminations", "truncations", "dones")
 ENDS = ("terminated", "truncated", "done", *_PLURAL_ENDS)
@@ -65,7 +65,7 @@ def _as_keys(given: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class NStepPlan:
     """What an `NStep` does with the columns of one layout.
 
     Attributes:
@@ -79,22 +79,22 @@ class Plan:
     extra_axes: int
 
 
-def end_columns(layout: Layout, ends: Sequence[Any]) -> list[int]:
+def end_columns(layout: TableLayout, ends: Sequence[Any]) -> list[int]:
     """The columns of `ends` that a window stops at."""
     if ends not in layout.ends:
         layout.ends[ends] = [index for key in ends for index in _end_columns(layout, key)]
     return layout.ends[ends]
 
 
-def plan(layout: Layout, n_step: NStep) -> Plan:
+def plan(layout: TableLayout, n_step: NStep) -> NStepPlan:
     key = n_step.reward, n_step.last, n_step.ends
     if key not in layout.plans:
         layout.plans[key] = _plan(layout, n_step)
-    found: Plan = layout.plans[key]
+    found: NStepPlan = layout.plans[key]
     return found
 
 
-def _end_columns(layout: Layout, key: Any) -> list[int]:
+def _end_columns(layout: TableLayout, key: Any) -> list[int]:
     structure = layout.structure
     found = look_up(structure, key) if key in ENDS else find(structure, key, "NStep(ends=)")
     columns = [] if found is None else found.leaf_columns
@@ -108,7 +108,7 @@ def _end_columns(layout: Layout, key: Any) -> list[int]:
     return columns
 
 
-def _plan(layout: Layout, n_step: NStep) -> Plan:
+def _plan(layout: TableLayout, n_step: NStep) -> NStepPlan:
     reward = _find_whole(layout, n_step.reward, "NStep(reward=)")
     for field in (layout.fields[index] for index in reward.leaf_columns):
         if widen(field.dtype).kind not in "biuf":
@@ -121,7 +121,7 @@ def _plan(layout: Layout, n_step: NStep) -> Plan:
         lasts = [_find_whole(layout, key, "NStep(last=)") for key in n_step.last]
     # The discounts are multiplied by the first flag of the end, and then added to the reward.
     factors = reward.leaf_columns + end_columns(layout, n_step.ends)[:1]
-    return Plan(
+    return NStepPlan(
         rewards=reward.leaf_columns,
         summed=frozenset(part for _, part in walk(reward.part)),
         lasts=frozenset(index for found in lasts for index in found.columns),
@@ -129,7 +129,7 @@ def _plan(layout: Layout, n_step: NStep) -> Plan:
     )
 
 
-def _find_whole(layout: Layout, key: Any, option: str) -> Found:
+def _find_whole(layout: TableLayout, key: Any, option: str) -> Found:
     """The part at `key`, if it can come from other steps than the rest of its container does."""
     found = find(layout.structure, key, option)
     if any(parent.is_nullable for parent in found.parents):
@@ -140,7 +140,7 @@ def _find_whole(layout: Layout, key: Any, option: str) -> Found:
     return found
 
 
-def _default_lasts(layout: Layout, n_step: NStep) -> list[Found]:
+def _default_lasts(layout: TableLayout, n_step: NStep) -> list[Found]:
     named = list(_named_parts(Found(layout.structure, 0)))
     nexts = [found for name, found in named if name == "next" or name.startswith("next_")]
     nexts += [_find_whole(layout, key, "NStep(last=)") for key in layout.options.next_of]
@@ -160,7 +160,7 @@ def _named_parts(found: Found) -> Iterator[tuple[str, Found]]:
             yield from _named_parts(found.child(index))
 
 
-def _check_no_next_state(layout: Layout, known: Sequence[Found]) -> None:
+def _check_no_next_state(layout: TableLayout, known: Sequence[Found]) -> None:
     """Raise if two parts look like a state and the next one, such as `obs` and `new_obs`."""
     step = Found(layout.structure, 0)
     taken = {*(layout.order or ()), *(index for found in known for index in found.columns)}

@@ -84,7 +84,7 @@ class _BlockWriter:
         self._file.write(block)
 
 
-class Reader:
+class CheckpointReader:
     """Reads a checkpoint from start to end. No block is handed on before it has been checked."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -10,8 +10,8 @@ from obswire._api.service import Call
 from obswire._errors import Broken, Closed, Empty, ObswireError, Unanswered
 from obswire._ray import unpickling
 from obswire._shared_replay.deadlock import Caller
-from obswire._shared_replay.messages import POLL, Mark, Outcome, Parts, Request, request
-from obswire._transport.waiting import Deadline
+from obswire._shared_replay.messages import POLL, Mark, Parts, ReplyKind, Request, request
+from obswire._shm.waiting import Deadline
 
 GONE = (Broken, Closed)
 GRACE = 1.0  # Seconds for a store's answer to come back, however short the timeout.
@@ -79,9 +79,9 @@ class Client:
             raise Lost("an answer, since the call was lost on its way") from error
         except GONE as error:
             self.raise_broken(error)
-        if outcome == Outcome.DONE:
+        if outcome == ReplyKind.DONE:
             return value
-        raise NotYet(value) if outcome == Outcome.LATER else unpickling.loads(value)
+        raise NotYet(value) if outcome == ReplyKind.LATER else unpickling.loads(value)
 
     def call(self, shard: int, method: str, *args: Any) -> Any:
         while True:

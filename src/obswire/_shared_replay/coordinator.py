@@ -19,15 +19,15 @@ from obswire._shared_replay.limiter import Limiter
 from obswire._shared_replay.messages import (
     NO_MORE_STEPS,
     Mark,
-    Outcome,
     Parts,
     ReplayStats,
-    Report,
+    ReplyKind,
+    ShardReport,
     Totals,
     pickled,
     reply,
 )
-from obswire._shared_replay.shard import Buffer
+from obswire._shared_replay.shard import ShardBuffer
 
 _MOST_REMEMBERED = 4096  # Marks, refusals and draws, which a killed process never comes back for.
 _SPARE_CREDIT = 64
@@ -54,7 +54,7 @@ class Coordinator:
         held: The calls that wait, oldest first.
     """
 
-    def __init__(self, parts: Parts, buffer: Buffer, seed: int | None) -> None:
+    def __init__(self, parts: Parts, buffer: ShardBuffer, seed: int | None) -> None:
         self._parts, self._buffer, self._limiter = parts, buffer, Limiter(parts.rate)
         self.held: list[_Held] = []
         self._schema = 0, pickle.dumps(None)  # A version, and `Schema.empty`.
@@ -125,7 +125,9 @@ class Coordinator:
         if not self._has_passed(held.mark):
             # However short its timeout, a call waits a little for the steps that came before it.
             if is_late := now >= max(held.until, held.since + GRACE / 2):
-                reply(held.call, Outcome.LATER, "time: the stores are working through their queues")
+                reply(
+                    held.call, ReplyKind.LATER, "time: the stores are working through their queues"
+                )
             return is_late
         try:
             if self._answer(held, reasons, now):
@@ -135,22 +137,22 @@ class Coordinator:
         except Exception as error:
             if held.method == "draw":  # Its reply may have been too large.
                 self._give_back(held.args[0], is_starved=False)
-            reply(held.call, Outcome.FAILED, pickled(error))
+            reply(held.call, ReplyKind.FAILED, pickled(error))
             return True
         held.is_limited = True
         if is_late := now >= held.until:
-            reply(held.call, Outcome.LATER, reasons[held.method])
+            reply(held.call, ReplyKind.LATER, reasons[held.method])
         return is_late
 
     def _answer(self, held: _Held, reasons: dict[str, str], now: float) -> bool:
         if held.method not in reasons:
             try:
-                reply(held.call, Outcome.DONE, getattr(self, held.method)(*held.args))
+                reply(held.call, ReplyKind.DONE, getattr(self, held.method)(*held.args))
                 return True
             except NotYet as reason:
                 reasons[held.method] = str(reason)
         if is_answered := (result := self._break_deadlock(held, now)) is not None:
-            reply(held.call, Outcome.DONE, result)
+            reply(held.call, ReplyKind.DONE, result)
         return is_answered
 
     def _break_deadlock(self, held: _Held, now: float) -> Any:
@@ -255,7 +257,7 @@ class Coordinator:
 
     # ---- Calls that are answered at once ----
 
-    def report(self, shard: int, report: Report) -> float:
+    def report(self, shard: int, report: ShardReport) -> float:
         """Take in a shard's report, and return the highest priority that any has been given."""
         self._limiter.added += report.totals.added - self._totals[shard].added
         self._totals[shard] = report.totals

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from obswire._api.service import Call
-from obswire._codec.joining import concat_columns
+from obswire._batch.joining import concat_columns
 from obswire._errors import Broken, Closed, Empty, ShapeError
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.shards import Masses, join_unlike
@@ -19,8 +19,8 @@ from obswire._shared_replay.client import Client, NotYet
 from obswire._shared_replay.deadlock import Caller
 from obswire._shared_replay.messages import POLL
 from obswire._shared_replay.writer import Writer
-from obswire._transport.waiting import Await, Deadline, threads
-from obswire._values.tree import map_leaves
+from obswire._shm.waiting import Await, Deadline, threads
+from obswire._tree.tree import map_leaves
 
 _PAUSE = 0.01  # Seconds before another try, when no step or sequence could be drawn.
 
@@ -28,7 +28,7 @@ Making = Generator[Call, Any, Draw]
 """Yields each call that a draw must wait for, and is sent its result."""
 
 
-class Terms(NamedTuple):
+class DrawTerms(NamedTuple):
     """The arguments of a draw, checked."""
 
     n: int
@@ -37,7 +37,7 @@ class Terms(NamedTuple):
     length: int | None
 
 
-def draw(client: Client, writer: Writer, terms: Terms, deadline: Deadline) -> Draw:
+def draw(client: Client, writer: Writer, terms: DrawTerms, deadline: Deadline) -> Draw:
     caller = writer.caller(deadline)
     while True:
         token = writer.new_number()
@@ -57,7 +57,7 @@ class Draws:
     """What `SharedReplay.draws` returns. It serves `for`, `async for` and `next`."""
 
     def __init__(
-        self, client: Client, writer: Writer, terms: Terms, prefetch: int, timeout: float | None
+        self, client: Client, writer: Writer, terms: DrawTerms, prefetch: int, timeout: float | None
     ) -> None:
         self._client, self._writer, self._terms = client, writer, terms
         self._prefetch, self._timeout = prefetch, Deadline(timeout).timeout
@@ -185,12 +185,12 @@ def _refunding(client: Client, token: int) -> Iterator[None]:
         raise
 
 
-def _from_call(client: Client, terms: Terms, token: int, call: Call) -> Making:
+def _from_call(client: Client, terms: DrawTerms, token: int, call: Call) -> Making:
     with _refunding(client, token):
         return (yield from _from_permit(client, terms, (yield call)))
 
 
-def _from_permit(client: Client, terms: Terms, permit: Any) -> Making:
+def _from_permit(client: Client, terms: DrawTerms, permit: Any) -> Making:
     """Make the draw that the coordinator has allowed. See `Coordinator.draw`."""
     if len(client.parts.shards) == 1:
         return _as_draw(permit)
@@ -198,7 +198,7 @@ def _from_permit(client: Client, terms: Terms, permit: Any) -> Making:
     return (yield from _from_shards(client, terms, seed, [Masses(*each) for each in masses]))
 
 
-def _from_shards(client: Client, terms: Terms, seed: int, masses: list[Masses]) -> Making:
+def _from_shards(client: Client, terms: DrawTerms, seed: int, masses: list[Masses]) -> Making:
     """Each row comes from a shard that is chosen by its share of the mass, as in one buffer."""
     n, beta, n_step, length = terms
     count, random = len(masses), np.random.default_rng(seed)

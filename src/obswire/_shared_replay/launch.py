@@ -33,7 +33,7 @@ def launch(
     count: int,
     near: Any,
     name: str | None,
-    saved: checkpoint.Reader | None = None,
+    saved: checkpoint.CheckpointReader | None = None,
 ) -> Parts:
     """Start `count` stores, and return once all are ready. After an error nothing is left."""
     name = None if name is None else service_name(name)

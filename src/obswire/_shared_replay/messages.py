@@ -33,7 +33,7 @@ POLL = 0.25
 """The most seconds that a store holds a call. A caller that still lives then calls again."""
 
 
-class Outcome(enum.IntEnum):
+class ReplyKind(enum.IntEnum):
     """A reply is a pair of one of these, as an int, and a value."""
 
     DONE = 0
@@ -100,7 +100,7 @@ class Mark(NamedTuple):
     near: tuple[bool, ...]
 
 
-class Report(NamedTuple):
+class ShardReport(NamedTuple):
     """A shard's totals, and what has come from each writer since its last report."""
 
     totals: Totals
@@ -158,7 +158,7 @@ def opened(call: Requests) -> tuple[str, tuple[Any, ...]]:
     return method, args
 
 
-def reply(call: Requests, outcome: Outcome, value: Any) -> None:
+def reply(call: Requests, outcome: ReplyKind, value: Any) -> None:
     column = np.empty(1, object)
     column[0] = int(outcome), value
     call.reply(column)

@@ -13,12 +13,12 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from obswire._codec.native import encode
 from obswire._errors import Broken, Closed, Full, ObswireError
 from obswire._shared_replay.client import Client
 from obswire._shared_replay.messages import MESSAGE_BYTES, NUMBERED, POLL, PROBE, Message
-from obswire._transport.messages import bytes_of
-from obswire._transport.waiting import Deadline, limit_of
+from obswire._shm.messages import bytes_of
+from obswire._shm.waiting import Deadline, limit_of
+from obswire._wire.native import encode
 
 _MOST_KEPT_BYTES = 2**26  # Beyond this a writer waits, as it does for a full queue.
 _COPY_OVERHEAD_BYTES = 512

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import ray
 
 from obswire._api.service import Service
+from obswire._batch.lent import Lent
 from obswire._errors import Full, ShapeError, Unanswered
 from obswire._replay.draws import Draw, NStep, check_windows
 from obswire._replay.options import (
@@ -21,13 +22,12 @@ from obswire._replay.options import (
 )
 from obswire._shared_replay import checkpoint
 from obswire._shared_replay.client import GONE, Client, NotYet
-from obswire._shared_replay.draws import Draws, Terms, draw
+from obswire._shared_replay.draws import Draws, DrawTerms, draw
 from obswire._shared_replay.launch import launch
 from obswire._shared_replay.limiter import Rate
 from obswire._shared_replay.messages import Parts, ReplayStats, request, service_name
 from obswire._shared_replay.writer import Writer
-from obswire._transport.waiting import Deadline
-from obswire._values.lent import Lent
+from obswire._shm.waiting import Deadline
 
 _SAVED: Any = object()
 
@@ -112,7 +112,7 @@ class SharedReplay:
             ValueError: The file is damaged or no checkpoint, or has another number of `shards`.
         """
         with Path(path).open("rb") as file:
-            reader = checkpoint.Reader(file)
+            reader = checkpoint.CheckpointReader(file)
             header = reader.header
             if shards not in (None, count := header["shards"]):
                 raise ValueError(
@@ -265,10 +265,10 @@ class SharedReplay:
         prefetch = checked_int(prefetch, "prefetch", least=0)
         return Draws(self._client, self._writer, terms, prefetch, timeout)
 
-    def _terms(self, n: Any, beta: Any, n_step: NStep | None, length: int | None) -> Terms:
+    def _terms(self, n: Any, beta: Any, n_step: NStep | None, length: int | None) -> DrawTerms:
         if n_step is not None or length is not None:
             length = check_windows(self._parts.options, n_step, length)
-        return Terms(checked_int(n, "n", least=0), checked_real(beta, "beta"), n_step, length)
+        return DrawTerms(checked_int(n, "n", least=0), checked_real(beta, "beta"), n_step, length)
 
     # ---- Figures and checkpoints ----
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from obswire._codec.batch import Batch
 from obswire._replay import shards
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.windows import NStep
@@ -17,14 +16,15 @@ from obswire._shared_replay.messages import (
     STEP,
     UPDATE,
     Message,
-    Report,
+    ShardReport,
     Totals,
     pickled,
 )
 from obswire._shared_replay.outbox import Arrivals
+from obswire._wire.batch import Batch
 
 
-class Buffer:
+class ShardBuffer:
     """Callers name `part`, `sequence_mass`, `update`, `receipt` and `take_again`.
 
     Attributes:
@@ -139,11 +139,11 @@ class Buffer:
     def sequence_mass(self, length: int, n_step: NStep | None) -> float:
         return shards.sequence_mass(self.replay, length, n_step)
 
-    def report(self, nbytes: int) -> Report:
+    def report(self, nbytes: int) -> ShardReport:
         masses = shards.masses_of(self.replay)
         counts = self.added, self.refused, self._lost, len(self.replay)
         totals = Totals(*counts, nbytes, masses, self.has_ended)
-        report = Report(totals, self._arrived, self._refusals, self._marks)
+        report = ShardReport(totals, self._arrived, self._refusals, self._marks)
         self._arrived, self._refusals, self._marks = {}, {}, []
         self.has_news = self.is_urgent = False
         return report

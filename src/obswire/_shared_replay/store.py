@@ -12,9 +12,9 @@ from obswire._replay.buffer import ReplayBuffer
 from obswire._shared_replay import checkpoint
 from obswire._shared_replay.client import Client
 from obswire._shared_replay.coordinator import Coordinator
-from obswire._shared_replay.messages import Outcome, Parts, opened, pickled, reply
-from obswire._shared_replay.shard import Buffer
-from obswire._transport.waiting import threads
+from obswire._shared_replay.messages import Parts, ReplyKind, opened, pickled, reply
+from obswire._shared_replay.shard import ShardBuffer
+from obswire._shm.waiting import threads
 
 _TICK = 0.02  # Seconds between looks at the clock and at `closing`.
 _PATIENCE = 2.0  # Seconds for the news of a death to reach every channel.
@@ -55,9 +55,9 @@ class Store:
         self._errors: list[BaseException] = []
         state = None if saved is None else checkpoint.receive_state(saved)
         if state is None:
-            self._buffer = Buffer(ReplayBuffer(**options))
+            self._buffer = ShardBuffer(ReplayBuffer(**options))
         else:
-            self._buffer = Buffer(state["buffer"], state["added"], state["refused"])
+            self._buffer = ShardBuffer(state["buffer"], state["added"], state["refused"])
         self._coordinator = None
         if index == 0:
             self._coordinator = Coordinator(parts, self._buffer, options["seed"])
@@ -116,9 +116,9 @@ class Store:
                     self._coordinator.hold(call, *args)
                     continue
                 try:
-                    reply(call, Outcome.DONE, self._method(method)(*args))
+                    reply(call, ReplyKind.DONE, self._method(method)(*args))
                 except Exception as error:
-                    reply(call, Outcome.FAILED, pickled(error))
+                    reply(call, ReplyKind.FAILED, pickled(error))
                 self._pass_on_news()
         self._stopped.set()
 

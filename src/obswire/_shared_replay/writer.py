@@ -12,11 +12,12 @@ import numpy as np
 import ray.cloudpickle
 from numpy.typing import NDArray
 
+from obswire._batch.lent import Lent
 from obswire._errors import Broken, Closed, Full, ShapeError
 from obswire._ray import unpickling
 from obswire._replay.adding import Priorities
 from obswire._replay.buffer import ReplayBuffer
-from obswire._replay.schema import Schema, chunks_of
+from obswire._replay.schema import StepChecker, chunks_of
 from obswire._replay.survey import Incoming
 from obswire._shared_replay.client import Client, NotYet
 from obswire._shared_replay.deadlock import PATIENCE, Caller
@@ -33,11 +34,10 @@ from obswire._shared_replay.messages import (
     Message,
 )
 from obswire._shared_replay.outbox import Outbox
-from obswire._transport import session
-from obswire._transport.waiting import Deadline
-from obswire._values.arrays import describe, unwrap
-from obswire._values.lent import Lent
-from obswire._values.tree import map_leaves
+from obswire._shm import session
+from obswire._shm.waiting import Deadline
+from obswire._tree.arrays import describe, unwrap
+from obswire._tree.tree import map_leaves
 
 _NOT_ADDED = "No step was added within {:g} s, for want of {}."
 
@@ -67,7 +67,7 @@ class _Process:
         self.is_near = tuple(outbox is None for outbox in self.outboxes)
         self.highest: float | None = None
         self.sole_thread: int | None = None
-        self.schema = Schema()
+        self.schema = StepChecker()
         self.credit, self.credit_ends, self.credit_lock = 0, 0.0, threading.Lock()
         self.numbers, self.sent, self.settled = itertools.count(secrets.randbits(62)), 0, 0
         self.turns = itertools.count(self.id)
@@ -203,11 +203,11 @@ class Writer:
                 return count
             self._agree(schema)
 
-    def _agree(self, offer: Schema | None) -> Schema:
+    def _agree(self, offer: StepChecker | None) -> StepChecker:
         """Adopt the coordinator's schema. That is `offer`, unless another writer's came first."""
         pickled = None if offer is None else (offer.version, ray.cloudpickle.dumps(offer.empty))
         version, empty = self._client.call(0, "schema", pickled)
-        self._own.schema = Schema(unpickling.loads(empty), version)
+        self._own.schema = StepChecker(unpickling.loads(empty), version)
         return self._own.schema
 
     def _extend(self, kind: int, steps: Any, priorities: Priorities, deadline: Deadline) -> None:

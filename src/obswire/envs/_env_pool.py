@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from obswire.envs import _actions, native
 from obswire.envs._failures import UNMERGED, blamed, error_in, loads_from
 from obswire.envs._group import CHECK_INTERVAL, WorkerGroup, deadline_after
-from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
+from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._messages import RESET_EACH, STEP_EACH, Info, dumps
 from obswire.envs._placement import checked_count
 from obswire.envs._process import Worker
@@ -113,7 +113,7 @@ class RayEnvPool:
             self.single_action_space = spaces.action
             self.observation_space = batch_space(spaces.observation, rows)
             self.action_space = batch_space(spaces.action, rows)
-            self._layout = Layout(spaces.observation, has_agents=group.has_agents)
+            self._layout = ObservationLayout(spaces.observation, has_agents=group.has_agents)
             self._like = self._layout.zeros(rows)
             self._gathering = _Gathering(self._like)
             # The environments whose results are to come: the keywords of a reset, or else None.

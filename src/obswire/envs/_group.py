@@ -21,8 +21,8 @@ from obswire import _ray
 from obswire._ray import unpickling
 from obswire.envs import native
 from obswire.envs._failures import Failure, WaitTimeout, WorkerDied, error_in, loads_from, named
-from obswire.envs._layout import REWARDS, Layout
-from obswire.envs._links import Links
+from obswire.envs._layout import REWARDS, ObservationLayout
+from obswire.envs._links import WorkerLinks
 from obswire.envs._messages import Reply, dumps
 from obswire.envs._placement import checked_count, starts_here, worker_options
 from obswire.envs._process import Worker, exit_normally, ready
@@ -78,7 +78,7 @@ class WorkerGroup:
         self.in_use = threading.RLock()  # held by the thread that is in a call of the owner's
         self.is_closed = False  # true from the moment that closing begins
         self._last_columns: tuple[Any, ...] | None = None
-        self.links = Links(len(self.workers))
+        self.links = WorkerLinks(len(self.workers))
         _close_all_on_leaving()
         _open_groups.add(self)
         weakref.finalize(owner, self._close_in_background).atexit = False
@@ -87,7 +87,7 @@ class WorkerGroup:
         self.width = len(self.descriptions[0].observation_spaces[0])  # rows for each environment
         self.has_agents = self.descriptions[0].is_parallel
 
-    def serve(self, layout: Layout, mode: AutoresetMode) -> None:
+    def serve(self, layout: ObservationLayout, mode: AutoresetMode) -> None:
         self._layout, self._mode, self._has_objects = layout, mode, layout.has_objects
         for worker in self.workers:
             self._serve(worker)

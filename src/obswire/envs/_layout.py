@@ -1,6 +1,7 @@
 """How an observation space maps to columns, and columns back to batched observations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from obswire import ShapeError
+from obswire._tree.native import spec_of
+from obswire._tree.tree import format_path
 from obswire.envs.native import snapshot
 
 REWARDS, TERMINATED, TRUNCATED, FIRST_LEAF = range(4)  # the columns, as in native.pyx
@@ -19,26 +22,17 @@ def _batches_as(space: Any, kind: type) -> bool:
     return concatenate.dispatch(type(space)) is concatenate.dispatch(kind)
 
 
-def _leaves(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _nested(space: Any, leaves: list[Any]) -> Any:
+    """The containers of an observation, around None. Each leaf's space is added to `leaves`."""
     if _batches_as(space, spaces.Dict):
-        for key, child in space.spaces.items():
-            yield from _leaves(child, (*path, key))
-    elif _batches_as(space, spaces.Tuple):
-        for index, child in enumerate(space.spaces):
-            yield from _leaves(child, (*path, index))
-    else:
-        yield path, space
-
-
-def _nest(space: Any, leaves: Iterator[Any]) -> Any:
-    if _batches_as(space, spaces.Dict):
-        return {key: _nest(child, leaves) for key, child in space.spaces.items()}
+        return {key: _nested(child, leaves) for key, child in space.spaces.items()}
     if _batches_as(space, spaces.Tuple):
-        return tuple(_nest(child, leaves) for child in space.spaces)
-    return next(leaves)
+        return tuple(_nested(child, leaves) for child in space.spaces)
+    leaves.append(space)
+    return None
 
 
-class Layout:
+class ObservationLayout:
     """The columns for one observation space.
 
     An observation may be flat, and have or lack axes of length 1. It is cast as in `SyncVectorEnv`,
@@ -47,12 +41,17 @@ class Layout:
 
     def __init__(self, space: Any, *, has_agents: bool, lenient: bool = False) -> None:
         self._space, self._has_agents, self._lenient = space, has_agents, lenient
-        leaves = list(_leaves(space))
-        self.paths = tuple(path for path, _ in leaves)
-        self._leaves = [leaf for _, leaf in leaves]
-        self._leaf_columns = slice(FIRST_LEAF, FIRST_LEAF + len(leaves))
+        self._leaves: list[Any] = []
+        self._spec = spec_of(_nested(space, self._leaves))
+        self.paths = tuple(path for path, _ in self._spec.leaves())
+        self._leaf_columns = slice(FIRST_LEAF, FIRST_LEAF + len(self._leaves))
         self.has_objects = not all(_batches_as(leaf, spaces.Box) for leaf in self._leaves)
         self._is_one_array = _batches_as(space, spaces.Box)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), has_agents=self._has_agents, lenient=self._lenient), (
+            self._space,
+        )
 
     def zeros(self, rows: int) -> tuple[Any, ...]:
         leaves = [
@@ -90,7 +89,7 @@ class Layout:
         target[...] = array
 
     def _name(self, leaf: int) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.paths[leaf])
+        return format_path(self.paths[leaf], "observation")
 
     def clear(self, columns: Sequence[Any], row: int) -> None:
         """Leave no observation in a row."""
@@ -99,7 +98,7 @@ class Layout:
 
     def observation(self, columns: Sequence[Any], row: int) -> Any:
         """A copy of one row's observation."""
-        return _nest(self._space, (snapshot(column[row]) for column in columns[self._leaf_columns]))
+        return self._spec.unflatten(snapshot(column[row]) for column in columns[self._leaf_columns])
 
     def observations(self, columns: Sequence[Any]) -> Any:
         """The batched observation, which is made of these very arrays."""
@@ -111,4 +110,4 @@ class Layout:
             else column
             for leaf, column in zip(self._leaves, columns[self._leaf_columns], strict=True)
         )
-        return _nest(self._space, batched)
+        return self._spec.unflatten(batched)

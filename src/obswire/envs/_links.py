@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 
 import obswire as ow
 from obswire import _ray
+from obswire._memory.machine import usable_cpus
 from obswire._ray import unpickling
 from obswire.envs._messages import Command, Reply, dumps
-from obswire.envs._placement import usable_cpus
 
 Send = Callable[[Command], None]
 
@@ -106,7 +106,7 @@ class WorkerEnd:
                     yield unpickling.loads(command)
 
 
-class Links:
+class WorkerLinks:
     """The caller's end. A worker's commands must have rising serial numbers."""
 
     def __init__(self, workers: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from obswire.envs import _actions, native
 from obswire.envs._failures import error_in, loads_from
 from obswire.envs._group import WorkerGroup, deadline_after
-from obswire.envs._layout import Layout
+from obswire.envs._layout import ObservationLayout
 from obswire.envs._messages import CALL, RESET, SET, STEP, Info, dumps, shared_dumps
 from obswire.envs._process import Worker
 
@@ -14,7 +14,7 @@ from obswire.envs._process import Worker
 class Lockstep:
     """One command at a time. A new one makes the replies to the last one void."""
 
-    def __init__(self, group: WorkerGroup, layout: Layout) -> None:
+    def __init__(self, group: WorkerGroup, layout: ObservationLayout) -> None:
         self._group, self._workers, width = group, group.workers, group.width
         self._rows = [slice(w.envs.start * width, w.envs.stop * width) for w in self._workers]
         self._like = layout.zeros(group.size * width)

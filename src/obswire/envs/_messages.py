@@ -30,7 +30,7 @@ Info = tuple[int, dict[Any, Any], tuple[Any, Any] | None]
 _NUMPY_NUMBERS = frozenset({np.float64, np.float32, np.int64, np.int32, np.uint8, np.bool_})
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _InfoPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _NUMPY_NUMBERS:  # numpy's own way takes several times as long
             return type(value), (value.item(),)
@@ -39,7 +39,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    _InfoPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 

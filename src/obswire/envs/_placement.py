@@ -5,17 +5,15 @@ and if they held the CPUs, the program's own tasks and its next vector env would
 """
 
 import operator
-import os
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from obswire import _ray
-from obswire._memory.machine import cgroups, read_if_there
+from obswire._memory.machine import usable_cpus
 from obswire._ray.resources import free_resources
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
@@ -69,20 +67,6 @@ def starts_here(options: dict[str, Any]) -> bool:
     if isinstance(strategy, NodeAffinitySchedulingStrategy):
         return bool(strategy.node_id == _ray.node_id())
     return [node["NodeID"] for node in ray.nodes() if node["Alive"]] == [_ray.node_id()]
-
-
-def usable_cpus(root: Path = Path("/")) -> int:
-    """How many CPUs this process may keep busy, by its affinity and the quotas of its cgroups.
-
-    Ray's count ignores the affinity, and any quota but a container's own.
-    """
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
-    for group in cgroups("cpu", root):
-        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # v2's has both numbers
-        quota_and_period = " ".join(read_if_there(group / name) for name in files).split()
-        if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
-            limits.append(int(quota_and_period[0]) // int(quota_and_period[1]))
-    return max(min(limits), 1)
 
 
 def _free_resources() -> dict[str, Counter[str]]:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from obswire.envs import _actions, _calls
 from obswire.envs._group import WorkerGroup
-from obswire.envs._layout import PLAYING, REWARDS, TERMINATED, TRUNCATED, Layout
+from obswire.envs._layout import PLAYING, REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
@@ -28,7 +28,7 @@ class _AgentRows:
     its next episode, where they change the return of no real step.
     """
 
-    def __init__(self, layout: Layout, first_columns: list[Any]) -> None:
+    def __init__(self, layout: ObservationLayout, first_columns: list[Any]) -> None:
         self._layout, self._playing = layout, first_columns[PLAYING]
         self._lengths = np.zeros(len(self._playing), int)
 
@@ -96,7 +96,9 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
         )
         with group.closing_on_error():
             spaces = Spaces(group)
-            self._layout = Layout(spaces.observation, has_agents=group.has_agents, lenient=True)
+            self._layout = ObservationLayout(
+                spaces.observation, has_agents=group.has_agents, lenient=True
+            )
             self._lockstep = Lockstep(group, self._layout)
             self._agents: _AgentRows | None = None
             self.num_workers, self.waiting = len(group.workers), False

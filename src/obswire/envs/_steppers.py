@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
-from obswire.envs._layout import PLAYING, Layout
-from obswire.envs.native import Table, snapshot
+from obswire.envs._layout import PLAYING, ObservationLayout
+from obswire.envs.native import StepResults, snapshot
 
 OnError = Callable[[int, Exception], None]
 _RESTARTED = {"worker_restarted": True}
@@ -40,7 +40,9 @@ class _Replacement:
 class Stepper:
     """For Gymnasium's environments, which have a row each."""
 
-    def __init__(self, envs: list[Any], table: Table, layout: Layout, mode: AutoresetMode) -> None:
+    def __init__(
+        self, envs: list[Any], table: StepResults, layout: ObservationLayout, mode: AutoresetMode
+    ) -> None:
         self._envs, self._table, self._layout = list(envs), table, layout
         self._next_step = mode is AutoresetMode.NEXT_STEP
         self._same_step = mode is AutoresetMode.SAME_STEP
@@ -106,7 +108,9 @@ class ParallelStepper(Stepper):
     ended, or go on reporting its end. A game is over when nobody plays.
     """
 
-    def __init__(self, envs: list[Any], table: Table, layout: Layout, mode: AutoresetMode) -> None:
+    def __init__(
+        self, envs: list[Any], table: StepResults, layout: ObservationLayout, mode: AutoresetMode
+    ) -> None:
         super().__init__(envs, table, layout, mode)
         self._width = len(envs[0].possible_agents)
         self._playing = table.columns[PLAYING].reshape(len(envs), self._width)

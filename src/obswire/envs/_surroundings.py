@@ -18,10 +18,10 @@ import gymnasium
 import ray
 
 from obswire import _ray
+from obswire._memory.machine import usable_cpus
 from obswire._ray import unpickling
 from obswire._ray.resources import accelerator_variables
 from obswire.envs._messages import dumps
-from obswire.envs._placement import usable_cpus
 from obswire.envs._recipe import portable
 
 # Variables that the loader, Python or numpy read before a worker runs any code of ours. No others

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from obswire.envs import _actions, _calls, native
 from obswire.envs._failures import UNMERGED, blamed
 from obswire.envs._group import WorkerGroup
-from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, Layout
+from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._placement import checked_count
 from obswire.envs._recipe import EnvFn
@@ -103,7 +103,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
             self.single_observation_space = spaces.observation
             self.single_action_space = spaces.action
             self.action_space = batch_space(spaces.action, self.num_envs)
-            self._layout = Layout(spaces.observation, has_agents=group.has_agents)
+            self._layout = ObservationLayout(spaces.observation, has_agents=group.has_agents)
             self._lockstep = Lockstep(group, self._layout)
             self.observations: Any = None  # the newest
             group.serve(self._layout, self.autoreset_mode)

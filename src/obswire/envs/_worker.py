@@ -16,7 +16,7 @@ import obswire as ow
 from obswire._ray import unpickling
 from obswire.envs import _actions, native
 from obswire.envs._failures import Failure
-from obswire.envs._layout import Layout
+from obswire.envs._layout import ObservationLayout
 from obswire.envs._links import WorkerEnd
 from obswire.envs._messages import CALL, RESET, SET, STEP, STEP_EACH, dumps
 from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
@@ -41,7 +41,7 @@ class Description:
 class Assignment:
     """How a worker is to step. One that replaces another also gets what that left behind."""
 
-    layout: Layout
+    layout: ObservationLayout
     mode: AutoresetMode
     width: int  # rows for each environment
     last_columns: tuple[Any, ...] | None
@@ -127,7 +127,9 @@ class EnvWorker:
     def _take_up(self, assignment: Assignment) -> None:
         width = self._width = assignment.width
         self._has_objects = assignment.layout.has_objects
-        table = native.Table(assignment.layout, self._range[0] * width, len(self._range) * width)
+        table = native.StepResults(
+            assignment.layout, self._range[0] * width, len(self._range) * width
+        )
         kind = ParallelStepper if is_parallel_env(self._envs[0]) else Stepper
         self._table, self._stepper = (
             table,

@@ -1,16 +1,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, final
 
-from obswire.envs._layout import Layout
+from obswire.envs._layout import ObservationLayout
 
 _T = TypeVar("_T")
 
 def snapshot(value: _T, /) -> _T: ...
 
 @final
-class Table:
+class StepResults:
     infos: list[tuple[int, dict[Any, Any], tuple[Any, Any] | None]]
-    def __init__(self, layout: Layout, first_row: int, rows: int) -> None: ...
+    def __init__(self, layout: ObservationLayout, first_row: int, rows: int) -> None: ...
     @property
     def columns(self) -> tuple[Any, ...]: ...
     def write_observation(self, row: int, observation: Any) -> None: ...

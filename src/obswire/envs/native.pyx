@@ -116,7 +116,7 @@ cdef bint store_as_is(column, Py_ssize_t row, value) noexcept:
 
 
 @cython.final
-cdef class Table:
+cdef class StepResults:
     """A worker's columns, and the infos that it has not yet sent."""
 
     cdef readonly tuple columns

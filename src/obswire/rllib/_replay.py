@@ -13,7 +13,7 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.spaces.space_utils import batch
 
 from obswire import ReplayBuffer
-from obswire._values.tree import map_leaves
+from obswire._tree.tree import map_leaves
 from obswire.rllib import _storage
 from obswire.rllib._coverage import is_prioritized
 from obswire.rllib._fragments import Fragment, fragments_of

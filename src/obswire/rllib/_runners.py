@@ -41,7 +41,7 @@ class Order(NamedTuple):
     unheard: tuple[int, ...] = ()
 
 
-class Report(NamedTuple):
+class RunnerReport(NamedTuple):
     """A remote runner's answer to the order that had this version."""
 
     version: int
@@ -270,5 +270,5 @@ def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int, verified
             if Part.REPLAY in verified:
                 episodes = fragments_of(episodes)
             metrics = cloudpickle.dumps(runner.get_metrics())
-            report = Report(order.repeats or seen, runner.worker_index, episodes, metrics)
+            report = RunnerReport(order.repeats or seen, runner.worker_index, episodes, metrics)
             reports.send(report)

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import lz4.block
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire import CapacityError, ReplayBuffer
 from obswire._memory import machine
+from obswire._tree.tree import leaves
 from obswire._units import exact_size
-from obswire._values.tree import leaves
 
 _LEAST_IMAGE_BYTES = 1024  # A `ReplayBuffer` compresses nothing smaller.
 _MOST_FRAMES = 16
@@ -82,4 +82,4 @@ def _new_bytes(before: NDArray[Any], after: NDArray[Any]) -> int:
         for image in (before, after)
     )
     added = set(new) - set(old) or new[-1:]
-    return sum(min(len(frame), len(pa.compress(frame, "lz4_raw"))) for frame in added)
+    return sum(min(len(each), len(lz4.block.compress(each, store_size=False))) for each in added)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obswire import NStep, ReplayBuffer, concat
-from obswire._values.tree import map_leaves
+from obswire._tree.tree import map_leaves
 
 _FROM_LAST_STEP = ("new_obs", "terminateds", "truncateds", "new_t")
 _MOST_MISSES = 100_000  # After so many short windows and no full one, we take it there is none.

@@ -55,7 +55,7 @@ int main(int count, char **arguments) {
     check(count == 3, "usage: copying SEED MESSAGES");
     size_t seed = strtoul(arguments[1], NULL, 10);
     rounds = (unsigned)strtoul(arguments[2], NULL, 10) / 25;
-    ow_copy_init();
+    ow_copy_init(true);
     pthread_t threads[THREADS];
     for (size_t n = 0; n < THREADS; n++)
         pthread_create(&threads[n], NULL, copy_at_random, (void *)(seed + n));

@@ -10,7 +10,7 @@ import ray
 
 from obswire._cli.demo import inference, vector
 from obswire._cli.demo.game import Player
-from obswire._cli.demo.runs import Plan, Result, Runs
+from obswire._cli.demo.runs import DemoPlan, Result, Runs
 from obswire._errors import CapacityError, ObswireError
 from obswire._memory import sizing
 from obswire._memory.admission import safe_store_size
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     for name, default in (_DEFAULTS | own).items():
         setattr(args, name, getattr(args, name) or default)
     step_bytes = 2 * Player(args.env, seed=0).step()["obs"].nbytes
-    plan = Plan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
+    plan = DemoPlan(args.env, args.steps, args.actors, args.store_size, args.keep, step_bytes)
     _require_memory(plan)
     if args.service:
         return _run_service(plan)
@@ -85,8 +85,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_service(plan: Plan) -> int:
-    policy, steps = inference.Policy(plan.env), -(-plan.steps // plan.actors)
+def _run_service(plan: DemoPlan) -> int:
+    policy, steps = inference.DemoPolicy(plan.env), -(-plan.steps // plan.actors)
     print(
         f"{plan.env}: one policy for {plan.actors} actors, each taking {steps:,} steps", flush=True
     )
@@ -102,7 +102,7 @@ def _run_service(plan: Plan) -> int:
     return 0
 
 
-def _run_vector(plan: Plan) -> int:
+def _run_vector(plan: DemoPlan) -> int:
     steps = -(-plan.steps // plan.actors)
     print(f"{plan.env}: {plan.actors} environments, each taking {steps:,} steps", flush=True)
     runs = vector.on_gymnasium(plan.env, plan.actors, steps)  # which forks, so before Ray starts
@@ -144,7 +144,7 @@ def _require_extra() -> None:
         )
 
 
-def _require_memory(plan: Plan) -> None:
+def _require_memory(plan: DemoPlan) -> None:
     # Ray can keep a store of the default size in its temp folder when /dev/shm is too small.
     if plan.store_size > (safe := max(safe_store_size(), 100 * sizing.MiB)):
         raise CapacityError(
@@ -156,14 +156,14 @@ def _require_memory(plan: Plan) -> None:
     admit(needed, "this run", "lower --actors" + ", or --steps, or leave out --keep" * plan.keep)
 
 
-def _compare(plan: Plan) -> list[Result]:
+def _compare(plan: DemoPlan) -> list[Result]:
     with _own_ray(plan, cpus=plan.actors):
         runs = Runs(plan)
         return [runs.without_sending(), runs.on_obswire(), runs.on_plain_ray()]
 
 
 @contextlib.contextmanager
-def _own_ray(plan: Plan, cpus: int | None) -> Iterator[None]:
+def _own_ray(plan: DemoPlan, cpus: int | None) -> Iterator[None]:
     with offline_environment():
         try:
             _start_ray(plan, cpus)
@@ -172,7 +172,7 @@ def _own_ray(plan: Plan, cpus: int | None) -> Iterator[None]:
             ray.shutdown()
 
 
-def _start_ray(plan: Plan, cpus: int | None) -> None:
+def _start_ray(plan: DemoPlan, cpus: int | None) -> None:
     try:
         ray.init(
             "local",  # never a cluster that is running, whatever RAY_ADDRESS says
@@ -185,7 +185,7 @@ def _start_ray(plan: Plan, cpus: int | None) -> None:
         raise ObswireError(f"Ray did not start: {error}") from None
 
 
-def _title(plan: Plan) -> str:
+def _title(plan: DemoPlan) -> str:
     return (
         f"{plan.env}: {plan.steps:,} steps of {format_size(plan.step_bytes)} from {plan.actors} "
         f"actor{'s' * (plan.actors > 1)}, in a store of {format_size(plan.store_size)}"
@@ -194,7 +194,7 @@ def _title(plan: Plan) -> str:
     )
 
 
-def _table(plan: Plan, results: list[Result]) -> Iterator[str]:
+def _table(plan: DemoPlan, results: list[Result]) -> Iterator[str]:
     alone, *senders = results
     yield _ROW.format("", "steps/s", "of no sending", "MB/s", "store peak", "intact", "overflow")
     yield _ROW.format(alone.name, f"{plan.steps / alone.seconds:,.0f}", *[""] * 5).rstrip()

@@ -18,7 +18,7 @@ _INPUTS, _WIDTH = 256, 64  # a larger observation is thinned out to about this m
 _ROW = "{:<12}{:>9}{:>10}{:>13}"
 
 
-class Policy:
+class DemoPolicy:
     """A small network with random weights. They are whole numbers, so no batch rounds them."""
 
     def __init__(self, env_name: str) -> None:
@@ -67,24 +67,24 @@ class Actor:
 
 
 @dataclass(frozen=True)
-class Run:
+class InferenceRun:
     name: str
     steps_per_second: float
     mean_batch: float
     checksums: list[int]
 
 
-def compare(env: str, policy: Policy, count: int, steps: int) -> list[Run]:
+def compare(env: str, policy: DemoPolicy, count: int, steps: int) -> list[InferenceRun]:
     """Have each of `count` actors take `steps` steps, in both ways. Ray must be running."""
     remote: Any = ray.remote(Actor)
     actors = [remote.remote(env, seed) for seed in range(count)]
 
-    def measure(name: str, play: Callable[[], int]) -> Run:
+    def measure(name: str, play: Callable[[], int]) -> InferenceRun:
         start = time.perf_counter()
         batches = play()
         rate = count * steps / (time.perf_counter() - start)
         checksums = ray.get([actor.checksum.remote() for actor in actors])
-        return Run(name, rate, count * steps / batches, checksums)
+        return InferenceRun(name, rate, count * steps / batches, checksums)
 
     def on_obswire() -> int:
         service.close_after([actor.play.remote(service, steps) for actor in actors])
@@ -108,7 +108,7 @@ def compare(env: str, policy: Policy, count: int, steps: int) -> list[Run]:
         return [measure("obswire", on_obswire), plain]
 
 
-def table(runs: list[Run]) -> Iterator[str]:
+def table(runs: list[InferenceRun]) -> Iterator[str]:
     yield _ROW.format("", "steps/s", "speed-up", "mean batch")
     for run in runs:
         speed_up = run.steps_per_second / runs[-1].steps_per_second

@@ -21,7 +21,7 @@ _STEPS_PER_TICK = 250  # of the progress bar, when nothing is sent
 
 
 @dataclass(frozen=True)
-class Plan:
+class DemoPlan:
     """What to run. `steps` is over all actors, and `step_bytes` counts a step's two frames."""
 
     env: str
@@ -46,7 +46,7 @@ class Result:
 class Runs:
     """The players, and a method for each run."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: DemoPlan) -> None:
         self._plan = plan
         actor: Any = ray.remote(Player)
         self._players = [actor.remote(plan.env, seed) for seed in range(plan.actors)]

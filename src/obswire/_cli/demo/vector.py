@@ -15,14 +15,14 @@ _WARM_UP = 20  # steps, in which channels are joined and grow
 
 
 @dataclass(frozen=True)
-class Run:
+class VectorRun:
     name: str
     steps_a_second: float
     processes: int
     checksum: int
 
 
-def on_gymnasium(env: str, count: int, steps: int) -> list[Run]:
+def on_gymnasium(env: str, count: int, steps: int) -> list[VectorRun]:
     from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
     env_fns = [functools.partial(make_env, env)] * count
@@ -32,14 +32,14 @@ def on_gymnasium(env: str, count: int, steps: int) -> list[Run]:
     ]
 
 
-def on_ray(env: str, count: int, steps: int) -> Run:
+def on_ray(env: str, count: int, steps: int) -> VectorRun:
     from obswire.envs import RayVectorEnv
 
     envs = RayVectorEnv([functools.partial(make_env, env)] * count)
     return play("RayVectorEnv", envs, envs.num_workers, steps)
 
 
-def play(name: str, envs: Any, processes: int, steps: int) -> Run:
+def play(name: str, envs: Any, processes: int, steps: int) -> VectorRun:
     with contextlib.closing(envs):
         envs.action_space.seed(0)
         actions = [envs.action_space.sample() for _ in range(100)]
@@ -51,10 +51,10 @@ def play(name: str, envs: Any, processes: int, steps: int) -> Run:
             observations, rewards, *_ = envs.step(actions[step % len(actions)])
             checksum = zlib.crc32(rewards, checksum)
         rate = steps * envs.num_envs / (time.perf_counter() - start)
-    return Run(name, rate, processes, zlib.crc32(observations, checksum))
+    return VectorRun(name, rate, processes, zlib.crc32(observations, checksum))
 
 
-def table(runs: list[Run]) -> Iterator[str]:
+def table(runs: list[VectorRun]) -> Iterator[str]:
     yield _ROW.format("", "steps/s", "of sync", "processes")
     for run in runs:
         ratio = run.steps_a_second / runs[0].steps_a_second

@@ -12,7 +12,7 @@ cdef enum:
     # A chain's first block counts its uses. The others have this count, which is never shared.
     CONTINUATION = 255
 
-# The `lz4` package draws Pong twice as fast as pyarrow's LZ4 does.
+# This LZ4 draws Pong twice as fast as pyarrow's does.
 cdef object lz4_compress = lz4.block.compress, lz4_decompress = lz4.block.decompress
 
 

@@ -37,7 +37,7 @@ cdef class Ends:
 
 
 @cython.final
-cdef class Links:
+cdef class StepLinks:
     """The links among the steps of `ring`. `columns` are those of the episode, and then the time.
 
     Of the steps that come in one call, the last `most_checked` are checked for repeats. The others

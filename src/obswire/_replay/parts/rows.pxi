@@ -37,12 +37,7 @@ cdef class Rows:
         return self.base + index * self.width
 
     cdef void write(self, Py_ssize_t index, const char* source, Py_ssize_t count) noexcept:
-        cdef size_t size = count * self.width
-        if size < RELEASE_GIL_FROM:
-            ow_copy(self.row(index), source, size, self.size)
-        else:
-            with nogil:
-                ow_copy(self.row(index), source, size, self.size)
+        copy_bytes(self.row(index), source, count * self.width, self.size)
 
     cdef void gather(self, char* target, const int64_t* indices, Py_ssize_t count) noexcept:
         """Copy out the rows at `indices`."""

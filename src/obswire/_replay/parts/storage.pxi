@@ -54,7 +54,8 @@ cdef class Storage:
     cdef list stage(self, value, bint batched):
         """Point each column at its leaf, and return what keeps those alive; or return None."""
         cdef list leaves = []
-        if value is None or not self.structure.flatten(value, leaves, batched * self.most_rows):
+        cdef Py_ssize_t most_rows = batched * self.most_rows
+        if value is None or not self.structure.flatten_step(value, leaves, most_rows):
             return None
         return leaves if self.stage_leaves(leaves, batched) else None
 
@@ -149,7 +150,7 @@ cdef class Storage:
     def take(self, indices):
         """A new value, nested like a step, with a leaf in the place of each of `indices`."""
         positions = [self.ring.positions(indices)] * len(self.columns)
-        return self.structure.build(iter(self.gather(self.columns, positions)))
+        return self.structure.assemble(iter(self.gather(self.columns, positions)))
 
     def read(self, columns, indices):
         """New arrays: for each of `columns`, its leaves at that column's item of `indices`."""

@@ -1,7 +1,6 @@
 # The containers around the leaves of a step.
 
-cdef object PRESENT = object()  # What `flatten` gives for the flag of a part that has data.
-cdef object MISSING = object()
+cdef object PRESENT = object()  # What `flatten_step` gives for the flag of a part that has data.
 
 
 @cython.final
@@ -13,8 +12,8 @@ cdef class Entries:
 
 
 @cython.final
-cdef class Structure:
-    """One part of a step: a container `node` around `parts`, or else a leaf. It never changes.
+cdef class Structure(TreeSpec):
+    """The `TreeSpec` of one part of a step, with what a replay knows about its gaps.
 
     A part that has only been None is *null*, and has no column. One that has been both None and
     data is *nullable*: a column of flags, ahead of its other columns, says which steps have data.
@@ -25,14 +24,8 @@ cdef class Structure:
         self, settings, node=None, parts=(), *, bint is_null=False, bint is_nullable=False
     ):
         self.settings = settings
-        self.node = node
-        self.parts = tuple(parts)
-        self.length = len(self.parts)
-        self.keys = () if node is None else node.keys
-        self.kind = None if node is None else node.kind
-        self.is_plain_tuple = (
-            node is not None and issubclass(self.kind, tuple) and not node.checks_attributes
-        )
+        if node is not None:
+            self.set_container(node, tuple(parts))
         self.is_null = is_null
         self.is_nullable = is_nullable
         self.is_plain_leaf = node is None and not (is_null or is_nullable)
@@ -40,10 +33,13 @@ cdef class Structure:
         self.takes_none = is_null or is_nullable or settings.fill is not None
         self.size = is_nullable + (node is None and not is_null)
         self.size += sum([(<Structure?>part).size for part in self.parts])
-        if len(self.parts) != len(self.keys):
-            raise ValueError("a container needs a part for each of its keys")
 
-    cdef inline bint flatten(self, value, list leaves, Py_ssize_t most_rows) except -1:
+    @property
+    def parts(self):
+        """Its children, of which a leaf has none."""
+        return self.children or ()
+
+    cdef inline bint flatten_step(self, value, list leaves, Py_ssize_t most_rows) except -1:
         """Add what `value` has for each column to `leaves`, if it is nested like this.
 
         `most_rows` is 0 for one step. For a batch, it is the longest object array to take apart.
@@ -63,62 +59,39 @@ cdef class Structure:
             return len(value) <= most_rows and self.flatten_entries(value, leaves)
         if self.is_nullable:
             leaves.append(PRESENT)
-        if self.node is None:
+        if self.children is None:
             leaves.append(value)
             return not self.is_null
-        if self.kind is dict and type(value) is dict:
-            return self.flatten_dict(value, leaves, most_rows)
-        is_same_tuple = self.is_plain_tuple and type(value) is self.kind
-        children = value if is_same_tuple else self.node.parts(value)
-        if children is None:
-            contents = self.node.contents(value) if self.node.form is Form.MAPPING else None
-            has_other_keys = contents is not None and contents.keys() != set(self.keys)
-            return has_other_keys and self.flatten_dict(contents, leaves, most_rows)
-        if len(children) != self.length:
+        if (opened := self.open(value)) is None:
             return False
-        for i in range(self.length):
-            if not (<Structure>self.parts[i]).flatten(children[i], leaves, most_rows):
-                return False
-        return True
-
-    cdef bint flatten_dict(self, dict value, list leaves, Py_ssize_t most_rows) except -1:
-        cdef Py_ssize_t i, missing = 0
-        for i in range(self.length):
-            child = value.get(self.keys[i], MISSING)
-            if child is MISSING:
-                if not (<Structure>self.parts[i]).is_optional:
-                    return False
+        cdef Py_ssize_t found = 0
+        for i in range(len(self.children)):
+            if (child := child_in(opened, self, i)) is not MISSING:
+                found += 1
+            elif (<Structure>self.children[i]).is_optional:
                 child = None
-                missing += 1
-            if not (<Structure>self.parts[i]).flatten(child, leaves, most_rows):
+            else:
                 return False
-        return len(value) + missing == self.length
+            if not (<Structure>self.children[i]).flatten_step(child, leaves, most_rows):
+                return False
+        return found == len(opened)
 
     cdef bint flatten_entries(self, column, list leaves) except -1:
         """Flatten an object array that has this part of each step."""
         cdef list flat = []
         cdef Py_ssize_t i
         for entry in column.tolist():
-            if not self.flatten(entry, flat, 0):
+            if not self.flatten_step(entry, flat, 0):
                 return False
         for i in range(self.size):
             leaves.append(Entries(tuple(flat[i :: self.size])))
         return True
 
-    cpdef build(self, leaves):
-        """A value nested like this, around the columns that `leaves` gives. Flags are skipped."""
-        cdef Py_ssize_t i
+    cdef object assemble(self, leaves):
+        """For `unflatten`, which is given columns: flags are skipped, and a null part has none."""
         if self.is_nullable:
             next(leaves)
-        if self.node is None:
-            return None if self.is_null else next(leaves)
-        if self.kind is dict:
-            return {
-                self.keys[i]: (<Structure>self.parts[i]).build(leaves)
-                for i in range(len(self.keys))
-            }
-        parts = [(<Structure>part).build(leaves) for part in self.parts]
-        return tuple(parts) if self.kind is tuple else self.node.build(parts)
+        return None if self.is_null else TreeSpec.assemble(self, leaves)
 
 
 cpdef inline bint is_object_column(value) noexcept:

@@ -9,7 +9,7 @@ cdef class Table:
     """
 
     def __init__(
-        self, layout, Storage storage not None, Links links, Selector selector not None,
+        self, layout, Storage storage not None, StepLinks links, Selector selector not None,
         int64_t next_rebalance,
     ):
         self.ring = storage.ring
@@ -18,7 +18,7 @@ cdef class Table:
         self.next_rebalance = next_rebalance
         self.attach(links, selector)
 
-    def attach(self, Links links, Selector selector not None):
+    def attach(self, StepLinks links, Selector selector not None):
         """Replace the links and the selector."""
         if selector.ring is not self.ring or (links is not None and links.ring is not self.ring):
             raise ValueError("the parts of a table need the same ring")

@@ -1,0 +1,1 @@
+"""What `stats()` returns, and how it is printed and judged."""

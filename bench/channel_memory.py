@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import clusters
 import psutil
+import senders
 from cases.streams import OBSWIRE, peers, stream
 from harness import ours
 from messages import every_byte, rollouts
@@ -31,7 +32,7 @@ def peak(entry):
         time.sleep(3)  # for the helpers that Ray starts in the background
         idle = most = memory_in_use()
         with entry.open() as run:
-            receiving = receiver.submit(run, 2000)
+            receiving = receiver.submit(run, 500)
             while not receiving.done():
                 most = max(most, memory_in_use())
                 time.sleep(0.01)
@@ -41,6 +42,7 @@ def peak(entry):
 
 
 if __name__ == "__main__":
+    senders.START_METHOD = "spawn"  # a whole process for each sender, as an actor is
     next(rollouts())  # made now, so that the receiver's copies of them count for nobody
     entries = [ours(stream(OBSWIRE, rollouts, reader=every_byte)), *peers(rollouts, every_byte)]
     for entry in entries:

@@ -1,6 +1,8 @@
 """The Ray that a case runs in, and actors that are kept from case to case."""
 
+import atexit
 import contextlib
+import functools
 import os
 
 import ray
@@ -21,7 +23,8 @@ _hired, _hired_as = [], None
 
 @contextlib.contextmanager
 def one_node(**options):
-    with _local(), ray.init("local", **NODE, **options):
+    _stay_local()
+    with ray.init("local", **NODE, **options):
         yield
 
 
@@ -32,7 +35,7 @@ def two_nodes():
         if ADDRESS:
             stack.enter_context(ray.init(ADDRESS))
         else:
-            stack.enter_context(_local())
+            _stay_local()
             cluster = Cluster()
             stack.callback(cluster.shutdown)
             cluster.add_node(num_cpus=0, **NODE)
@@ -41,14 +44,18 @@ def two_nodes():
         yield
 
 
-@contextlib.contextmanager
-def _local():
-    """Keep Ray on this machine, and let its workers import the benchmarks."""
+@functools.cache
+def _stay_local():
+    """Keep Ray on this machine, and let its workers import the benchmarks.
+
+    It lasts as long as the process, since Ray saves its token only in the first home folder.
+    """
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(BENCH), *filter(None, paths)]))
     os.environ.pop("RAY_ADDRESS", None)
-    with offline_environment():
-        yield
+    offline = contextlib.ExitStack()
+    offline.enter_context(offline_environment())
+    atexit.register(offline.close)
 
 
 def use(kind):

@@ -11,6 +11,8 @@ import clusters
 import ray
 from harness import CPUS, run_on
 
+START_METHOD = "spawn" if sys.platform == "win32" else "forkserver"
+
 
 class Sender:
     """Holds messages in its own memory, so every transport has to copy them out."""
@@ -32,7 +34,8 @@ class Sender:
         return next(self._values)
 
     def generate(self, count):
-        yield from islice(self._values, count)
+        for _ in range(count):
+            yield next(self._values)
 
     def put(self, count):
         return [ray.put(value) for value in islice(self._values, count)]
@@ -74,7 +77,7 @@ class Actors:
 
 def child_context():
     """How to start child processes: quickly, and free of this one's threads."""
-    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context = multiprocessing.get_context(START_METHOD)
     context.set_forkserver_preload(["numpy", "ray", "obswire"])
     return context
 

@@ -62,6 +62,15 @@ def test_first_uses_at_once_take_one_place_and_leave_no_loop_behind(cluster):
         eventually(lambda: gc.collect() is not None and loop() is None)
 
 
+def test_calls_that_start_together_act_in_their_order(channel):
+    async def main():
+        await asyncio.gather(*map(channel.send_async, range(500)))
+        batches = await asyncio.gather(*(channel.receive_async() for _ in range(500)))
+        return [batch.value for batch in batches]
+
+    assert asyncio.run(main()) == list(range(500))
+
+
 def test_a_channel_that_is_always_ready_does_not_starve_the_loop(channel):
     async def main():
         other = asyncio.create_task(asyncio.sleep(0))

@@ -12,7 +12,7 @@ from obswire._api.reservation import Reservation
 from obswire._api.slot import Slot
 from obswire._api.stacking import Grouping, Stacking, Stacks
 from obswire._errors import Broken, Closed, Empty, Full
-from obswire._shm import native
+from obswire._shm import native, yielding
 from obswire._shm.messages import Message
 from obswire._shm.port import Port
 from obswire._shm.states import Moved, OnFull, Pattern
@@ -81,8 +81,8 @@ class Channel(native.ChannelBase, QueuedHandle):
         cancellation can come too late, and the message is then delivered whole and once.
         """
         deadline = Deadline(timeout)
-        if native.is_time_to_yield():
-            await asyncio.sleep(0)
+        if yielding.is_due():
+            await yielding.give_way()
         draft = pack(value)
         if draft.size >= LONG_COPY or not self._outbox.offer(draft):
             await run_async(self._send(draft, deadline))
@@ -135,8 +135,8 @@ class Channel(native.ChannelBase, QueuedHandle):
 
     async def receive_async(self, *, timeout: float | None = None, writable: bool = False) -> Batch:
         """`receive`, without blocking the event loop. If it is cancelled, nothing was taken."""
-        if native.is_time_to_yield():
-            await asyncio.sleep(0)
+        if yielding.is_due():
+            await yielding.give_way()
         if (batch := self._inbox.poll(timeout, writable)) is not None:
             return batch
         return await run_async(self._receive(Deadline(timeout), writable))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from obswire._batch import lists
 from obswire._tree.arrays import count_rows
-from obswire._tree.tree import KeyPath, children, leaves
+from obswire._tree.tree import KeyPath, leaves
 
 
 class _Reader(lists.Reader):
@@ -61,15 +61,3 @@ def context_of(batch: Any) -> Context:
 def exact_context(steps: Any, count: int, path: KeyPath) -> Context:
     """The context of `steps` at `path`, in which every leaf is known to have `count` rows."""
     return Context({count}, lists.Reader(zipped_at=path if lists.is_zipped(steps) else None))
-
-
-def holds_only_columns(batch: Any) -> bool:
-    """Whether the lists of `batch` are columns, whatever the other items are like."""
-    context = context_of(batch)
-
-    def visit(part: Any, path: KeyPath) -> bool:
-        if lists.is_list(part) and context.readings(part, path) != Readings(False, True):
-            return False
-        return all(visit(child, (*path, key)) for key, child in children(part) or ())
-
-    return visit(batch, ())

@@ -29,7 +29,7 @@ from obswire._batch.sequences import Sequences
 from obswire._batch.written import Written
 from obswire._errors import NoItems, ShapeError
 from obswire._tree import leaf_kinds
-from obswire._tree.arrays import is_jagged, object_array, private_copy
+from obswire._tree.arrays import count_rows, is_jagged, object_array, private_copy
 from obswire._tree.optional import below
 from obswire._tree.tree import node_class, private_tree
 

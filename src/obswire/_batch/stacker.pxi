@@ -3,7 +3,7 @@
 cdef enum:
     FIRST_ROOM = 64 * 1024  # With nothing else to go by, the columns start with about these bytes.
     REMEMBERED_COUNTS = 256
-    ADDED_UP_FROM = 16 * 1024  # For smaller items, growing costs less than looking at all first.
+    ADDED_UP_FROM = 128 * 1024  # For smaller items, growing costs less than looking at all first.
 
 cdef dict last_counts = {}  # For each size of item, how many the last iterator gave.
 cdef object lent_class = Lent
@@ -158,13 +158,22 @@ cdef int add_up_rows(Stacker stacker, items) except -1:
     stacker.root.spec = spec
     if bytes_in(spec, False) < ADDED_UP_FROM:
         return 0
-    totals = {leaf: 0 for _, leaf in spec.leaves()}
+    cdef list parts = [], leaves = [leaf for _, leaf in spec.leaves()]
+    cdef Py_ssize_t index, count = len(leaves)
     for item in items:
-        for leaf, part in zip(totals, spec.flatten(value_of(item)) or ()):
-            if (<TreeSpec>leaf).ndim and type(part) is (<TreeSpec>leaf).cls and part.ndim:
-                totals[leaf] += part.size(0) if (<TreeSpec>leaf).tag == TENSOR else len(part)
-    stacker.job.expected_rows = totals
+        if not spec.gather(value_of(item), parts):
+            return 0
+    stacker.job.expected_rows = {
+        leaves[index]: sum([rows_in(part) for part in parts[index::count]])
+        for index in range(count)
+    }
     return 0
+
+
+cdef inline Py_ssize_t rows_in(part) except -1:
+    if is_exactly(part, PyArray_Type):
+        return PyArray_DIMS(<PyArrayObject*>part)[0] if PyArray_NDIM(<PyArrayObject*>part) else 0
+    return count_rows(part) or 0
 
 
 cdef inline object value_of(item):

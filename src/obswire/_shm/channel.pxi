@@ -34,19 +34,15 @@ cdef class ChannelBase:
             Closed: The channel was closed, and all that it held has been received.
             Broken: The channel is gone, or a task given to `close_after` failed.
         """
-        return next_batch(self, timeout, writable)
+        cdef Arena arena = self._inbox
+        batch = arena.lend(patience_for(timeout), writable)
+        return self._wait_and_receive(timeout, writable) if batch is None else batch
 
     def __iter__(self):
         """Batches until the channel is closed and empty, each released when the loop moves on."""
         cdef Batches batches = Batches.__new__(Batches)
         batches.channel = self
         return batches
-
-
-cdef inline object next_batch(ChannelBase channel, timeout, bint writable):
-    cdef Arena arena = channel._inbox
-    batch = arena.lend(patience_for(timeout), writable)
-    return batch if batch is not None else channel._wait_and_receive(timeout, writable)
 
 
 @cython.final
@@ -57,8 +53,14 @@ cdef class Batches:
     def __next__(self):
         if self.last is not None:
             self.last.end()
-        try:
-            self.last = <BatchBase>next_batch(self.channel, None, False)
-        except Closed:
-            raise StopIteration from None
+        cdef Arena arena = self.channel._inbox
+        cdef BatchBase batch = arena.lend(FIRST_WAIT, False)
+        self.last = wait_for_batch(self.channel) if batch is None else batch
         return self.last
+
+
+cdef BatchBase wait_for_batch(ChannelBase channel):
+    try:
+        return channel._wait_and_receive(None, False)
+    except Closed:
+        raise StopIteration from None

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 cdef extern from "region/region.h" nogil:
-    const uint64_t OW_MICROSECOND, OW_MILLISECOND, OW_SECOND
+    const uint64_t OW_MILLISECOND, OW_SECOND
     enum: OW_LAYOUT_VERSION, OW_DESTROYED, OW_MOVED
     enum: OW_WAITING, OW_WRITING, OW_QUEUED, OW_PARKED, OW_READING, OW_HELD, OW_STATES
     ctypedef enum ow_status:

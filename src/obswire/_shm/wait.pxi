@@ -13,22 +13,6 @@ cdef bint has_sent = False
 cdef uint64_t SLOW_STREAM = 200000
 
 
-# A coroutine that always finds a message or room would never let other tasks run. Giving way costs
-# as much as ten messages, so it does that only this often, as with tokio's cooperative budget.
-cdef uint64_t YIELD_EVERY = 200 * OW_MICROSECOND
-cdef uint64_t last_yield = 0
-
-
-def is_time_to_yield():
-    """Whether a coroutine should let the event loop run before it goes on."""
-    global last_yield
-    cdef uint64_t now = ow_os_now()
-    if now - last_yield < YIELD_EVERY:
-        return False
-    last_yield = now
-    return True
-
-
 cpdef double seconds_of(timeout, str name="timeout") except -1:
     """A user's timeout in seconds, checked. None is infinite."""
     cdef double seconds

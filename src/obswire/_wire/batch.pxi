@@ -46,7 +46,11 @@ cdef class BatchBase:
             if index >= 0:
                 return keep_early(self, index, read_alone(&reader, schema.spec, index))
         value = value_in(self)
-        return value[key] if is_exactly(value, PyDict_Type) else classes.item_of(value, key)
+        if is_exactly(value, PyDict_Type):
+            return value[key]
+        if is_exactly(key, PyUnicode_Type) and key in known_fields(type(value)):
+            return getattr(value, key)
+        return classes.item_of(value, key)
 
     def copy(self):
         """The value in private, writable memory, which may be kept for any time."""

@@ -32,6 +32,7 @@ cdef class ClassInfo:
         if self.tag == FIXED_SIZE:
             self.identity = LEAF_KINDS.index(leaf_kinds.BY_CLASS[cls])
         self.positions = profile.positions or {}
+        keep(fields_by_class, cls, self.positions)
         self.lookups = list(profile.lookups)
 
     cdef bint is_current(self) except -1:
@@ -56,7 +57,14 @@ cdef inline bint has_reducer(cls) except -1:
 
 cdef dict kinds_by_class = {}
 cdef dict kinds_by_identity = {}
+cdef dict fields_by_class = {}, NO_FIELDS = {}
 cdef list recent_kinds = [None] * RECENT_KIND_COUNT
+
+
+cdef inline dict known_fields(cls):
+    """The fields of a namedtuple or a dataclass that a message has had; otherwise none."""
+    found = lookup(fields_by_class, cls)
+    return NO_FIELDS if found is MISSING else <dict>found
 
 
 cdef inline ClassInfo kind_to_send(cls):
@@ -98,7 +106,7 @@ cdef bytes after_fingerprint(const Preamble* head):
     return PyBytes_FromStringAndSize(<const char*>head + start, max(head.table_offset - start, 0))
 
 
-cdef int keep(dict kinds, key, ClassInfo kind) except -1:
+cdef int keep(dict kinds, key, kind) except -1:
     if len(kinds) >= KIND_LIMIT:
         kinds.clear()  # Those still in use come back one by one.
     kinds[key] = kind

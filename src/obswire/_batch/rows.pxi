@@ -39,7 +39,7 @@ cdef class DenseRows:
         """Make `array` one of exactly `capacity` rows."""
         cdef npy_intp[<int>DIMENSION_LIMIT + 1] shape
         cdef int axis, ndim = self.leaf.ndim + (not job.is_concat)
-        if job.deferred.size:
+        if self.filled:
             finish_copies(&job.deferred)
         for axis in range(self.leaf.ndim):
             shape[axis + (axis >= self.axis and not job.is_concat)] = self.leaf.dims[axis]

@@ -39,9 +39,8 @@ def test_arrays_are_kept_and_a_list_of_lengths_becomes_an_array():
         (parts([8] * 4, states=32), r"state\['h'\] has 32 rows, but seq_lens has 4 entries"),
         (parts([8, 8, 8, 7], steps=32), r"steps\['obs'\] has 32 rows, but seq_lens sums to 31"),
         (parts([2]) | {"steps": {"reward": 1.0}}, r"steps\['reward'\] is a float"),
-        (parts([2]) | {"state": [np.array(1)]}, r"state\[0\] is an array of shape \(\)"),
+        (parts([2]) | {"state": (np.array(1),)}, r"state\[0\] is an array of shape \(\)"),
         (parts([1, 1]) | {"state": [np.ones(9)] * 2}, r"state\[0\] has 9 rows"),
-        (parts([2, 0]), r"seq_lens\[1\] is 0"),
         (parts([3, -1]), r"seq_lens\[1\] is -1"),
         (parts([2]) | {"seq_lens": [2.0]}, "dtype float64"),
         (parts([2]) | {"seq_lens": [[2]]}, r"shape \(1, 1\)"),
@@ -253,3 +252,72 @@ def test_a_slot_starts_with_the_lengths_of_its_model(channel):
         slot["steps"] = np.arange(5.0)
     received = channel.receive().value
     assert (received.steps.tolist(), received.seq_lens.tolist()) == ([0, 1, 2, 3, 4], [2, 3])
+
+
+def responses():
+    steps = {"tokens": np.int32([1, 2, 3, 4, 5, 6]), "infos": [{"t": t} for t in range(6)]}
+    state = {"prompt": ["a", "bb", "", "d"], "reward": [0.5, 0, 1, 2]}
+    return ow.Sequences(steps, state, [2, 0, 3, 1])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *(0, 1, -1, np.int8(2), slice(None), slice(1, 3), slice(3, 1), slice(None, None, -2)),
+        *([], [3, 1, 3, -4], range(2), np.uint8([2]), [True, True, False, True], np.zeros(4, bool)),
+    ],
+    ids=repr,
+)
+def test_an_index_chooses_whole_sequences_with_their_state(index):
+    whole, tokens = responses(), [[1, 2], [], [3, 4, 5], [6]]
+    chosen = np.atleast_1d(np.arange(4)[index]).tolist()
+    part = whole[index]
+    assert type(part) is ow.Sequences and len(part) == len(chosen)
+    assert [each.steps["tokens"].tolist() for each in part] == [tokens[i] for i in chosen]
+    assert [info["t"] + 1 for info in part.steps["infos"]] == part.steps["tokens"].tolist()
+    assert part.state["prompt"].tolist() == [["a", "bb", "", "d"][i] for i in chosen]
+    assert part.steps["tokens"].dtype == np.int32
+
+
+def test_an_int_and_a_slice_give_views_and_tensors_are_indexed_too():
+    whole = responses()
+    for index in 2, slice(1, 3):
+        assert np.shares_memory(whole[index].steps["tokens"], whole.steps["tokens"])
+    pytest.importorskip("torch")
+    tensors = ow.to_torch(whole)
+    part = tensors[tensors.state["reward"] > 0.7]
+    assert (part.steps["tokens"].tolist(), part.seq_lens.tolist()) == ([3, 4, 5, 6], [3, 1])
+    assert part.padded(-1, side="left")[0]["tokens"].tolist() == [[3, 4, 5], [-1, -1, 6]]
+
+
+@pytest.mark.parametrize("index", ["steps", 1.0, True, None, (0, 1), [[0]], 4, -5, [4], [True]])
+def test_a_bad_index_is_refused(index):
+    with pytest.raises(IndexError if index in (4, -5, [4], [True]) else TypeError):
+        responses()[index]
+
+
+def test_empty_sequences_and_texts_travel_split_and_join():
+    whole = responses()
+    batch = ow.Batch.from_buffer(wire.encode(whole))
+    assert batch["seq_lens"].tolist() == [2, 0, 3, 1]
+    for found in batch.value, ow.concat(list(whole)), ow.concat(whole.split(3)):
+        np.testing.assert_equal(vars(found), vars(whole))
+
+
+def test_padding_takes_a_value_a_side_and_a_length():
+    steps = {"tokens": np.int32([1, 2, 3]), "seen": np.ones(3, bool), "word": np.array([*"abc"])}
+    whole = ow.Sequences(steps, None, [2, 0, 1])
+    padded, mask = whole.padded({"tokens": -100}, side="left", length=3)
+    expected = np.int32([[-100, 1, 2], [-100] * 3, [-100, -100, 3]])
+    assert_array_equal(padded["tokens"], expected, strict=True)
+    assert mask.tolist() == padded["seen"].tolist() == (expected > 0).tolist()
+    assert whole.padded(1)[0]["word"].tolist() == [["a", "b"], ["", ""], ["c", ""]]
+    for arguments, message in [
+        ({"value": -100}, r"steps\['seen'\] has dtype bool, which cannot hold"),
+        ({"value": 0.5}, r"steps\['tokens'\] has dtype int32, which cannot hold"),
+        ({"value": {"token": 1}}, r"steps\['token'\], but no such key"),
+        ({"length": 1}, "longest sequence's 2 steps"),
+        ({"side": "top"}, "'left' or 'right'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            whole.padded(**arguments)

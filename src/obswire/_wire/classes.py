@@ -226,7 +226,10 @@ def item_of(value: Any, key: Any) -> Any:
     cls = type(value)
     if isinstance(value, tuple) and isinstance(key, str) and hasattr(cls, "_fields"):
         names = cls._fields
-    elif dataclasses.is_dataclass(cls) and not hasattr(cls, "__getitem__"):
+    elif dataclasses.is_dataclass(cls) and getattr(cls, "__getitem__", None) in (
+        None,
+        Sequences.__getitem__,  # A batch's keys are the fields, and not the sequences.
+    ):
         names = [field.name for field in dataclasses.fields(cls)]
         key = key if isinstance(key, str) else names[key]
     else:

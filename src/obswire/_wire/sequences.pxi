@@ -32,7 +32,7 @@ cpdef bint plainly_add_up(steps, state, lengths) except -1:
     cdef int64_t length
     for index in range(count):
         memcpy(&length, PyArray_BYTES(array) + 8 * index, 8)
-        if not 1 <= length <= ROW_LIMIT:
+        if not 0 <= length <= ROW_LIMIT:
             return False
         total += length
     return has_rows(steps, total, False, 0) and has_rows(state, count, True, 0)

@@ -9,6 +9,8 @@ from obswire._api.slot import Slot
 from obswire._api.wait import wait
 from obswire._batch.joining import concat, stack
 from obswire._batch.sequences import Sequences
+from obswire._batch.tables.reading import from_arrow
+from obswire._batch.tables.writing import to_arrow
 from obswire._batch.tensors import to_torch
 from obswire._errors import (
     Broken,
@@ -57,9 +59,11 @@ __all__ = [
     "TooLarge",
     "Unanswered",
     "concat",
+    "from_arrow",
     "safe_capacity",
     "safe_store_size",
     "stack",
+    "to_arrow",
     "to_torch",
     "wait",
 ]

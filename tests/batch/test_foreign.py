@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import obswire as ow
-from obswire._batch.tables import to_table
 from obswire._batch.tensors import to_tensors
 
 
@@ -51,7 +50,7 @@ def test_an_object_that_offers_an_array_is_one(wrap):
         assert_array_equal(join(items), expected, strict=True)
         assert_array_equal(join(items[1:] + items[:1]), expected, strict=True)
         assert_array_equal(join(items, out=np.empty_like(expected)), expected)
-    assert to_table(wrap(FRAMES))["value"].to_pylist() == FRAMES.tolist()
+    assert ow.to_arrow(wrap(FRAMES))["value"].to_pylist() == FRAMES.tolist()
     sequences = ow.Sequences(wrap(FRAMES), None, wrap(np.array([2, 1])))
     assert_array_equal(sequences.padded()[0][0], FRAMES[:2])
     assert_array_equal(sequences.split(2)[1].steps, FRAMES[2:])
@@ -78,7 +77,7 @@ def test_an_episode_of_dm_env_stacks(reward):
     assert episode.observation["joints"].shape == (3, 3)
     assert episode.discount.tolist() == [None, 1, 0]
     assert_array_equal(ow.stack(steps[1:]).reward, np.stack([reward] * 2), strict=True)
-    assert to_table(ow.concat([episode] * 2))["discount"].to_pylist() == [None, 1, 0] * 2
+    assert ow.to_arrow(ow.concat([episode] * 2))["discount"].to_pylist() == [None, 1, 0] * 2
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -93,7 +92,7 @@ def test_jagged_tensors_are_concatenated_or_named(torch, layout):
 
     first, second = ids([1, 2], [3]), ids([4, 5, 6])
     joined = ow.concat([first, second])
-    assert rows(joined) == to_table(joined)["ids"].to_pylist() == [[1, 2], [3], [4, 5, 6]]
+    assert rows(joined) == ow.to_arrow(joined)["ids"].to_pylist() == [[1, 2], [3], [4, 5, 6]]
     assert rows(ow.Sequences(joined, None, [2, 1]).split(2)[1].steps) == rows(second)
     dense = {"ids": torch.ones(1, 2)}
     for call in [
@@ -111,7 +110,7 @@ def test_jagged_tensors_are_concatenated_or_named(torch, layout):
 def test_sparse_tensors_are_joined_or_named(torch):
     sparse = torch.eye(2).to_sparse()
     assert torch.equal(ow.stack([sparse] * 2).to_dense(), torch.eye(2).expand(2, 2, 2))
-    assert to_table(sparse)["value"].to_pylist() == [[1, 0], [0, 1]]
+    assert ow.to_arrow(sparse)["value"].to_pylist() == [[1, 0], [0, 1]]
     with pytest.raises(ow.ShapeError, match=r"value\['x'\] has tensors that torch cannot join"):
         ow.concat([{"x": sparse}, {"x": torch.eye(2)}])
 
@@ -143,7 +142,7 @@ def test_a_sample_batch_stacks_and_converts(rllib, torch):
     tensors = to_tensors(batch)
     assert (type(tensors), len(tensors), tensors.is_training) == (rllib.SampleBatch, 3, True)
     assert torch.is_tensor(tensors["obs"])
-    assert to_table(batch).shape == (3, 2)
+    assert ow.to_arrow(batch).shape == (3, 2)
 
 
 def test_multi_agent_batches_add_up_their_steps(rllib, torch):

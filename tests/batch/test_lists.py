@@ -8,7 +8,6 @@ from numpy.testing import assert_equal
 from samples import assert_same
 
 import obswire as ow
-from obswire._batch.tables import to_table
 from obswire._memory.native import private_buffer
 from obswire._wire import native as wire
 from obswire._wire.replies import ReplyHistory
@@ -96,8 +95,8 @@ def test_concat_refuses_a_list_that_fits_no_reading():
 
 
 def test_tables_read_lists_as_concat_does():
-    assert to_table(rollout("ids", ids([1, 2], [3])))["ids"].to_pylist() == [[1, 2], [3]]
-    infos = to_table(rollout("infos", [{}, {"mask": MASK}]))["infos"]
+    assert ow.to_arrow(rollout("ids", ids([1, 2], [3])))["ids"].to_pylist() == [[1, 2], [3]]
+    infos = ow.to_arrow(rollout("infos", [{}, {"mask": MASK}]))["infos"]
     assert infos.to_pylist() == [{"mask": None}, {"mask": [True, False]}]
 
 
@@ -110,7 +109,7 @@ def replies(columns, count):
 
 @pytest.mark.parametrize(
     "use",
-    [to_table, lambda item: list(replies(item, 2)), lambda item: ow.Sequences(item, None, [2])],
+    [ow.to_arrow, lambda item: list(replies(item, 2)), lambda item: ow.Sequences(item, None, [2])],
 )
 def test_every_call_names_both_readings_and_takes_a_tuple_as_columns(use):
     item = rollout("x", [np.ones((2, 8))] * 2)

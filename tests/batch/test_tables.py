@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 from support import HAS_NUMPY_2, eventually
 
 import obswire as ow
-from obswire._batch.tables import to_table
 
 
 def rollout(fill=0):
@@ -24,14 +23,14 @@ def rollout(fill=0):
 
 
 def rows(value):
-    table = to_table(value)
+    table = ow.to_arrow(value)
     table.validate(full=True)
     return table.to_pylist()
 
 
 def test_keys_name_the_columns_and_no_numbers_are_copied():
     value = rollout()
-    table = to_table(value)
+    table = ow.to_arrow(value)
     assert table.schema == pa.schema(
         {
             "obs": pa.fixed_shape_tensor(pa.uint8(), [2, 3]),
@@ -46,7 +45,7 @@ def test_keys_name_the_columns_and_no_numbers_are_copied():
 
 def test_a_column_keeps_its_array_alive():
     array = np.ones((2, 3))
-    alive, column = weakref.ref(array), to_table(array)["value"]
+    alive, column = weakref.ref(array), ow.to_arrow(array)["value"]
     del array
     assert alive() is not None
     del column
@@ -56,7 +55,7 @@ def test_a_column_keeps_its_array_alive():
 @given(npst.arrays(npst.scalar_dtypes() | npst.array_dtypes(), npst.array_shapes(min_side=0)))
 def test_any_array_gives_a_valid_column_of_its_bytes(array):
     array = array.T[::-1]
-    table = to_table({"x": array})
+    table = ow.to_arrow({"x": array})
     table.validate(full=True)
     assert len(table) == len(array)
     if array.dtype == bool:
@@ -114,9 +113,9 @@ def recurrent():
 
 def test_sequences_keep_their_boundaries_and_state():
     value = recurrent()
-    table = to_table(value)
+    table = ow.to_arrow(value)
     table.validate(full=True)
-    assert table.column_names[3:] == ["sequence_id", "sequence_step", "sequence_state"]
+    assert table.column_names[3:6] == ["sequence_id", "sequence_step", "sequence_state"]
     assert table["sequence_id"].to_pylist() == [0, 1, 1]
     assert table["sequence_step"].to_pylist() == [0, 0, 1]
     first, second = {"reward": 0.5, "h": {"0": [1, 0]}}, {"reward": 1.5, "h": {"0": [0, 1]}}
@@ -125,7 +124,7 @@ def test_sequences_keep_their_boundaries_and_state():
     (single,) = rows({"inner": value, "version": 7})
     assert single["inner"]["sequence_state"] == [[first], [second], []]
     assert rows(ow.Sequences([5], None, [1])) == [
-        {"value": 5, "sequence_id": 0, "sequence_step": 0}
+        {"value": 5, "sequence_id": 0, "sequence_step": 0, "sequence_empties": []}
     ]
     assert rows(ow.Sequences(np.ones(0), np.ones((0, 2)), [])) == []
 
@@ -162,7 +161,7 @@ def through_duckdb(table):
 
 @pytest.mark.parametrize("read", [through_parquet, through_pandas, through_polars, through_duckdb])
 def test_other_libraries_read_bools_boundaries_and_state(read):
-    found = read(to_table(recurrent()))
+    found = read(ow.to_arrow(recurrent()))
     assert list(map(repr, found["done"])) == ["True", "False", "True"]
     assert_array_equal(np.array(found["mask"]), np.eye(3, 2, dtype=bool), strict=True)
     assert (found["sequence_id"], found["sequence_step"]) == ([0, 1, 1], [0, 0, 1])
@@ -172,8 +171,8 @@ def test_other_libraries_read_bools_boundaries_and_state(read):
 
 def test_arrow_data_passes_through():
     table = pa.table({"x": [1, 2]})
-    assert to_table(table) is table
-    from_batch = to_table(table.to_batches()[0])
+    assert ow.to_arrow(table) is table
+    from_batch = ow.to_arrow(table.to_batches()[0])
     assert from_batch == table
     assert from_batch["x"].chunk(0).buffers()[1].address == table["x"].chunk(0).buffers()[1].address
 
@@ -195,13 +194,13 @@ def test_arrow_data_passes_through():
 )
 def test_what_makes_no_table_is_named(value, message):
     with pytest.raises(ow.ShapeError, match=message):
-        to_table(value)
+        ow.to_arrow(value)
 
 
 def test_a_step_with_no_axis_to_spare_is_named():
     most = 64 if HAS_NUMPY_2 else 32
     with pytest.raises(ow.ShapeError, match=r"value\['x'\] is .*number of dimensions"):
-        to_table({"x": np.ones([1] * most), "reward": 1.0})
+        ow.to_arrow({"x": np.ones([1] * most), "reward": 1.0})
 
 
 def with_pyarrow(batch):
@@ -272,4 +271,4 @@ def test_what_is_masked_is_null():
 
 def test_damaged_text_is_a_value_error():
     with pytest.raises(ValueError, match="not Unicode"):
-        to_table(np.array([65, 2**31], np.uint32).view("U1"))
+        ow.to_arrow(np.array([65, 2**31], np.uint32).view("U1"))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import obswire as ow
-from obswire._batch.tables import to_table
 from obswire._batch.tensors import to_tensors
 
 torch = pytest.importorskip("torch")
@@ -81,7 +80,7 @@ def test_they_convert_whole(channel):
     batch = channel.receive()
     assert_same(batch.to_torch()["data"], rollout())
     assert batch.to_torch("meta")["data"]["obs"].is_meta
-    row = to_table(batch["data"]).to_pylist()[1]
+    row = ow.to_arrow(batch["data"]).to_pylist()[1]
     assert row == {
         "obs": [2, 3],
         "next": {"obs": [3, 4], "info": [0]},

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from obswire._batch import Sender
 from obswire._batch.lent import Lent
-from obswire._batch.tables import to_table
+from obswire._batch.tables.writing import to_arrow
 from obswire._batch.tensors import to_tensors
 from obswire._errors import Released
 from obswire._memory.native import private_buffer
@@ -63,7 +63,7 @@ class Batch(native.BatchBase, Lent):
         Raises:
             ShapeError: The leaves do not all have the same number of rows.
         """
-        return to_table(self.value)
+        return to_arrow(self.value)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow().__arrow_c_stream__(requested_schema)

@@ -1,0 +1,397 @@
+"""`from_arrow`: columns as arrays, and structs as containers."""
+
+import base64
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from obswire._batch.collectors import join_atoms
+from obswire._batch.lent import Lent
+from obswire._batch.sequences import Sequences
+from obswire._batch.tables import notes
+from obswire._batch.tables.notes import (
+    LONE_LEAF,
+    SEQUENCE_EMPTIES,
+    SEQUENCE_ID,
+    SEQUENCE_STATE,
+    SEQUENCE_STEP,
+    Note,
+)
+from obswire._batch.tables.sources import is_table, whole_table
+from obswire._batch.tables.writing import to_arrow
+from obswire._errors import ShapeError
+from obswire._tree import leaf_kinds
+from obswire._tree.arrays import describe, object_array
+from obswire._tree.narrow_floats import widen
+from obswire._tree.tree import KeyPath, format_path, map_leaves, node_of
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.ListViewArray, pa.LargeListViewArray)
+_IN_PLACE_OF_VIEWS = {
+    pa.string_view().id: pa.large_string(),
+    pa.binary_view().id: pa.large_binary(),
+}
+_PYTHONS_OWN = (np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64))
+_ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, SyntaxError, OverflowError)
+
+
+def from_arrow(table: Any) -> Any:
+    """The inverse of `to_arrow`: a dict of arrays with a row for each step, or `Sequences`.
+
+    It takes a pyarrow table or record batch, a pandas or polars frame, or any Arrow stream. Lists
+    of equal length are an axis. A column with nulls, lists of several lengths or texts is an
+    object array, in which a null is None. Numbers in a single chunk are read-only views.
+
+    Example:
+        >>> ow.from_arrow(pa.table({"obs": [[0.0, 1.0]] * 3}))["obs"].shape
+        (3, 2)
+
+    Raises:
+        ShapeError: A column cannot be read. The error names it.
+    """
+    if not (is_table(table) or isinstance(table, Lent)):
+        raise TypeError(
+            f"table is {describe(table)}: give a table, a data frame or an Arrow stream"
+        )
+    return read_table(to_arrow(table) if isinstance(table, Lent) else whole_table(table))
+
+
+def read_table(table: pa.Table | pa.RecordBatch, *, as_steps: bool = False) -> Any:
+    """With `as_steps`, sequences stay plain rows, with their ids and positions as columns."""
+    schema = table.schema
+    members = [
+        (field, column)
+        for field, column in zip(schema, table.columns, strict=True)
+        if not _PANDAS_INDEX.fullmatch(field.name)
+    ]
+    try:
+        return _Place((), as_steps).container(members, notes.from_metadata(schema.metadata))
+    except _ERRORS as error:
+        raise _unreadable(error, ()) from None
+
+
+def _unreadable(error: Exception, path: KeyPath) -> ShapeError:
+    if isinstance(error, ShapeError):
+        return error
+    return ShapeError(f"{format_path(path, 'table')} cannot be read: {error}")
+
+
+class _Place(NamedTuple):
+    """Reads the column at `path`."""
+
+    path: KeyPath
+    as_steps: bool
+
+    def container(self, members: Sequence[tuple[pa.Field, Any]], note: Note) -> Any:
+        columns = {field.name: (field, column) for field, column in members}
+        if len(columns) < len(members):
+            ((name, uses),) = Counter(field.name for field, _ in members).most_common(1)
+            raise ValueError(f"it has {uses} columns that are named {name!r}: rename one")
+        has_sequences = all(
+            name in columns and pa.types.is_integer(columns[name][0].type)
+            for name in (SEQUENCE_ID, SEQUENCE_STEP)
+        )
+        empties = columns.pop(SEQUENCE_EMPTIES, None) if has_sequences else None
+        state = columns.pop(SEQUENCE_STATE, None) if has_sequences else None
+        if state is not None and self.as_steps:
+            raise ShapeError(
+                f"{format_path((*self.path, SEQUENCE_STATE), 'table')} has a row for each "
+                "sequence, but a replay holds only steps: drop that column"
+            )
+        pairs = [(name, self.member(*column)) for name, column in columns.items()]
+        for position, name, its_note in note.get("omitted", ()):
+            if name not in columns and not (self.as_steps and name == SEQUENCE_STATE):
+                pairs.insert(position, (name, self.container([], its_note)))
+        parts = dict(pairs)
+        if self.as_steps or not has_sequences:
+            return _built(parts, note)
+        ids, positions = parts.pop(SEQUENCE_ID), parts.pop(SEQUENCE_STEP)
+        leafless_state = parts.pop(SEQUENCE_STATE, None)
+        lengths, states = self.sequences(ids, positions, state, empties)
+        return Sequences(_built(parts, note), leafless_state if state is None else states, lengths)
+
+    def member(self, field: pa.Field, column: Any) -> Any:
+        path = (*self.path, field.name)
+        try:
+            note = notes.from_metadata(field.metadata)
+            array, place = _one_chunk(column), _Place(path, self.as_steps)
+            if not note.get("objects"):
+                return place.column(array, note, field)
+            shape = (len(array), *note.pop("shape", ()))
+            for _ in shape[1:]:
+                array = array.flatten()
+            return object_array(_rows(place.column(array, note), len(array))).reshape(shape)
+        except _ERRORS as error:
+            raise _unreadable(error, path) from None
+
+    def column(self, array: pa.Array, note: Note, field: pa.Field | None = None) -> Any:
+        """`note` is that of the innermost values, if `array` holds lists."""
+        kind = array.type
+        if pa.types.is_null(kind):
+            return None
+        if pa.types.is_primitive(kind):
+            return _leaf(array, note)
+        if pa.types.is_dictionary(kind):
+            return self.column(_without_views(array.dictionary).take(array.indices), note)
+        if pa.types.is_run_end_encoded(kind):
+            from pyarrow import compute
+
+            return self.column(compute.run_end_decode(array), note)
+        if isinstance(kind, pa.BaseExtensionType):
+            return self.extension(array, note)
+        is_list = isinstance(array, (*_LISTS, pa.FixedSizeListArray)) and not pa.types.is_map(kind)
+        if not (is_list or pa.types.is_struct(kind)):
+            return _leaf(array, note)
+        if array.null_count:
+            present = _without_views(array).drop_null()
+            return _with_nones(_rows(self.column(present, note, field), len(present)), array)
+        if is_list:
+            return self.lists(array, note, _ray_tensor_shape(field))
+        return self.container(list(zip(kind, array.flatten(), strict=True)), note)
+
+    def extension(self, array: pa.ExtensionArray, note: Note) -> Any:
+        kind, storage = array.type, array.storage
+        for leaf_kind in leaf_kinds.LEAF_KINDS:
+            if kind == leaf_kind.arrow_type:
+                data = storage.to_pylist()
+                return object_array([None if d is None else leaf_kind.from_bytes(d) for d in data])
+        if kind == pa.bool8():
+            return self.column(storage.cast(pa.bool_()), note)
+        shape = getattr(kind, "shape", None)  # Arrow's tensors have one, and so do Ray Data's.
+        if shape is None or None in shape or pa.types.is_struct(storage.type):
+            return self.column(storage, note)
+        rows = self.lists(
+            present := storage.drop_null() if array.null_count else storage, note, shape
+        )
+        if order := getattr(kind, "permutation", None):
+            rows = rows.transpose(0, *(axis + 1 for axis in order))
+        return _with_nones(_rows(rows, len(present)), storage) if array.null_count else rows
+
+    def lists(self, array: pa.Array, note: Note, shape: Sequence[int] | None) -> Any:
+        """Lists without nulls. With a `shape`, each holds the elements of one such tensor."""
+        inner = array.flatten()
+        values = self.column(inner, note)
+        values = np.full(len(inner), None) if values is None else values
+        if pa.types.is_fixed_size_list(array.type):
+            size = array.type.list_size
+        elif not len(array):
+            size = 0
+        else:
+            lengths = array.value_lengths().to_numpy()
+            if (lengths != (size := int(lengths[0]))).any():
+                bounds = pairwise([0, *lengths.cumsum().tolist()])
+                return object_array([_cut(values, slice(*each)) for each in bounds])
+        if shape is not None and (size == math.prod(shape) or not len(array)):
+            return values.reshape(len(array), *shape)
+        rows = map_leaves(lambda leaf: _with_axis(leaf, len(array), size), values)
+        is_noted = isinstance(rows, np.ndarray) and rows.ndim == len(note.get("shape", ())) + 1
+        if is_noted and not rows.size and 0 in (shape := (len(array), *note["shape"])):
+            return rows.reshape(shape)  # Lists that hold nothing do not show their lengths.
+        return rows
+
+    def sequences(self, ids: Any, positions: Any, state: Any, empties: Any) -> tuple[Any, Any]:
+        """The lengths and the state, from the arrays and the columns that `Sequences` add."""
+        is_plain = ids.dtype.kind != "O" and positions.dtype.kind != "O"
+        is_first = positions == 0
+        starts = np.flatnonzero(is_first)
+        owners = is_first.cumsum() - 1
+        if (
+            not is_plain
+            or (len(ids) and not is_first[0])
+            or not (
+                np.array_equal(positions, np.arange(len(ids)) - starts[owners])
+                and np.array_equal(ids, ids[starts][owners])
+            )
+        ):
+            raise ShapeError(
+                f"{format_path((*self.path, SEQUENCE_STEP), 'table')} does not count from 0 in "
+                "each sequence: keep the rows of each together and in order, or drop that column "
+                "to read plain steps"
+            )
+        lengths, states = np.diff(starts, append=len(ids)), None
+        name = SEQUENCE_STATE
+        try:
+            if state is not None:
+                listed = _one_chunk(state[1])
+                if not np.array_equal(listed.value_lengths().fill_null(0).to_numpy(), is_first):
+                    raise ValueError("it needs one entry at a sequence's first step, and no others")
+                states = listed.flatten()
+            name = SEQUENCE_EMPTIES
+            if empties is not None:
+                lengths, states = _with_empties(lengths, states, ids, owners, *empties)
+        except (*_ERRORS, AttributeError) as error:
+            raise _unreadable(error, (*self.path, name)) from None
+        return lengths, None if state is None else self.member(state[0], states)
+
+
+def _with_empties(
+    lengths: NDArray[np.int64],
+    states: pa.Array | None,
+    ids: NDArray[np.int64],
+    owners: NDArray[np.int64],
+    field: pa.Field,
+    column: Any,
+) -> tuple[NDArray[np.int64], pa.Array | None]:
+    """Put each empty sequence before the one in whose row it is listed, or after it by its id."""
+    found, places = [], [np.arange(len(lengths), dtype=float)]
+    if stream := notes.from_metadata(field.metadata).get("without_rows"):
+        batch = pa.ipc.open_stream(base64.b64decode(stream)).read_next_batch()
+        batch.validate(full=True)
+        found.append(batch.to_struct_array())
+        places.append(np.full(len(batch), -1.0))
+    listed = _one_chunk(column)
+    if not pa.types.is_null(listed.type) and len(entries := listed.flatten()):
+        rows = np.repeat(np.arange(len(ids)), listed.value_lengths().fill_null(0).to_numpy())
+        is_after = entries.field(SEQUENCE_ID).to_numpy() > ids[rows]
+        found.append(entries)
+        places.append(owners[rows] + np.where(is_after, 0.25, -0.25))
+    if not found:
+        return lengths, states
+    order = np.concatenate(places).argsort(kind="stable")
+    if states is not None:
+        states = _without_views(states)
+        more = [each.field(SEQUENCE_STATE).cast(states.type) for each in found]
+        states = pa.concat_arrays([states, *more]).take(order)
+    return np.pad(lengths, (0, len(order) - len(lengths)))[order], states
+
+
+def _built(parts: dict[str, Any], note: Note) -> Any:
+    """The container that `note` describes, if `parts` still have its keys; or else a dict."""
+    kind = note.get("container")
+    if kind == "leaf" and list(parts) == [LONE_LEAF]:
+        return parts[LONE_LEAF]
+    if kind in ("tuple", "list") and list(parts) == list(map(str, range(len(parts)))):
+        return tuple(parts.values()) if kind == "tuple" else list(parts.values())
+    numbers = {str(key): key for key in note.get("int_keys", ())}
+    return {numbers.get(name, name): part for name, part in parts.items()} if numbers else parts
+
+
+def _one_chunk(column: Any) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    if column.num_chunks == 0:
+        return pa.nulls(0, column.type)
+    if column.num_chunks > 1 and column.type in (pa.string(), pa.binary()):  # They may pass 2 GiB.
+        column = column.cast(pa.large_string() if column.type == pa.string() else pa.large_binary())
+    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """Arrow cannot choose rows of string views, which polars has for all texts."""
+
+    def plain(kind: pa.DataType) -> pa.DataType:
+        fields = [kind.field(index) for index in range(kind.num_fields)]
+        changed = [field.with_type(plain(field.type)) for field in fields]
+        if changed == fields:
+            return _IN_PLACE_OF_VIEWS.get(kind.id, kind)
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(changed[0], kind.list_size)
+        return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
+
+    return array if (kind := plain(array.type)) == array.type else array.cast(kind)
+
+
+def _ray_tensor_shape(field: pa.Field | None) -> list[int] | None:
+    """The shape of a tensor of Ray Data's, in a process that has not registered its type."""
+    metadata = (field and field.metadata) or {}
+    is_tensor = metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor")
+    serialized = metadata.get(b"ARROW:extension:metadata", b"")
+    return json.loads(serialized) if is_tensor and serialized.startswith(b"[") else None
+
+
+def _leaf(array: pa.Array, note: Note) -> Any:
+    """An array that holds no lists or structs."""
+    dtype = notes.parse_dtype(note["dtype"]) if "dtype" in note else None
+    is_masked = note.get("masked", False)
+    if not array.null_count:
+        values = _values(array, dtype)
+        return np.ma.array(values, mask=False) if is_masked else values
+    array = _without_views(array)
+    values, is_valid = _values(array.drop_null(), dtype), _validity(array)
+    has_nat = dtype is not None and values.dtype.kind in "mM" and not note.get("objects")
+    if not (is_masked or has_nat):
+        return _with_nones(_rows(values, len(values)), array)
+    filled = (
+        np.full(len(array), "NaT", values.dtype) if has_nat else np.zeros(len(array), values.dtype)
+    )
+    filled[is_valid] = values
+    return np.ma.array(filled, mask=~is_valid) if is_masked else filled
+
+
+def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
+    """An array without nulls, in the `dtype` of its note if that changes no value."""
+    kind = array.type
+    if pa.types.is_boolean(kind) and len(array):
+        bits = np.unpackbits(
+            np.frombuffer(array.buffers()[1], np.uint8)[array.offset // 8 :],
+            count=array.offset % 8 + len(array),
+            bitorder="little",
+        )
+        return bits[array.offset % 8 :].view(bool)
+    if pa.types.is_fixed_size_binary(kind) and dtype is not None and not dtype.hasobject:
+        stored = widen(dtype).newbyteorder("=")
+        if stored.itemsize == kind.byte_width:
+            data = memoryview(array.buffers()[1] or b"").toreadonly()
+            raw = np.ndarray(len(array), stored, data, array.offset * stored.itemsize)
+            return raw.astype(dtype, copy=False)
+    is_clock = pa.types.is_time(kind) or pa.types.is_interval(kind)
+    if not pa.types.is_primitive(kind) or is_clock:
+        entries = array.to_pylist()
+        if dtype is None or dtype.kind not in "UT" or not all(type(e) is str for e in entries):
+            return object_array(entries)
+        texts = np.array(entries, dtype if dtype.kind == "T" else str)
+        return (
+            texts.astype(dtype)
+            if max(map(len, entries), default=0) <= dtype.itemsize // 4
+            else texts
+        )
+    values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    if dtype is None or dtype == values.dtype or widen(dtype).kind != values.dtype.kind:
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        is_same = np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
+    return cast if is_same else values
+
+
+def _validity(array: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(array.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _with_nones(rows: list[Any], array: pa.Array) -> NDArray[Any]:
+    """An object array of the `rows` at which `array` is not null, with None between them."""
+    entries = np.full(len(array), None)
+    entries[_validity(array)] = object_array(rows)
+    return entries
+
+
+def _rows(value: Any, count: int) -> list[Any]:
+    """Each row of a column. Numbers are Python's own where that loses no dtype."""
+    if value is None:
+        return [None] * count
+    if (node := node_of(value)) is None:
+        is_plain = value.ndim == 1 and (value.dtype in _PYTHONS_OWN or value.dtype.kind in "UT")
+        return list(value.tolist() if is_plain else value)
+    columns = [_rows(child, count) for _, child in node.pairs(value)]
+    return [node.build([column[row] for column in columns]) for row in range(count)]
+
+
+def _cut(value: Any, rows: slice) -> Any:
+    return map_leaves(lambda leaf: None if leaf is None else leaf[rows], value)
+
+
+def _with_axis(leaf: Any, count: int, size: int) -> Any:
+    """Texts become a text array here, since a replay takes objects only one to a step."""
+    if leaf is None:
+        return None
+    if leaf.dtype.kind == "O" and leaf.ndim == 1 and set(map(type, leaf)) == {str}:
+        leaf = join_atoms(leaf.tolist())
+    return leaf.reshape(count, size, *leaf.shape[1:])

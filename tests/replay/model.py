@@ -1,5 +1,7 @@
 """A replay buffer in plain Python, and the comparison of a real one with it."""
 
+import uuid
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,15 @@ def row(value, at):
     if isinstance(value, dict):
         return {key: row(part, at) for key, part in value.items()}
     return None if value is None else value[at]
+
+
+def is_padding(step):
+    """Whether each leaf is zeros, or None where it may be."""
+    if isinstance(step, dict):
+        return all(map(is_padding, step.values()))
+    if isinstance(step, str | uuid.UUID):
+        return step in ("", uuid.UUID(int=0))
+    return step is None or not np.any(step)
 
 
 def as_stored(step, options):
@@ -99,14 +110,15 @@ class Model:
         for got, expected in zip(replay, self.steps.values(), strict=True):
             assert_is_step(got, expected, False)
 
-    def check_draw(self, replay, count, n_step=None, length=None):
-        sequences = self.windows(length or 1)
-        starts = {i for i, ids in sequences.items() if len(ids) == (length or 1) and self.mass(i)}
+    def check_draw(self, replay, count, n_step=None, length=None, pad=False):
+        sequences, least = self.windows(length or 1), 1 if pad else length or 1
+        starts = {i for i, ids in sequences.items() if len(ids) >= least and self.mass(i)}
         if not starts:
             with pytest.raises(ow.Empty):
-                replay.draw(1, n_step=n_step, length=length)
+                replay.draw(1, n_step=n_step, length=length, pad=pad)
             return
-        drawn = replay.draw(count, beta=0.4, n_step=n_step, length=length)
+        drawn = replay.draw(count, beta=0.4, n_step=n_step, length=length, pad=pad)
+        assert pad or drawn.mask is None
         ids, rows = np.unique(drawn.ids, return_index=True)
         assert set(ids) <= starts
         assert set(ids) == starts or 32 * len(starts) > count
@@ -118,6 +130,12 @@ class Model:
                 for mass in (self.mass(start), min(masses))
             )
             assert drawn.weights[index] == pytest.approx(weight / largest)
+            if pad:
+                real = len(sequences[start])
+                assert drawn.mask[index].tolist() == [place < real for place in range(length)]
+                for place in range(real, length):
+                    assert is_padding(row(drawn.value, (index, place)))
+                    assert not n_step or drawn.discounts[index, place] == 0
             for place, id_ in enumerate(sequences[start]):
                 at, expected = index if length is None else (index, place), self.steps[id_]
                 if n_step:

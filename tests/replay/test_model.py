@@ -236,6 +236,11 @@ class Machine(RuleBasedStateMachine):
     def draw_windows(self, n, length):
         self.model.check_draw(self.replay, DRAWS, n and ow.NStep(n, 0.5), length)
 
+    @precondition(lambda self: self.model.steps and self.options["order"])
+    @rule(n=st.none() | st.integers(1, 4), length=st.integers(1, 5))
+    def draw_padded_windows(self, n, length):
+        self.model.check_draw(self.replay, DRAWS, n and ow.NStep(n, 0.5), length, pad=True)
+
     @invariant()
     def holds_the_steps_of_the_model(self):
         assert len(self.replay) == len(self.model.steps)

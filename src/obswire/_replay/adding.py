@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from obswire._replay.native import Table
 from obswire._replay.survey import Incoming
-from obswire._tree.arrays import unwrap
-from obswire._tree.tree import map_leaves
+from obswire._tree.arrays import count_rows, unwrap
+from obswire._tree.tree import leaves, map_leaves
 
 Priorities = NDArray[np.float64] | None
 
@@ -19,13 +19,22 @@ def store(table: Table, steps: Incoming, count: int, priorities: Priorities) -> 
         _check(table.put_each(list(steps.values), priorities))
         return
     table.storage.reserve(count)
-    size, (columns,) = table.layout.chunk_rows, steps.values
-    if count > size:
-        columns = map_leaves(unwrap, columns)
-    for start in range(0, count, size):
-        rows = slice(start, start + size)
-        chunk = _cut(columns, rows) if count > size else columns
-        _check(table.put(chunk, True, None if priorities is None else priorities[rows], False))
+    size, done = table.layout.chunk_rows, 0
+    for columns in steps.values:
+        count = batch_rows(columns)
+        own = None if priorities is None else priorities[done : done + count]
+        if count > size:
+            columns = map_leaves(unwrap, columns)
+        for start in range(0, count, size):
+            rows = slice(start, start + size)
+            chunk = _cut(columns, rows) if count > size else columns
+            _check(table.put(chunk, True, None if own is None else own[rows], False))
+        done += count
+
+
+def batch_rows(columns: Any) -> int:
+    """The number of steps in a batch whose leaves agree on it."""
+    return next((count_rows(leaf) or 0 for _, leaf in leaves(columns) if leaf is not None), 0)
 
 
 def _cut(columns: Any, rows: slice) -> Any:

@@ -2,15 +2,19 @@
 
 import copyreg
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import repeat
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from obswire._batch.lent import Lent
+from obswire._batch.tables.writing import Tabular
 from obswire._errors import Empty, ShapeError
 from obswire._replay import adding, draws, migration, saving, tables, values
 from obswire._replay.adding import Priorities
+from obswire._replay.arrow import ArrowSteps
 from obswire._replay.budget import admit
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.layout import TableLayout, chunk_rows
@@ -20,7 +24,6 @@ from obswire._replay.options import (
     checked_ids,
     checked_int,
     checked_priorities,
-    checked_real,
 )
 from obswire._replay.processes import Guard
 from obswire._replay.reading import read_steps
@@ -32,7 +35,7 @@ from obswire._units import format_size
 _MOST_READ = 256  # Steps that are read at once for a loop over the buffer.
 
 
-class ReplayBuffer:
+class ReplayBuffer(Tabular):
     """A private store of the newest steps, to draw from. The oldest step leaves first.
 
     A step is arrays, tensors and numbers, nested in dicts, tuples, lists and dataclasses. The
@@ -146,8 +149,9 @@ class ReplayBuffer:
 
         Args:
             steps: A value or `Batch` that is nested like a step, and whose arrays have a row for
-                each step; a list or iterator of what `append` takes; or another buffer. After an
-                error nothing has changed, except that what the last two gave before it is stored.
+                each step; a table or stream, as `from_arrow` takes; a list or iterator of tables,
+                or of what `append` takes; or another buffer. After an error nothing has changed,
+                except for what a stream, an iterator, a buffer or earlier tables gave before it.
             priorities: One for each step. Those of another buffer keep theirs by default.
         """
         given = None if priorities is None else self._priorities(priorities, "priorities")
@@ -168,6 +172,9 @@ class ReplayBuffer:
         steps, is_columns = read_steps(steps, like)
         if is_columns:
             self._extend_by_columns(steps, given)
+        elif isinstance(steps, ArrowSteps):
+            for batches, own in steps.pieces(given):
+                self._extend_by_batches(batches, own)
         elif isinstance(steps, list) or (isinstance(steps, Collection) and given is not None):
             self._extend_by_list(steps, given)
         elif isinstance(steps, Iterable):
@@ -198,7 +205,13 @@ class ReplayBuffer:
             return values.take(table, draws.pick(table, n))
 
     def draw(
-        self, n: int, *, beta: float = 1.0, n_step: NStep | None = None, length: int | None = None
+        self,
+        n: int,
+        *,
+        beta: float = 1.0,
+        n_step: NStep | None = None,
+        length: int | None = None,
+        pad: bool = False,
     ) -> Draw:
         """Draw `n` steps or sequences with replacement, with their ids and importance weights.
 
@@ -211,15 +224,34 @@ class ReplayBuffer:
                 over the largest such weight in the buffer.
             n_step: Turns each step into an n-step transition.
             length: Draws that many steps in a row from one episode, by the priority of the first.
+                An episode with fewer steps is never drawn, unless with `pad`.
+            pad: Lets every step begin a sequence. One that ends early is padded with zeros, and
+                the draw's `mask` is true at real steps.
 
         Raises:
             Empty: The buffer has no step or sequence that can be drawn.
         """
-        n, beta = checked_int(n, "n", least=0), checked_real(beta, "beta")
-        if n_step is not None or length is not None:
-            length = draws.check_windows(self._options, n_step, length)
+        terms = draws.checked_terms(self._options, n, beta, n_step, length, pad)
         with self._lock:
-            return draws.draw(self._filled_table(), n, beta, n_step, length)
+            return draws.draw(self._filled_table(), *terms)
+
+    def draws(
+        self,
+        n: int,
+        *,
+        beta: float = 1.0,
+        n_step: NStep | None = None,
+        length: int | None = None,
+        pad: bool = False,
+    ) -> Iterator[Draw]:
+        """Endless draws, each made when it is asked for. After `Empty`, the iterator goes on.
+
+        Example:
+            >>> for drawn in itertools.islice(replay.draws(256), 1000):
+            ...     learn(drawn.value)
+        """
+        draws.checked_terms(self._options, n, beta, n_step, length, pad)
+        return map(partial(self.draw, beta=beta, n_step=n_step, length=length, pad=pad), repeat(n))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Give new priorities to the steps of a draw. Those that have left since are ignored.
@@ -283,6 +315,11 @@ class ReplayBuffer:
                 chunk = table.layout, values.read(table, indices), priorities
             yield chunk
 
+    def _as_columns(self) -> tuple[Any, dict[str, Any]]:
+        with self._lock:
+            table = self._table
+            return {} if table is None else values.take(table, np.arange(len(self))), {}
+
     def _priorities(self, given: Any, name: str) -> NDArray[np.float64]:
         return checked_priorities(given, name, self._options.alpha)
 
@@ -299,10 +336,15 @@ class ReplayBuffer:
             self._extend_by_columns(steps, None if self._options.alpha is None else priorities)
 
     def _extend_by_columns(self, steps: Any, priorities: Priorities) -> None:
+        self._extend_by_batches([steps], priorities)
+
+    def _extend_by_batches(self, batches: list[Any], priorities: Priorities) -> None:
+        """Store the rows of all `batches`, or after an error of none."""
         with self._lock:
             self._guard.wait_for_saves()
-            if self._table is None or not self._table.put(steps, True, priorities):
-                self._adapt_and_put(Incoming([steps], "steps", batched=True), priorities)
+            table = self._table
+            if table is None or len(batches) > 1 or not table.put(batches[0], True, priorities):
+                self._adapt_and_put(Incoming(batches, "steps", batched=True), priorities)
 
     def _extend_by_list(self, items: Iterable[Any], priorities: Priorities) -> None:
         steps = [item.value if isinstance(item, Lent) else item for item in items]

@@ -7,22 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from obswire._batch.tables.writing import Tabular
 from obswire._batch.tensors import to_torch
 from obswire._errors import Empty
 from obswire._replay import values, windows
-from obswire._replay.native import Column, StepLinks, Table
-from obswire._replay.options import Options, checked_int
+from obswire._replay.native import Column, StepLinks, Table, clear_padding
+from obswire._replay.options import Options, checked_int, checked_real
 from obswire._replay.windows import NStep
 from obswire._tree.narrow_floats import widen
 
-__all__ = ["Draw", "NStep", "check_windows", "draw", "pick"]
+__all__ = ["Draw", "NStep", "checked_terms", "draw", "pick"]
 
 Indices = NDArray[np.int64]
 Ends = tuple[Column, ...]
 
 
 @dataclass(eq=False, slots=True)
-class Draw:
+class Draw(Tabular):
     """What `ReplayBuffer.draw` returns for `n` steps or sequences.
 
     Example:
@@ -38,27 +39,43 @@ class Draw:
         weights: `n` float32 importance weights, at most 1. Without `alpha` they are all 1.
         discounts: With `n_step`, `gamma ** k` as float32 for each step, whose window has `k`
             steps. Where rewards have axes, it has as many more of length 1. Otherwise None.
+        mask: With `pad=True`, `(n, T)` bools that are true at real steps. Otherwise None.
     """
 
     value: Any
     ids: NDArray[np.int64]
     weights: NDArray[np.float32]
     discounts: NDArray[np.float32] | None
+    mask: NDArray[np.bool_] | None = None
 
     def to_torch(self, device: Any = None) -> "Draw":
-        """This draw with tensors for `value`, `weights` and `discounts`. `ids` stay an array.
+        """This draw with tensors for everything but `ids`, which stay an array.
 
         On the CPU they share this draw's memory. Text and object arrays stay as they are.
 
         Example:
             >>> drawn = replay.draw(32).to_torch("cuda")
         """
-        value, weights, discounts = to_torch((self.value, self.weights, self.discounts), device)
-        return Draw(value, self.ids, weights, discounts)
+        value, *others = to_torch((self.value, self.weights, self.discounts, self.mask), device)
+        return Draw(value, self.ids, *others)
+
+    def _as_columns(self) -> tuple[Any, dict[str, Any]]:
+        further = {"draw_id": self.ids, "draw_weight": self.weights}
+        further |= {"draw_discount": self.discounts, "draw_mask": self.mask}
+        return self.value, {name: leaf for name, leaf in further.items() if leaf is not None}
 
 
-def check_windows(options: Options, n_step: NStep | None, length: int | None) -> int | None:
-    """Raise unless a buffer with `options` can give such windows, and return `length` as an int."""
+def checked_terms(
+    options: Options, n: Any, beta: Any, n_step: NStep | None, length: Any, pad: Any
+) -> tuple[int, float, NStep | None, int | None, bool]:
+    """The arguments of a draw, if a buffer with `options` can make it."""
+    n, beta = checked_int(n, "n", least=0), checked_real(beta, "beta")
+    if pad is not False and not isinstance(pad, bool | np.bool_):
+        raise TypeError(f"pad={pad!r} must be True or False. The padding is always zeros")
+    if pad and length is None:
+        raise ValueError("pad=True pads sequences: give their length too")
+    if n_step is None and length is None:
+        return n, beta, None, None, False
     if not isinstance(n_step, NStep | None):
         raise TypeError(f"n_step={n_step!r} must be an NStep, such as ow.NStep(3, gamma=0.99)")
     if options.order is None:
@@ -66,7 +83,8 @@ def check_windows(options: Options, n_step: NStep | None, length: int | None) ->
             f"{'length' if n_step is None else 'n_step'} needs to know which step follows which: "
             'make the buffer with order=("episode", "t"), and give each step those keys'
         )
-    return None if length is None else checked_int(length, "length", least=1)
+    length = None if length is None else checked_int(length, "length", least=1)
+    return n, beta, n_step, length, bool(pad)
 
 
 def pick(table: Table, count: int) -> Indices:
@@ -76,8 +94,10 @@ def pick(table: Table, count: int) -> Indices:
     return starts
 
 
-def draw(table: Table, count: int, beta: float, n_step: NStep | None, length: int | None) -> Draw:
-    links, discounts = table.links, None
+def draw(
+    table: Table, count: int, beta: float, n_step: NStep | None, length: int | None, pad: bool
+) -> Draw:
+    links, discounts, lengths, mask = table.links, None, None, None
     if links is None or (n_step is None and length is None):
         starts = pick(table, count)
         value = values.take(table, starts)
@@ -86,15 +106,18 @@ def draw(table: Table, count: int, beta: float, n_step: NStep | None, length: in
         ends = tuple([table.storage.columns[i] for i in windows.end_columns(table.layout, keys)])
         if length is None:
             indices = starts = pick(table, count)
+        elif pad:
+            starts = pick(table, count)
+            indices, lengths, mask = links.padded_windows(starts, length, ends)
         else:
             starts = _pick_windows(table, links, count, length, ends)
             indices = links.windows(starts, length, ends)
         if n_step is None:
-            value = values.take(table, indices)
+            value = values.take(table, indices, lengths)
         else:
-            value, discounts = _take_n_steps(table, links, indices, n_step, ends)
+            value, discounts = _take_n_steps(table, links, indices, n_step, ends, lengths)
     weights = table.selector.weights(starts, beta)
-    return Draw(value, starts + table.ring.first_id, weights, discounts)
+    return Draw(value, starts + table.ring.first_id, weights, discounts, mask)
 
 
 def _pick_windows(table: Table, links: StepLinks, count: int, length: int, ends: Ends) -> Indices:
@@ -121,7 +144,12 @@ def _pick_windows(table: Table, links: StepLinks, count: int, length: int, ends:
 
 
 def _take_n_steps(
-    table: Table, links: StepLinks, indices: Indices, n_step: NStep, ends: Ends
+    table: Table,
+    links: StepLinks,
+    indices: Indices,
+    n_step: NStep,
+    ends: Ends,
+    unpadded: values.Lengths,
 ) -> tuple[Any, NDArray[np.float32]]:
     layout, storage = table.layout, table.storage
     plan = windows.plan(layout, n_step)
@@ -143,4 +171,6 @@ def _take_n_steps(
         dtype = np.promote_types(terms.dtype, np.float32) if terms.dtype.kind == "f" else np.float64
         columns[index] = sums.reshape(columns[index].shape).astype(dtype)
     discounts = powers[lengths].astype(np.float32).reshape(indices.shape + (1,) * plan.extra_axes)
-    return values.as_batch(layout, columns, indices.shape, plan.summed), discounts
+    if unpadded is not None:
+        clear_padding([discounts], unpadded)
+    return values.as_batch(layout, columns, indices.shape, plan.summed, unpadded), discounts

@@ -1,13 +1,15 @@
 """How `extend` reads what it was given: the rule for lists, and the nesting of the steps held."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from obswire._batch import lists
 from obswire._batch.lent import Lent
 from obswire._batch.lists import is_list
+from obswire._batch.tables.sources import is_table
+from obswire._replay.arrow import ArrowSteps, peek_for_tables
 from obswire._tree.arrays import has_rows, object_array, unwrap
 from obswire._tree.dtypes import list_as_array
 from obswire._tree.tree import Form, KeyPath, children, format_path, map_children, node_class
@@ -26,8 +28,8 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
     """The one reading of whatever `ReplayBuffer.extend` was given.
 
     The result has no list left to interpret. If `is_columns`, its leaves are arrays and its lists
-    are containers. Otherwise it is a list or an iterator of what `append` takes. No array is
-    copied: columns among which is a list of arrays, dicts or None are cut into steps.
+    are containers. Otherwise it is `ArrowSteps`, or an iterable of what `append` takes. No array
+    is copied: columns among which is a list of arrays, dicts or None are cut into steps.
 
     Example:
         >>> read_steps({"obs": np.zeros((2, 4)), "reward": [1.0, 0.0]}).is_columns
@@ -44,8 +46,14 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
             What else is wrong with the steps is left for the buffer to find.
     """
     steps = steps.value if isinstance(steps, Lent) else steps
+    if is_table(steps):
+        return Steps(ArrowSteps([steps], like), is_columns=False)
     if node_class(steps.__class__) is None:
-        return Steps(steps, is_columns=hasattr(steps, "shape") or has_rows(steps))
+        if hasattr(steps, "shape") or has_rows(steps):
+            return Steps(steps, is_columns=True)
+        return Steps(peek_for_tables(steps, like) if isinstance(steps, Iterable) else steps, False)
+    if is_list(steps) and steps and is_table(steps[0]):
+        return Steps(ArrowSteps(list(steps), like), is_columns=False)
     if is_list(steps) and _are_plainly_steps(steps, like):
         return Steps(list(steps), is_columns=False)
     reader = _StepReader("steps", () if lists.is_zipped(steps) else None, like=like)

@@ -66,20 +66,38 @@ def sequence_mass(buffer: ReplayBuffer, length: int, n_step: NStep | None) -> fl
         return float(table.selector.masses(table.links.window_starts(length, ends)).sum())
 
 
+def steps_among(buffer: ReplayBuffer, ids: range | None, most_bytes: int) -> tuple[Any, range]:
+    """A batch of the oldest steps among `ids`, or None if none is held; and the ids after those.
+
+    With None for `ids`, they are those of the steps held now.
+    """
+    with buffer._lock:
+        if (table := buffer._table) is None:
+            return None, range(0)
+        first = table.ring.first_id
+        ids = (
+            range(first, first + len(buffer))
+            if ids is None
+            else range(max(first, ids.start), ids.stop)
+        )
+        count = max(1, most_bytes // max(1, sum(field.nbytes for field in table.layout.fields)))
+        indices = np.arange(len(ids[:count])) + (ids.start - first)
+        return values.take(table, indices) if ids else None, ids[count:]
+
+
 def join_unlike(
-    parts: Sequence[Any], rows: NDArray[np.int64], length: int | None, options: Options
+    parts: Sequence[Any], rows: NDArray[np.int64], options: Options, lengths: values.Lengths = None
 ) -> Any:
-    """Those `rows` of the values `parts`, end to end, nested as one buffer would have drawn them.
+    """Those `rows` of the batches `parts`, end to end, nested as one buffer would have drawn them.
 
     It is for buffers that differ in which parts have been None, or which optional keys have come.
+    For sequences, `rows` has two axes, as the parts do, and `lengths` says where padding begins.
     """
-    if length is not None:
-        rows = rows[:, np.newaxis] * length + np.arange(length)
+    if rows.ndim > 1:
         parts = [map_leaves(_end_to_end, part) for part in parts]
     joined = ReplayBuffer(steps=rows.size, fill=options.fill, optional=options.optional)
-    for part in parts:
-        joined._extend_by_columns(part, None)
-    return values.take(joined._filled_table(), rows)
+    joined._extend_by_batches(list(parts), None)
+    return values.take(joined._filled_table(), rows, lengths)
 
 
 def _end_to_end(leaf: Any) -> Any:

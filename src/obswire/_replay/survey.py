@@ -27,7 +27,7 @@ _LONG_TEXT = 1024
 
 
 class Incoming(NamedTuple):
-    """Steps to add: each of `values` is one, or if `batched`, the only value has rows of them.
+    """Steps to add: each of `values` is one, or if `batched`, has rows of them.
 
     Errors call the value at `i` by `label.format(i)`.
     """
@@ -51,9 +51,10 @@ def survey(
         ShapeError, TypeError, ValueError: As for `ReplayBuffer.append`.
     """
     found = _Survey(None if table is None else table.layout, options)
+    count = 0
     for name, value in steps.named():
         found.add(name, value, steps.batched)
-    count = found.count_rows(steps.label) if steps.batched else len(steps.values)
+        count += found.count_rows(name) if steps.batched else 1
     if count == 0:
         return None, 0
     layout = found.layout(steps.label.format(0))
@@ -83,6 +84,7 @@ class _Survey:
         self.dtypes: defaultdict[KeyPath, set[np.dtype[Any]]] = defaultdict(set)
 
     def add(self, name: str, value: Any, batched: bool) -> None:
+        self._lengths.clear()
         merger = Merger(name, partial(self._add_leaf, name), self._lengths.__setitem__)
         self._structure = merger.merge(self._structure, self._settings, value, (), batched)
         if value is None or self._structure.is_nullable:

@@ -9,18 +9,20 @@ from numpy.typing import NDArray
 
 from obswire._replay import ids
 from obswire._replay.layout import TableLayout
-from obswire._replay.native import Structure, Table
+from obswire._replay.native import Structure, Table, clear_padding
 from obswire._tree.arrays import object_array
 from obswire._tree.tree import map_leaves
 
 Columns = Iterator[NDArray[Any]]
+Lengths = NDArray[np.int64] | None
+"""How many steps of each padded window are real. It is None where nothing is padded."""
 
 
-def take(table: Table, indices: NDArray[np.int64]) -> Any:
+def take(table: Table, indices: NDArray[np.int64], lengths: Lengths = None) -> Any:
     """A batch of the steps at `indices`."""
     if table.layout.is_dense:
-        return table.storage.take(indices)
-    return as_batch(table.layout, read(table, indices), indices.shape)
+        return table.storage.take(indices, lengths)
+    return as_batch(table.layout, read(table, indices), indices.shape, (), lengths)
 
 
 def read(table: Table, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
@@ -33,14 +35,18 @@ def as_batch(
     columns: Sequence[NDArray[Any]],
     shape: tuple[int, ...],
     summed: Collection[Structure] = (),
+    lengths: Lengths = None,
 ) -> Any:
     """A value nested like a step, with leaves whose first axes have `shape`.
 
-    A nullable part is an object array. In the `summed` parts, None counts as 0 instead.
+    A nullable part is an object array. In the `summed` parts, None counts as 0 instead. With
+    `lengths`, the padding in `columns` is set to zeros, which in a nullable part stand for None.
     """
+    if lengths is not None:
+        clear_padding(columns, lengths)
     if layout.is_dense:
         return layout.structure.unflatten(columns)
-    return _batch(layout.structure, _decoded(columns), shape, summed)
+    return _batch(layout.structure, _decoded(columns), shape, summed, lengths)
 
 
 def as_steps(layout: TableLayout, columns: Sequence[NDArray[Any]]) -> list[Any]:
@@ -53,12 +59,16 @@ def _decoded(columns: Sequence[NDArray[Any]]) -> Columns:
 
 
 def _batch(
-    part: Structure, columns: Columns, shape: tuple[int, ...], summed: Collection[Structure]
+    part: Structure,
+    columns: Columns,
+    shape: tuple[int, ...],
+    summed: Collection[Structure],
+    lengths: Lengths,
 ) -> Any:
     if part.is_null:
         fill = part.settings.fill
         fill = 0.0 if fill is None and part in summed else fill
-        return None if fill is None else map_leaves(lambda x: _repeated(x, shape), fill)
+        return None if fill is None else map_leaves(lambda x: _repeated(x, shape, lengths), fill)
     if part.is_nullable:
         has_data = next(columns)
         if part not in summed:
@@ -68,11 +78,14 @@ def _batch(
             return entries
     if part.node is None:
         return next(columns)
-    return part.node.build([_batch(child, columns, shape, summed) for child in part.parts])
+    return part.node.build([_batch(child, columns, shape, summed, lengths) for child in part.parts])
 
 
-def _repeated(leaf: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.full((*shape, *np.shape(leaf)), np.asarray(leaf))
+def _repeated(leaf: Any, shape: tuple[int, ...], lengths: Lengths) -> NDArray[Any]:
+    array = np.full((*shape, *np.shape(leaf)), np.asarray(leaf))
+    if lengths is not None:
+        array[np.arange(shape[1]) >= lengths[:, np.newaxis]] = np.zeros((), array.dtype)
+    return array
 
 
 def _steps(part: Structure, columns: Columns, count: int) -> list[Any]:

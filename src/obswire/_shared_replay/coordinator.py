@@ -205,7 +205,14 @@ class Coordinator:
         raise NotYet("draws: the writers are as far ahead as samples_per_insert and slack allow")
 
     def draw(
-        self, token: int, n: int, beta: float, n_step: Any, length: int | None, in_loop: bool
+        self,
+        token: int,
+        n: int,
+        beta: float,
+        n_step: Any,
+        length: int | None,
+        pad: bool,
+        in_loop: bool,
     ) -> Any:
         """With one shard, a part that is the whole draw. With more, a seed and all their masses.
 
@@ -218,7 +225,7 @@ class Coordinator:
         if len(self._totals) > 1:
             return int(self._random.integers(2**63)), [tuple(t.masses) for t in self._totals]
         try:
-            return self._buffer.part(n, beta, n_step, length)
+            return self._buffer.part(n, beta, n_step, length, pad)
         except Empty:
             self.refund(token, is_starved=True)
             raise

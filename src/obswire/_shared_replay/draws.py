@@ -13,6 +13,7 @@ import numpy as np
 from obswire._api.service import Call
 from obswire._batch.joining import concat_columns
 from obswire._errors import Broken, Closed, Empty, ShapeError
+from obswire._replay.adding import batch_rows
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.shards import Masses, join_unlike
 from obswire._shared_replay.client import Client, NotYet
@@ -35,6 +36,7 @@ class DrawTerms(NamedTuple):
     beta: float
     n_step: NStep | None
     length: int | None
+    pad: bool
 
 
 def draw(client: Client, writer: Writer, terms: DrawTerms, deadline: Deadline) -> Draw:
@@ -200,19 +202,20 @@ def _from_permit(client: Client, terms: DrawTerms, permit: Any) -> Making:
 
 def _from_shards(client: Client, terms: DrawTerms, seed: int, masses: list[Masses]) -> Making:
     """Each row comes from a shard that is chosen by its share of the mass, as in one buffer."""
-    n, beta, n_step, length = terms
+    n, beta, n_step, length, pad = terms
     count, random = len(masses), np.random.default_rng(seed)
     totals = np.array([each.total for each in masses])
-    if length is not None:
+    is_whole = length is not None and not pad  # Otherwise every step can begin a window.
+    if is_whole:
         calls = [client.submit(shard, "sequence_mass", length, n_step) for shard in range(count)]
         for shard, call in enumerate(calls):
             totals[shard] = yield call
     if not totals.any():
-        wanted = "step" if length is None else f"{length} steps in a row"
+        wanted = f"{length} steps in a row" if is_whole else "step"
         raise Empty(f"the replay has no {wanted} with a priority above 0")
     sizes = random.multinomial(n, totals / totals.sum()).tolist()
     asked = [shard for shard, size in enumerate(sizes) if size] or [int(totals.argmax())]
-    calls = [client.submit(shard, "part", sizes[shard], beta, n_step, length) for shard in asked]
+    calls = [client.submit(shard, "part", sizes[shard], *terms[1:]) for shard in asked]
     parts, leasts = [], [each.least for each in masses]
     for shard, call in zip(asked, calls, strict=True):
         part = yield call
@@ -228,16 +231,30 @@ def _shuffled(client: Client, parts: list[Draw], rows: Any, length: int | None) 
     def join(pieces: list[Any]) -> Any:
         return map_leaves(lambda leaf: None if leaf is None else leaf[rows], concat_columns(pieces))
 
+    ids, weights, discounts, mask = join([(p.ids, p.weights, p.discounts, p.mask) for p in parts])
     try:
         value = join([part.value for part in parts])
     except ShapeError:
-        value = join_unlike([part.value for part in parts], rows, length, client.parts.options)
-    ids, weights, discounts = join([(part.ids, part.weights, part.discounts) for part in parts])
-    return Draw(value, ids, weights, discounts)
+        steps = rows if length is None else rows[:, np.newaxis] * length + np.arange(length)
+        lengths = None if mask is None else mask.sum(axis=1)
+        value = join_unlike([part.value for part in parts], steps, client.parts.options, lengths)
+    return Draw(value, ids, weights, discounts, mask)
+
+
+def all_steps(client: Client) -> Any:
+    """One batch of the steps held now, shard after shard, apart from any that leave meanwhile."""
+    parts = []
+    for shard in range(len(client.parts.shards)):
+        ids = None
+        while ids is None or ids:
+            batch, ids = client.call(shard, "steps_among", ids)
+            parts += [] if batch is None else [batch]
+    rows = np.arange(sum(map(batch_rows, parts)))
+    return join_unlike(parts, rows, client.parts.options) if parts else {}
 
 
 def _as_draw(part: Any) -> Draw:
-    return Draw(*part[:4])
+    return Draw(*part[:-1])
 
 
 def _no_draw(deadline: Deadline, reason: Exception) -> Empty:

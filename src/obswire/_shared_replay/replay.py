@@ -11,8 +11,9 @@ import ray
 
 from obswire._api.service import Service
 from obswire._batch.lent import Lent
+from obswire._batch.tables.writing import Tabular
 from obswire._errors import Full, ShapeError, Unanswered
-from obswire._replay.draws import Draw, NStep, check_windows
+from obswire._replay.draws import Draw, NStep, checked_terms
 from obswire._replay.options import (
     Options,
     checked_ids,
@@ -22,7 +23,7 @@ from obswire._replay.options import (
 )
 from obswire._shared_replay import checkpoint
 from obswire._shared_replay.client import GONE, Client, NotYet
-from obswire._shared_replay.draws import Draws, DrawTerms, draw
+from obswire._shared_replay.draws import Draws, DrawTerms, all_steps, draw
 from obswire._shared_replay.launch import launch
 from obswire._shared_replay.limiter import Rate
 from obswire._shared_replay.messages import Parts, ReplayStats, request, service_name
@@ -32,7 +33,7 @@ from obswire._shm.waiting import Deadline
 _SAVED: Any = object()
 
 
-class SharedReplay:
+class SharedReplay(Tabular):
     """One replay for many writers and learners, on any node, with a rate limiter.
 
     The handle can be passed to any task or actor, and shared between threads. Each process is one
@@ -224,19 +225,20 @@ class SharedReplay:
         beta: float = 1.0,
         n_step: NStep | None = None,
         length: int | None = None,
+        pad: bool = False,
         timeout: float | None = None,
     ) -> Draw:
         """As `ReplayBuffer.draw`, once this process's own steps and priorities have taken effect.
 
         It waits for `min_steps`, for the limiter, and for a step or sequence that can be drawn.
-        The limiter counts each step of a sequence.
+        The limiter counts each step of a sequence, and its padding.
 
         Raises:
             Empty: No draw could be made within `timeout` seconds.
             Closed: The replay was closed, and so the draw would wait for ever.
             Broken: The replay is gone, or a task given to `close_after` failed.
         """
-        terms = self._terms(n, beta, n_step, length)
+        terms = self._terms(n, beta, n_step, length, pad)
         self._writer.raise_refusal()
         return draw(self._client, self._writer, terms, Deadline(timeout))
 
@@ -252,6 +254,7 @@ class SharedReplay:
         beta: float = 1.0,
         n_step: NStep | None = None,
         length: int | None = None,
+        pad: bool = False,
         timeout: float | None = None,
     ) -> Draws:
         """Iterate over draws, `async` or not, until it is closed and the limiter allows no more.
@@ -261,14 +264,12 @@ class SharedReplay:
                 reflect the priorities that the loop gives meanwhile.
             timeout: Seconds to wait for each draw, before `Empty`.
         """
-        terms = self._terms(n, beta, n_step, length)
+        terms = self._terms(n, beta, n_step, length, pad)
         prefetch = checked_int(prefetch, "prefetch", least=0)
         return Draws(self._client, self._writer, terms, prefetch, timeout)
 
-    def _terms(self, n: Any, beta: Any, n_step: NStep | None, length: int | None) -> DrawTerms:
-        if n_step is not None or length is not None:
-            length = check_windows(self._parts.options, n_step, length)
-        return DrawTerms(checked_int(n, "n", least=0), checked_real(beta, "beta"), n_step, length)
+    def _terms(self, *arguments: Any) -> DrawTerms:
+        return DrawTerms(*checked_terms(self._parts.options, *arguments))
 
     # ---- Figures and checkpoints ----
 
@@ -279,6 +280,10 @@ class SharedReplay:
         """Its figures, once this process's own steps have taken effect."""
         stats: ReplayStats = self._writer.call_after_writes(Deadline(None), "stats")
         return stats
+
+    def _as_columns(self) -> tuple[Any, dict[str, Any]]:
+        self.stats()
+        return all_steps(self._client), {}
 
     def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
         """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from a store.

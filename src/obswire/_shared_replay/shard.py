@@ -11,6 +11,7 @@ from obswire._replay.windows import NStep
 from obswire._shared_replay.messages import (
     LIST,
     MARK,
+    MESSAGE_BYTES,
     NUMBERED,
     PROBE,
     STEP,
@@ -130,11 +131,14 @@ class ShardBuffer:
             shards.raise_highest(self.replay, highest)
             self._highest = highest
 
-    def part(self, n: int, beta: float, n_step: NStep | None, length: int | None) -> Any:
+    def part(self, n: int, beta: float, n_step: NStep | None, length: int | None, pad: bool) -> Any:
         """The fields of a `Draw`, and the least mass, on which its weights are based."""
-        drawn = self.replay.draw(n, beta=beta, n_step=n_step, length=length)
+        drawn = self.replay.draw(n, beta=beta, n_step=n_step, length=length, pad=pad)
         least = shards.masses_of(self.replay).least
-        return drawn.value, drawn.ids, drawn.weights, drawn.discounts, least
+        return drawn.value, drawn.ids, drawn.weights, drawn.discounts, drawn.mask, least
+
+    def steps_among(self, ids: range | None) -> tuple[Any, range]:
+        return shards.steps_among(self.replay, ids, MESSAGE_BYTES)
 
     def sequence_mass(self, length: int, n_step: NStep | None) -> float:
         return shards.sequence_mass(self.replay, length, n_step)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from obswire._batch.lent import Lent
 from obswire._errors import Broken, Closed, Full, ShapeError
 from obswire._ray import unpickling
-from obswire._replay.adding import Priorities
+from obswire._replay.adding import Priorities, batch_rows
+from obswire._replay.arrow import ArrowSteps
 from obswire._replay.buffer import ReplayBuffer
 from obswire._replay.schema import StepChecker, chunks_of
 from obswire._replay.survey import Incoming
@@ -126,6 +127,9 @@ class Writer:
             steps, is_columns = self._own.schema.read(steps)
         if is_columns:
             self._extend(COLUMNS, steps, priorities, deadline)
+        elif isinstance(steps, ArrowSteps):
+            for batches, own in steps.pieces(priorities):
+                self._extend_by_batches(batches, own, deadline)
         elif not isinstance(steps, Iterable):
             raise TypeError(
                 f"steps is {describe(steps)}: give arrays with a row for each step, or an iterable"
@@ -209,6 +213,18 @@ class Writer:
         version, empty = self._client.call(0, "schema", pickled)
         self._own.schema = StepChecker(unpickling.loads(empty), version)
         return self._own.schema
+
+    def _extend_by_batches(
+        self, batches: list[Any], priorities: Priorities, deadline: Deadline
+    ) -> None:
+        """Send none of `batches` unless all fit."""
+        if len(batches) > 1:
+            self._check(Incoming(batches, "steps", batched=True))
+        for batch in batches:
+            count = batch_rows(batch)
+            own, priorities = (None, None) if priorities is None else np.split(priorities, [count])
+            self._extend(COLUMNS, batch, own, deadline)
+            deadline = Deadline(None)  # A timeout must not leave some of the steps added.
 
     def _extend(self, kind: int, steps: Any, priorities: Priorities, deadline: Deadline) -> None:
         schema = self._own.schema

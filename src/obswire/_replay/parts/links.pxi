@@ -168,6 +168,21 @@ cdef class StepLinks:
                 index = following if following >= 0 else index
         return windows
 
+    def padded_windows(self, indices, Py_ssize_t length, tuple columns):
+        """`windows` of 1-d `indices`; how many steps of each are real; and the mask of those."""
+        cdef cnp.ndarray windows = self.windows(indices, length, columns)
+        cdef cnp.ndarray mask = np.zeros((<object>windows).shape, bool)
+        cdef Py_ssize_t i, real, count = cnp.PyArray_SIZE(windows) // max(1, length)
+        cdef cnp.ndarray lengths = new_vector(count, cnp.NPY_INT64)
+        cdef const int64_t* row
+        for i in range(count):
+            row, real = int64s(windows) + i * length, length
+            while real > 1 and row[real - 2] == row[real - 1]:
+                real -= 1
+            int64s(lengths)[i] = real
+            memset(cnp.PyArray_BYTES(mask) + i * length, 1, real)
+        return windows, lengths, mask
+
     def window_starts(self, Py_ssize_t length, tuple columns):
         """The index of each step at which `length` steps in a row begin."""
         cdef Ends ends = Ends.__new__(Ends, columns)

@@ -70,6 +70,23 @@ cdef inline void copy_each(
         memcpy(target + i * width, base + indices[i] * width, width)
 
 
+def clear_padding(arrays, lengths):
+    """In each of `arrays`, of shape `(n, T, ...)`, set row `i` to zeros from `lengths[i]` on."""
+    cdef cnp.ndarray array, kept = contiguous(lengths, cnp.NPY_INT64)
+    cdef Py_ssize_t i, steps, width, start, count = cnp.PyArray_SIZE(kept)
+    for array in arrays:
+        if (not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_CARRAY) or array.dtype.hasobject
+                or cnp.PyArray_NDIM(array) < 2 or cnp.PyArray_DIM(array, 0) != count):
+            raise ValueError("padding needs a contiguous array of plain data, with a row a window")
+        steps = cnp.PyArray_DIM(array, 1)
+        width = cnp.PyArray_NBYTES(array) // max(1, count * steps)
+        for i in range(count):
+            start = int64s(kept)[i]
+            if 0 <= start < steps:
+                memset(cnp.PyArray_BYTES(array) + (i * steps + start) * width, 0,
+                       (steps - start) * width)
+
+
 cdef inline cnp.ndarray new_vector(Py_ssize_t count, int dtype):
     cdef cnp.npy_intp length = count
     return cnp.PyArray_EMPTY(1, &length, dtype, 0)

@@ -147,10 +147,15 @@ cdef class Storage:
 
     # Reading steps.
 
-    def take(self, indices):
-        """A new value, nested like a step, with a leaf in the place of each of `indices`."""
-        positions = [self.ring.positions(indices)] * len(self.columns)
-        return self.structure.assemble(iter(self.gather(self.columns, positions)))
+    def take(self, indices, lengths=None):
+        """A new value, nested like a step, with a leaf in the place of each of `indices`.
+
+        With `lengths`, only so many of each row of `indices` count, and the rest give zeros.
+        """
+        arrays = self.gather(self.columns, [self.ring.positions(indices)] * len(self.columns))
+        if lengths is not None:
+            clear_padding(arrays, lengths)
+        return self.structure.assemble(iter(arrays))
 
     def read(self, columns, indices):
         """New arrays: for each of `columns`, its leaves at that column's item of `indices`."""

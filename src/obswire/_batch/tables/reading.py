@@ -17,6 +17,7 @@ from obswire._batch.collectors import join_atoms
 from obswire._batch.lent import Lent
 from obswire._batch.sequences import Sequences
 from obswire._batch.tables import notes
+from obswire._batch.tables.leaves import one_chunk, read_leaf, rows_of, with_nones, without_views
 from obswire._batch.tables.notes import (
     LONE_LEAF,
     SEQUENCE_EMPTIES,
@@ -30,16 +31,10 @@ from obswire._batch.tables.writing import to_arrow
 from obswire._errors import ShapeError
 from obswire._tree import leaf_kinds
 from obswire._tree.arrays import describe, object_array
-from obswire._tree.narrow_floats import widen
-from obswire._tree.tree import KeyPath, format_path, map_leaves, node_of
+from obswire._tree.tree import KeyPath, format_path, map_leaves
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.ListViewArray, pa.LargeListViewArray)
-_IN_PLACE_OF_VIEWS = {
-    pa.string_view().id: pa.large_string(),
-    pa.binary_view().id: pa.large_binary(),
-}
-_PYTHONS_OWN = (np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64))
 _ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, SyntaxError, OverflowError)
 
 
@@ -122,13 +117,13 @@ class _Place(NamedTuple):
         path = (*self.path, field.name)
         try:
             note = notes.from_metadata(field.metadata)
-            array, place = _one_chunk(column), _Place(path, self.as_steps)
+            array, place = one_chunk(column), _Place(path, self.as_steps)
             if not note.get("objects"):
                 return place.column(array, note, field)
             shape = (len(array), *note.pop("shape", ()))
             for _ in shape[1:]:
                 array = array.flatten()
-            return object_array(_rows(place.column(array, note), len(array))).reshape(shape)
+            return object_array(rows_of(place.column(array, note), len(array))).reshape(shape)
         except _ERRORS as error:
             raise _unreadable(error, path) from None
 
@@ -138,9 +133,9 @@ class _Place(NamedTuple):
         if pa.types.is_null(kind):
             return None
         if pa.types.is_primitive(kind):
-            return _leaf(array, note)
+            return read_leaf(array, note)
         if pa.types.is_dictionary(kind):
-            return self.column(_without_views(array.dictionary).take(array.indices), note)
+            return self.column(without_views(array.dictionary).take(array.indices), note)
         if pa.types.is_run_end_encoded(kind):
             from pyarrow import compute
 
@@ -149,10 +144,10 @@ class _Place(NamedTuple):
             return self.extension(array, note)
         is_list = isinstance(array, (*_LISTS, pa.FixedSizeListArray)) and not pa.types.is_map(kind)
         if not (is_list or pa.types.is_struct(kind)):
-            return _leaf(array, note)
+            return read_leaf(array, note)
         if array.null_count:
-            present = _without_views(array).drop_null()
-            return _with_nones(_rows(self.column(present, note, field), len(present)), array)
+            present = without_views(array).drop_null()
+            return with_nones(rows_of(self.column(present, note, field), len(present)), array)
         if is_list:
             return self.lists(array, note, _ray_tensor_shape(field))
         return self.container(list(zip(kind, array.flatten(), strict=True)), note)
@@ -173,7 +168,7 @@ class _Place(NamedTuple):
         )
         if order := getattr(kind, "permutation", None):
             rows = rows.transpose(0, *(axis + 1 for axis in order))
-        return _with_nones(_rows(rows, len(present)), storage) if array.null_count else rows
+        return with_nones(rows_of(rows, len(present)), storage) if array.null_count else rows
 
     def lists(self, array: pa.Array, note: Note, shape: Sequence[int] | None) -> Any:
         """Lists without nulls. With a `shape`, each holds the elements of one such tensor."""
@@ -220,7 +215,7 @@ class _Place(NamedTuple):
         name = SEQUENCE_STATE
         try:
             if state is not None:
-                listed = _one_chunk(state[1])
+                listed = one_chunk(state[1])
                 if not np.array_equal(listed.value_lengths().fill_null(0).to_numpy(), is_first):
                     raise ValueError("it needs one entry at a sequence's first step, and no others")
                 states = listed.flatten()
@@ -247,7 +242,7 @@ def _with_empties(
         batch.validate(full=True)
         found.append(batch.to_struct_array())
         places.append(np.full(len(batch), -1.0))
-    listed = _one_chunk(column)
+    listed = one_chunk(column)
     if not pa.types.is_null(listed.type) and len(entries := listed.flatten()):
         rows = np.repeat(np.arange(len(ids)), listed.value_lengths().fill_null(0).to_numpy())
         is_after = entries.field(SEQUENCE_ID).to_numpy() > ids[rows]
@@ -257,7 +252,7 @@ def _with_empties(
         return lengths, states
     order = np.concatenate(places).argsort(kind="stable")
     if states is not None:
-        states = _without_views(states)
+        states = without_views(states)
         more = [each.field(SEQUENCE_STATE).cast(states.type) for each in found]
         states = pa.concat_arrays([states, *more]).take(order)
     return np.pad(lengths, (0, len(order) - len(lengths)))[order], states
@@ -274,114 +269,12 @@ def _built(parts: dict[str, Any], note: Note) -> Any:
     return {numbers.get(name, name): part for name, part in parts.items()} if numbers else parts
 
 
-def _one_chunk(column: Any) -> pa.Array:
-    if not isinstance(column, pa.ChunkedArray):
-        return column
-    if column.num_chunks == 0:
-        return pa.nulls(0, column.type)
-    if column.num_chunks > 1 and column.type in (pa.string(), pa.binary()):  # They may pass 2 GiB.
-        column = column.cast(pa.large_string() if column.type == pa.string() else pa.large_binary())
-    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
-
-
-def _without_views(array: pa.Array) -> pa.Array:
-    """Arrow cannot choose rows of string views, which polars has for all texts."""
-
-    def plain(kind: pa.DataType) -> pa.DataType:
-        fields = [kind.field(index) for index in range(kind.num_fields)]
-        changed = [field.with_type(plain(field.type)) for field in fields]
-        if changed == fields:
-            return _IN_PLACE_OF_VIEWS.get(kind.id, kind)
-        if pa.types.is_fixed_size_list(kind):
-            return pa.list_(changed[0], kind.list_size)
-        return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
-
-    return array if (kind := plain(array.type)) == array.type else array.cast(kind)
-
-
 def _ray_tensor_shape(field: pa.Field | None) -> list[int] | None:
     """The shape of a tensor of Ray Data's, in a process that has not registered its type."""
     metadata = (field and field.metadata) or {}
     is_tensor = metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor")
     serialized = metadata.get(b"ARROW:extension:metadata", b"")
     return json.loads(serialized) if is_tensor and serialized.startswith(b"[") else None
-
-
-def _leaf(array: pa.Array, note: Note) -> Any:
-    """An array that holds no lists or structs."""
-    dtype = notes.parse_dtype(note["dtype"]) if "dtype" in note else None
-    is_masked = note.get("masked", False)
-    if not array.null_count:
-        values = _values(array, dtype)
-        return np.ma.array(values, mask=False) if is_masked else values
-    array = _without_views(array)
-    values, is_valid = _values(array.drop_null(), dtype), _validity(array)
-    has_nat = dtype is not None and values.dtype.kind in "mM" and not note.get("objects")
-    if not (is_masked or has_nat):
-        return _with_nones(_rows(values, len(values)), array)
-    filled = (
-        np.full(len(array), "NaT", values.dtype) if has_nat else np.zeros(len(array), values.dtype)
-    )
-    filled[is_valid] = values
-    return np.ma.array(filled, mask=~is_valid) if is_masked else filled
-
-
-def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
-    """An array without nulls, in the `dtype` of its note if that changes no value."""
-    kind = array.type
-    if pa.types.is_boolean(kind) and len(array):
-        bits = np.unpackbits(
-            np.frombuffer(array.buffers()[1], np.uint8)[array.offset // 8 :],
-            count=array.offset % 8 + len(array),
-            bitorder="little",
-        )
-        return bits[array.offset % 8 :].view(bool)
-    if pa.types.is_fixed_size_binary(kind) and dtype is not None and not dtype.hasobject:
-        stored = widen(dtype).newbyteorder("=")
-        if stored.itemsize == kind.byte_width:
-            data = memoryview(array.buffers()[1] or b"").toreadonly()
-            raw = np.ndarray(len(array), stored, data, array.offset * stored.itemsize)
-            return raw.astype(dtype, copy=False)
-    is_clock = pa.types.is_time(kind) or pa.types.is_interval(kind)
-    if not pa.types.is_primitive(kind) or is_clock:
-        entries = array.to_pylist()
-        if dtype is None or dtype.kind not in "UT" or not all(type(e) is str for e in entries):
-            return object_array(entries)
-        texts = np.array(entries, dtype if dtype.kind == "T" else str)
-        return (
-            texts.astype(dtype)
-            if max(map(len, entries), default=0) <= dtype.itemsize // 4
-            else texts
-        )
-    values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
-    if dtype is None or dtype == values.dtype or widen(dtype).kind != values.dtype.kind:
-        return values
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-        is_same = np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
-    return cast if is_same else values
-
-
-def _validity(array: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(array.is_valid().to_numpy(zero_copy_only=False))
-
-
-def _with_nones(rows: list[Any], array: pa.Array) -> NDArray[Any]:
-    """An object array of the `rows` at which `array` is not null, with None between them."""
-    entries = np.full(len(array), None)
-    entries[_validity(array)] = object_array(rows)
-    return entries
-
-
-def _rows(value: Any, count: int) -> list[Any]:
-    """Each row of a column. Numbers are Python's own where that loses no dtype."""
-    if value is None:
-        return [None] * count
-    if (node := node_of(value)) is None:
-        is_plain = value.ndim == 1 and (value.dtype in _PYTHONS_OWN or value.dtype.kind in "UT")
-        return list(value.tolist() if is_plain else value)
-    columns = [_rows(child, count) for _, child in node.pairs(value)]
-    return [node.build([column[row] for column in columns]) for row in range(count)]
 
 
 def _cut(value: Any, rows: slice) -> Any:

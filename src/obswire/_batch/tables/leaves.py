@@ -1,0 +1,123 @@
+"""Arrow arrays that hold no lists or structs as numpy arrays, and nulls as None."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from obswire._batch.collectors import join_atoms
+from obswire._batch.tables import notes
+from obswire._batch.tables.notes import Note
+from obswire._tree.arrays import object_array
+from obswire._tree.narrow_floats import widen
+from obswire._tree.tree import node_of
+
+_IN_PLACE_OF_VIEWS = {
+    pa.string_view().id: pa.large_string(),
+    pa.binary_view().id: pa.large_binary(),
+}
+_PYTHONS_OWN = (np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64))
+
+
+def one_chunk(column: Any) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    if column.num_chunks == 0:
+        return pa.nulls(0, column.type)
+    if column.num_chunks > 1 and column.type in (pa.string(), pa.binary()):  # They may pass 2 GiB.
+        column = column.cast(pa.large_string() if column.type == pa.string() else pa.large_binary())
+    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def without_views(array: pa.Array) -> pa.Array:
+    """Arrow cannot choose rows of string views, which polars has for all texts."""
+
+    def plain(kind: pa.DataType) -> pa.DataType:
+        fields = [kind.field(index) for index in range(kind.num_fields)]
+        changed = [field.with_type(plain(field.type)) for field in fields]
+        if changed == fields:
+            return _IN_PLACE_OF_VIEWS.get(kind.id, kind)
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(changed[0], kind.list_size)
+        return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
+
+    return array if (kind := plain(array.type)) == array.type else array.cast(kind)
+
+
+def read_leaf(array: pa.Array, note: Note) -> Any:
+    """An array that holds no lists or structs."""
+    dtype = notes.parse_dtype(note["dtype"]) if "dtype" in note else None
+    is_masked = note.get("masked", False)
+    if not array.null_count:
+        values = _values(array, dtype)
+        return np.ma.array(values, mask=False) if is_masked else values
+    array = without_views(array)
+    values, is_valid = _values(array.drop_null(), dtype), _bools(array.is_valid())
+    has_nat = dtype is not None and values.dtype.kind in "mM" and not note.get("objects")
+    if not (is_masked or has_nat):
+        return with_nones(rows_of(values, len(values)), array)
+    filled = np.zeros(len(array), values.dtype)
+    if has_nat:
+        filled[:] = "NaT"
+    filled[is_valid] = values
+    return np.ma.array(filled, mask=~is_valid) if is_masked else filled
+
+
+def _bools(array: pa.BooleanArray) -> NDArray[np.bool_]:
+    """numpy unpacks bits several times as fast as pyarrow does."""
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[1] or b"", np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+
+
+def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
+    """An array without nulls, in the `dtype` of its note if that changes no value."""
+    kind = array.type
+    if pa.types.is_boolean(kind):
+        return _bools(array)
+    if pa.types.is_fixed_size_binary(kind) and dtype is not None and not dtype.hasobject:
+        stored = widen(dtype).newbyteorder("=")
+        if stored.itemsize == kind.byte_width:
+            data = memoryview(array.buffers()[1] or b"").toreadonly()
+            raw = np.ndarray(len(array), stored, data, array.offset * stored.itemsize)
+            return raw.astype(dtype, copy=False)
+    is_clock = pa.types.is_time(kind) or pa.types.is_interval(kind)
+    if not pa.types.is_primitive(kind) or is_clock:
+        entries = array.to_pylist()
+        if dtype is None or dtype.kind not in "UT" or not all(type(e) is str for e in entries):
+            return object_array(entries)
+        return _texts(entries, dtype)
+    values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    if dtype is None or dtype == values.dtype or widen(dtype).kind != values.dtype.kind:
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        is_same = np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
+    return cast if is_same else values
+
+
+def _texts(entries: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array of `dtype`, or a wider one if a text needs that."""
+    if dtype.kind == "T" or not entries:
+        return np.array(entries, dtype)
+    texts: NDArray[Any] = join_atoms(entries)
+    return texts.astype(dtype) if np.can_cast(texts.dtype, dtype) else texts
+
+
+def with_nones(rows: list[Any], array: pa.Array) -> NDArray[Any]:
+    """An object array of the `rows` at which `array` is not null, with None between them."""
+    entries = np.full(len(array), None)
+    entries[_bools(array.is_valid())] = object_array(rows)
+    return entries
+
+
+def rows_of(value: Any, count: int) -> list[Any]:
+    """Each row of a column. Numbers are Python's own where that loses no dtype."""
+    if value is None:
+        return [None] * count
+    if (node := node_of(value)) is None:
+        is_plain = value.ndim == 1 and (value.dtype in _PYTHONS_OWN or value.dtype.kind in "UT")
+        return list(value.tolist() if is_plain else value)
+    columns = [rows_of(child, count) for _, child in node.pairs(value)]
+    return [node.build([column[row] for column in columns]) for row in range(count)]

@@ -37,9 +37,9 @@ def test_optional_keys_may_be_missing_but_keep_one_dtype_and_shape():
 def test_a_ragged_leaf_becomes_sequences():
     requests = [prompt(2), prompt(3, "i8"), prompt(0), {"temperature": 0.5}, prompt(1)]
     indices, value = Likeness(ragged="tokens").stack_like_first(requests)
-    assert indices == [0, 4] and list(value) == ["tokens", "temperature"]
-    assert_same(value["tokens"], ow.Sequences(np.int32([0, 1, 0]), None, [2, 1]))
-    assert value["temperature"].tolist() == [0.5, 0.5]
+    assert indices == [0, 2, 4] and list(value) == ["tokens", "temperature"]
+    assert_same(value["tokens"], ow.Sequences(np.int32([0, 1, 0]), None, [2, 0, 1]))
+    assert value["temperature"].tolist() == [0.5] * 3
 
 
 @pytest.mark.parametrize("ragged", ["x", 0, ("x",)])
@@ -50,7 +50,7 @@ def test_a_ragged_part_may_be_a_container_or_a_list(ragged):
     assert value.x.seq_lens.tolist() == value.y.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("first", [prompt(0), {"tokens": 1.0}, {"token": np.ones(2)}])
+@pytest.mark.parametrize("first", [{"tokens": None}, {"tokens": 1.0}, {"token": np.ones(2)}])
 def test_a_first_request_without_ragged_rows_is_an_error(first):
     with pytest.raises(ow.ShapeError, match="ragged="):
         Likeness(ragged="tokens").stack_like_first([first, prompt(2)])

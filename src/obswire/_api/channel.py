@@ -159,6 +159,7 @@ class Channel(native.ChannelBase, QueuedHandle):
         axis: int = 0,
         out: Any = None,
         optional: Any = None,
+        ragged: Any = None,
     ) -> Any:
         """`ow.stack` of the next 1 to `n` messages, copied straight into its columns.
 
@@ -175,12 +176,15 @@ class Channel(native.ChannelBase, QueuedHandle):
             axis: As in `ow.stack`.
             out: As in `ow.stack`.
             optional: As in `ow.stack`: keys under which a missing key counts as None.
+            ragged: As in `ow.stack`: keys whose parts differ in length, and become `Sequences`.
 
         Raises:
             ShapeError: The messages do not stack. Those that were taken are in its `consumed`.
             Empty, Closed, Broken: As `receive` does, for the first message.
         """
-        return run(self._receive_stacked(Grouping.checked(n, wait, axis, out, optional), timeout))
+        return run(
+            self._receive_stacked(Grouping.checked(n, wait, axis, out, optional, ragged), timeout)
+        )
 
     async def receive_stacked_async(
         self,
@@ -191,9 +195,12 @@ class Channel(native.ChannelBase, QueuedHandle):
         axis: int = 0,
         out: Any = None,
         optional: Any = None,
+        ragged: Any = None,
     ) -> Any:
         """`receive_stacked`, without blocking the event loop."""
-        steps = self._receive_stacked(Grouping.checked(n, wait, axis, out, optional), timeout)
+        steps = self._receive_stacked(
+            Grouping.checked(n, wait, axis, out, optional, ragged), timeout
+        )
         await asyncio.sleep(0)
         return await run_async(steps)
 
@@ -205,6 +212,7 @@ class Channel(native.ChannelBase, QueuedHandle):
         axis: int = 0,
         out: Any = None,
         optional: Any = None,
+        ragged: Any = None,
     ) -> Stacks:
         """Iterate over `receive_stacked` until the channel is closed and empty, `async` or not.
 
@@ -212,7 +220,7 @@ class Channel(native.ChannelBase, QueuedHandle):
             >>> for steps in channel.stacked(64):
             ...     replay.extend(steps)
         """
-        grouping = Grouping.checked(n, wait, axis, out, optional)
+        grouping = Grouping.checked(n, wait, axis, out, optional, ragged)
         return Stacks(lambda: self._receive_stacked(grouping, None))
 
     def _receive_stacked(self, grouping: Grouping, timeout: float | None) -> Steps[Any]:

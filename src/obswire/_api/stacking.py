@@ -25,18 +25,28 @@ class Grouping:
     axis: int
     out: Any
     optional: KeyTree
+    ragged: KeyTree
 
     @classmethod
-    def checked(cls, n: int, wait: float | None, axis: int, out: Any, optional: Any = None) -> Self:
+    def checked(
+        cls,
+        n: int,
+        wait: float | None,
+        axis: int,
+        out: Any,
+        optional: Any = None,
+        ragged: Any = None,
+    ) -> Self:
         if isinstance(n, bool) or not hasattr(n, "__index__"):
             raise TypeError(f"n={n!r} must be a whole number of messages.")
         if n < 1:
             raise ValueError(f"n={n!r} must be at least 1.")
-        axis = checked_axis(axis)
+        axis, ragged = checked_axis(axis), None if ragged is None else key_tree(ragged, "ragged")
         if out is not None:
-            MessageStacker(1, axis, out)  # it refuses a bad `out`, before any message is taken
+            # It refuses a bad `out`, before any message is taken.
+            MessageStacker(1, axis, out, None, ragged)
         limit, seconds = min(operator.index(n), 2**62), native.seconds_of(wait, "wait")
-        return cls(limit, seconds, axis, out, key_tree(optional))
+        return cls(limit, seconds, axis, out, key_tree(optional), ragged)
 
 
 class Stacking:
@@ -45,7 +55,7 @@ class Stacking:
     def __init__(self, grouping: Grouping) -> None:
         self._wait = grouping.wait
         self._stacker = MessageStacker(
-            grouping.limit, grouping.axis, grouping.out, grouping.optional
+            grouping.limit, grouping.axis, grouping.out, grouping.optional, grouping.ragged
         )
         self._pending: list[Received] = []  # received, but not yet in the stacker
 

@@ -16,6 +16,8 @@ cdef inline StackColumn add_child(StackColumn column, tuple path, key, TreeSpec 
     cdef StackColumn child = new_column(column.job, path, key, optional_below(column, key), spec)
     if column.job.is_concat:
         child.only_columns = column.only_columns or (is_recurrent(column) and key == "state")
+    elif column.ragged is not None:
+        set_ragged(child, below(column.ragged, key, column.spec.node))
     column.children.append(child)
     return child
 
@@ -87,6 +89,8 @@ cdef int gain_keys(StackColumn column, container, dict opened) except -1:
     extra = [key for key in opened if key not in column.spec.keys]
     if job.is_concat or job.has_out or any([optional_below(column, k) is not True for k in extra]):
         raise mismatch(column, container)
+    if any([below(column.ragged, key) is not None for key in extra]):
+        raise mismatch(column, container)
     for key in extra:
         child = add_child(column, path_of(column), key, None)
         child.mode, child.entries = OPTIONAL, [MISSING] * job.count
@@ -99,7 +103,8 @@ cdef int gain_keys(StackColumn column, container, dict opened) except -1:
 cdef bint add_unlike_container(StackColumn column, part) except -1:
     """Only a part without rows may differ from a container of `out`. It adds nothing."""
     cdef StackColumn child
-    if not (column.job.is_concat and column.job.has_out and lists.is_empty(part)):
+    if not (column.job.is_concat and column.job.has_out and column.job.axis == 0
+            and lists.is_empty(part)):
         raise mismatch(column, part)
     for child in column.children:
         add_part(child, None if isinstance(child.collector, collectors.Nothing) else part)
@@ -130,4 +135,4 @@ cdef object joined_container(StackColumn column):
         return column.spec.build(parts)
     node = column.spec.node
     nodes = [(column.own_nodes or {}).get(item, node) for item in range(count_of(column))]
-    return node.joined(nodes, place_of(column)[1].axis).build(parts)
+    return node.joined(nodes, column.job.axis, column.job.is_concat).build(parts)

@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 from obswire._batch import chained, lists
-from obswire._batch.collectors import JoinOptions, Listed
+from obswire._batch.collectors import Joiner, JoinOptions, Listed
 from obswire._batch.sequences import Sequences
 from obswire._errors import ShapeError
 from obswire._tree.arrays import describe
@@ -18,14 +18,17 @@ from obswire._tree.tree import KeyPath, Node, format_path, node_class, private_t
 
 def check_container(node: Node, path: KeyPath, options: JoinOptions) -> None:
     """Refuse a container that cannot be joined as `options` says."""
-    if options.axis is not None and issubclass(node.kind, Sequences):
+    if issubclass(node.kind, Sequences) and not options.is_concat:
         raise ShapeError("Sequences are batches already, and cannot be stacked: use concat")
-    axis = options.axis or 0
-    if isinstance(node, TensorDictNode) and not 0 <= axis <= len(node.batch_size):
-        raise ShapeError(
-            f"{format_path(path)} has batch size {list(node.batch_size)}, so it cannot be stacked "
-            f"along axis {axis}: choose an axis from 0 to {len(node.batch_size)}"
-        )
+    if issubclass(node.kind, Sequences) and options.axis:
+        raise ShapeError(f"Sequences lie end to end along axis 0, and not {options.axis}")
+    if isinstance(node, TensorDictNode):
+        last = max(0, len(node.batch_size) - options.is_concat)
+        if not 0 <= options.axis <= last:
+            raise ShapeError(
+                f"{format_path(path)} has batch size {list(node.batch_size)}, so it cannot be "
+                f"{options.verb} along axis {options.axis}: choose an axis from 0 to {last}"
+            )
 
 
 def own_node(first: Node, container: Any, path: KeyPath, options: JoinOptions) -> Node:
@@ -43,7 +46,7 @@ def mismatch(
     """The error for a `part` that is not nested like `node`."""
     advice = ""
     contents = node.contents(part) if isinstance(node, MappingNode) else None
-    if contents is not None and options.axis is not None:
+    if contents is not None and not options.is_concat:
         differing = [key for key in node.keys if key not in contents]
         differing += [key for key in contents if key not in node.keys]
         if required := [key for key in differing if below(optional, key) is not True]:
@@ -77,12 +80,6 @@ class OutContainer:
         return self._out
 
 
-class _Columns(Protocol):
-    def add(self, part: Any, /) -> None: ...
-
-    def result(self) -> Any: ...
-
-
 class Lists(Listed):
     """The lists and tuples of `concat`. Until the last item, they may hold rows or columns."""
 
@@ -91,7 +88,7 @@ class Lists(Listed):
         path: KeyPath,
         options: JoinOptions,
         context: Callable[[], chained.Context],
-        as_columns: _Columns | None,
+        as_columns: Joiner | None,
     ) -> None:
         """`context` gives that of the item being added. `as_columns` joins them as containers."""
         super().__init__(path, options)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,10 +30,25 @@ _SCALARS = (int, float, str, np.number, np.bool_)
 class JoinOptions:
     """How the items are joined."""
 
-    axis: int | None
-    """Where `stack` puts its new axis. It is None for `concat`."""
+    is_concat: bool
+    axis: int
+    """Where `stack` puts its new axis, or the one along which `concat` joins."""
     borrow: bool = False
     """Whether the items stay valid and unchanged until the end, so that they need no copy."""
+
+    @property
+    def verb(self) -> str:
+        return "concatenated" if self.is_concat else "stacked"
+
+
+class Joiner(Protocol):
+    """A compiled column that a collector hands parts to."""
+
+    def add(self, part: Any, /) -> None: ...
+
+    def taken(self, item: int, /) -> Any: ...
+
+    def result(self) -> Any: ...
 
 
 class Collector(ABC):
@@ -59,49 +74,50 @@ class Collector(ABC):
         return ShapeError(f"{format_path(self.path)} {problem}")
 
     def axis_for(self, ndim: int) -> int:
-        """Where parts with `ndim` axes get their new one. Scalars can only get a first axis."""
-        axis = self.options.axis or 0
-        if ndim and not -ndim - 1 <= axis <= ndim:
+        """The axis along which rows with `ndim` axes follow each other. Scalars stack along 0."""
+        axis, is_concat = self.options.axis, self.options.is_concat
+        if (ndim or is_concat) and not -ndim - 1 <= axis <= ndim:
             raise self.error(
-                f"is {ndim}-d, so it cannot be stacked along axis {axis}: "
+                f"is {ndim + is_concat}-d, so it cannot be {self.options.verb} along axis {axis}: "
                 f"choose an axis from {-ndim - 1} to {ndim}"
             )
-        return axis % (ndim + 1) if ndim else 0
+        return axis % (ndim + 1)
 
     def row_shape(self, leaf: Any) -> tuple[int, ...]:
         """The shape that `leaf` must have in common with the other parts."""
         if is_jagged(leaf):
             raise self.error(
-                f"is {describe(leaf)}, which only concat joins, only with others like it, and not "
-                "into `out`: pad it, as with to_padded_tensor"
+                f"is {describe(leaf)}, which only concat joins, only with others like it, along "
+                "axis 0 and not into `out`: pad it, as with to_padded_tensor"
             )
         shape = tuple(leaf.shape) if isinstance(leaf, np.ndarray) or is_tensor(leaf) else ()
         if is_tensor(leaf) and dtype_of(leaf).hasobject:
             raise self.error(
                 f"has dtype {leaf.dtype}, which no array can hold: convert it, as with dequantize"
             )
-        if self.options.axis is not None:
+        if not self.options.is_concat:
             return shape
         if not shape:
             raise self.error(
-                f"is {describe(leaf)}, but concat joins arrays along their first axis: "
-                "give it such an axis, or use stack for single steps"
+                f"is {describe(leaf)}, but concat joins arrays along an axis that they have: "
+                "give it one, or use stack for single steps"
             )
-        return shape[1:]
+        axis = self.axis_for(len(shape) - 1)
+        return shape[:axis] + shape[axis + 1 :]
 
     def is_plain(self, leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
         """Whether `leaf` is an array that needs no check and no conversion."""
         if type(leaf) is not np.ndarray or leaf.dtype != dtype or dtype.hasobject:
             return False
-        if self.options.axis is not None:
+        if not self.options.is_concat:
             return bool(leaf.shape == shape)
-        return leaf.ndim > 0 and leaf.shape[1:] == shape
+        return self.options.axis == 0 and leaf.ndim > 0 and leaf.shape[1:] == shape
 
     def check_shape(self, leaf: Any, expected: tuple[int, ...], model: str) -> None:
         """`model` says where the `expected` shape of rows came from."""
         if children(leaf) is not None or self.row_shape(leaf) != expected:
-            is_concat = self.options.axis is None
-            rule = "only the first axis may vary" if is_concat else "stack needs equal shapes"
+            axis = f"axis {self.options.axis}" if self.options.axis else "the first axis"
+            rule = f"only {axis} may vary" if self.options.is_concat else "stack needs equal shapes"
             raise self.error(f"is {describe(leaf)}, but {model}: {rule}")
 
 
@@ -182,7 +198,7 @@ class Gathered(Listed):
         super().__init__(path, options)
         first = unwrap(first)
         self._shape = self.row_shape(first)
-        self._axis = None if options.axis is None else self.axis_for(len(self._shape))
+        self._axis = self.axis_for(len(self._shape))
         self._model = f"item 0 has {describe(first)}"
         self._dtype = dtype_of(first)
         self._scalar_types: set[type] = set()
@@ -227,8 +243,8 @@ class Gathered(Listed):
         if self._mixes_narrow:  # numpy would promote these otherwise, or not at all.
             parts = [p if is_tensor(p) else _widened(p) for p in parts]
         kinds = set(map(type, parts))
-        if kinds == {np.ndarray} and self._axis is None:
-            return np.concatenate(parts)
+        if kinds == {np.ndarray} and self.options.is_concat:
+            return np.require(np.concatenate(parts, self._axis), requirements="C")
         if kinds <= {str} and self._dtype.kind == "U":
             return np.array(parts)
         if kinds <= self._scalar_types and self._dtype.kind in NUMBERS:
@@ -238,9 +254,8 @@ class Gathered(Listed):
             return self._join_tensors(tensors[0].device)
         arrays = [part if is_masked(part) else as_array(part) for part in parts]
         library: Any = np.ma if any(map(is_masked, parts)) else np
-        if self._axis is None:
-            return library.concatenate(arrays)
-        return np.require(library.stack(arrays, self._axis), requirements="C")
+        join = library.concatenate if self.options.is_concat else library.stack
+        return np.require(join(arrays, self._axis), requirements="C")
 
     def _join_tensors(self, device: Any) -> Any:
         import torch
@@ -251,7 +266,7 @@ class Gathered(Listed):
             dtype = as_tensor(np.empty(0, self._dtype)).dtype
             tensors = [tensor.to(dtype) for tensor in tensors]
         try:
-            return torch.cat(tensors) if self._axis is None else torch.stack(tensors, self._axis)
+            return (torch.cat if self.options.is_concat else torch.stack)(tensors, self._axis)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
         raise self.error(f"has tensors that torch cannot join ({reason}): make them dense")

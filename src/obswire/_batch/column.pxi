@@ -5,18 +5,22 @@
 #   BRANCH     Containers, whose parts go to `children`.
 #   ATOMS      Texts or registered leaves of one type, in `entries`. They need no copy.
 #   OPTIONAL   Parts of which some are None or MISSING, as private copies in `entries`.
-#   GENERAL    Anything else. `collector` promotes dtypes, writes to `out`, or reads lists.
+#   GENERAL    Anything else. `collector` promotes dtypes, writes to `out`, reads lists, or
+#              lays ragged parts end to end.
 
 
 @cython.final
 cdef class StackColumn:
-    """Python uses these methods where it reads a list as columns."""
+    """Python uses these methods for the columns of a list, and for ragged parts."""
 
     def add(self, part, /):
         add_part(self, part)
 
     def result(self):
         return result_of(self)
+
+    def taken(self, Py_ssize_t item, /):
+        return taken(self, item)
 
 
 cdef StackColumn new_column(Job job, tuple parent_path, key, optional, TreeSpec spec):
@@ -27,6 +31,20 @@ cdef StackColumn new_column(Job job, tuple parent_path, key, optional, TreeSpec 
     return column
 
 
+cdef int set_ragged(StackColumn column, ragged) except -1:
+    """Give a new column its key tree. A part that this names goes to a `concat` of its own."""
+    column.ragged = ragged
+    if ragged is not True:
+        return 0
+    cdef Job job = Job.__new__(Job)
+    job.is_concat, job.limit, job.expected = True, 2**62, column.job.expected
+    cdef StackColumn steps = new_column(job, column.parent_path, column.key, None, None)
+    steps.only_columns = True
+    column.mode, column.collector = GENERAL, ragged_parts.Ragged(*place_of(column), steps)
+    column.job.lacks_ragged = False
+    return 0
+
+
 cdef inline tuple path_of(StackColumn column):
     return () if column.parent_path is None else column.parent_path + (column.key,)
 
@@ -34,7 +52,7 @@ cdef inline tuple path_of(StackColumn column):
 cdef tuple place_of(StackColumn column):
     """The first two arguments of a collector."""
     cdef Job job = column.job
-    return path_of(column), collectors.JoinOptions(None if job.is_concat else job.axis, job.borrows)
+    return path_of(column), collectors.JoinOptions(job.is_concat, job.axis, job.borrows)
 
 
 cdef inline Py_ssize_t count_of(StackColumn column) noexcept:
@@ -65,7 +83,10 @@ cdef inline bint add_usual(StackColumn column, part) except -1:
 cdef bint add_unusual(StackColumn column, part) except -1:
     """Plan the column or have it fall back, and add `part`. False if it was set aside."""
     cdef Job job = column.job
-    if job.is_concat and not job.has_out and set_aside_if_empty(column, part):
+    if column.ragged is True:
+        column.collector.add(None if part is MISSING else part)
+        return True
+    if job.is_concat and not (job.has_out or job.axis) and set_aside_if_empty(column, part):
         return False
     if column.mode == UNPLANNED:
         plan(column, part)
@@ -97,7 +118,7 @@ cdef int plan(StackColumn column, first) except -1:
         return 0
     if not job.is_concat and (column.spec.cls is str or column.spec.cls in leaf_kinds.BY_CLASS):
         column.mode, column.entries = ATOMS, []
-    elif job.is_concat and (first is None or is_jagged(first)):
+    elif job.is_concat and (first is None or (is_jagged(first) and not job.axis)):
         kind = collectors.Nothing if first is None else collectors.Jagged
         column.mode, column.collector = GENERAL, kind(*place_of(column))
     return 0
@@ -162,6 +183,9 @@ cdef bint set_aside_if_empty(StackColumn column, part) except -1:
 
 cdef int plan_out(StackColumn column, out) except -1:
     """Have the column fill `out`, which is refused here if it cannot be filled."""
+    if column.ragged is True:
+        column.collector.check_out(out)
+        return 0
     if node_class(out.__class__) is None:
         kind, arguments = (collectors.Nothing, ()) if out is None else (Written, (out,))
         column.mode, column.collector = GENERAL, kind(*place_of(column), *arguments)
@@ -183,7 +207,7 @@ cdef int adopt_out(StackColumn column, TreeSpec leaf) except -1:
     cdef DenseRows rows = rows_for(job, leaf)
     if rows is None or not isinstance(column.collector, Written):
         return 0
-    target = column.collector.plain_array_for(leaf.shape[job.is_concat:])
+    target = column.collector.plain_array_for(leaf.shape)
     if target is None:
         return 0
     rows.most = target.shape[rows.axis]

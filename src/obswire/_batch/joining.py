@@ -12,7 +12,14 @@ from obswire._tree.optional import key_tree
 from obswire._tree.tree import Form, node_class
 
 
-def stack(items: Iterable[Any], *, axis: int = 0, out: Any = None, optional: Any = None) -> Any:
+def stack(
+    items: Iterable[Any],
+    *,
+    axis: int = 0,
+    out: Any = None,
+    optional: Any = None,
+    ragged: Any = None,
+) -> Any:
     """One value whose every leaf has a new axis, with an entry for each item.
 
     Items are batches or plain values with the same keys and shapes. Each is copied before the
@@ -34,6 +41,8 @@ def stack(items: Iterable[Any], *, axis: int = 0, out: Any = None, optional: Any
             result is `out`, or views of its first rows if the items end before it is full.
         optional: A key, a tuple that leads to one, or a list of those. At and under these, a key
             that an item lacks counts as None.
+        ragged: Keys, as for `optional`, whose parts may differ in length. Each is laid end to end
+            as a `Sequences`, whatever `axis` is. `out` has None for them.
 
     Raises:
         ShapeError: The items do not fit each other or `out`. This error, and any that the
@@ -42,31 +51,34 @@ def stack(items: Iterable[Any], *, axis: int = 0, out: Any = None, optional: Any
     """
     try:
         keys = None if optional is None else key_tree(optional)
-        return Stacker(checked_axis(axis), out, keys).join(_checked_items(items))
+        uneven = None if ragged is None else key_tree(ragged, "ragged")
+        return Stacker(checked_axis(axis), out, keys, uneven).join(_checked_items(items))
     finally:
         del items  # A traceback must not keep a channel's iterator, and so its batch, alive.
 
 
-def concat(items: Iterable[Any], *, out: Any = None) -> Any:
-    """One value whose every leaf is the items' leaves, end to end along their first axis.
+def concat(items: Iterable[Any], axis: int = 0, *, out: Any = None) -> Any:
+    """One value whose every leaf is the items' leaves, end to end along `axis`.
 
-    `Sequences` give one `Sequences`, and lists of rewards or infos give one list. A part without
-    rows changes no shape or dtype. All that `stack` says about copies, dtypes, `out` and errors
-    holds here too.
+    Along axis 0, `Sequences` give one `Sequences`, lists of rewards or infos give one list, and a
+    part without rows changes no shape or dtype. Along any other, each list is a container. All
+    that `stack` says about copies, dtypes, `out` and errors holds here too.
 
     Example:
         >>> ow.concat([{"reward": np.zeros(100)}, {"reward": np.zeros(28)}])["reward"].shape
         (128,)
+        >>> ow.concat([np.zeros((100, 8, 4))] * 2, axis=1).shape  # time-major rollouts
+        (100, 16, 4)
     """
     try:
-        return Stacker(None, out).join(_checked_items(items))
+        return Stacker(checked_axis(axis), out, is_concat=True).join(_checked_items(items))
     finally:
         del items  # See `stack`.
 
 
 def concat_columns(items: list[Any]) -> Any:
     """`concat` for batches whose lists are known to be containers, such as a replay's draws."""
-    return Stacker(None, only_columns=True).join(items)
+    return Stacker(0, is_concat=True, only_columns=True).join(items)
 
 
 def checked_axis(axis: Any) -> int:

@@ -11,6 +11,7 @@ from obswire._tree.native cimport TreeSpec
 cdef class Job:
     cdef Py_ssize_t count, limit, axis
     cdef bint is_concat, has_out
+    cdef bint lacks_ragged  # `ragged` was given, and has named no part so far.
     cdef bint borrows  # The items stay valid and unchanged until the end.
     cdef bint may_refuse_late  # A value that `out` cannot hold may be found only at the end.
     cdef Py_ssize_t expected  # How many items there will be, or a guess.
@@ -49,7 +50,7 @@ cdef enum Mode:
 cdef class StackColumn:
     cdef Job job
     cdef tuple parent_path  # None for the root.
-    cdef object key, optional
+    cdef object key, optional, ragged
     cdef bint only_columns  # No list in it holds rows, as in the state of `Sequences`.
     cdef Mode mode
     cdef TreeSpec spec
@@ -74,7 +75,7 @@ cdef class Stacker:
     cdef Binding last_binding
     cdef uint64_t item_bytes
 
-    cdef int start(self, Py_ssize_t limit, Py_ssize_t axis, out, optional) except -1
+    cdef int start(self, Py_ssize_t limit, Py_ssize_t axis, out, optional, ragged) except -1
     cdef int add_value(self, value) except -1
     cdef bint add_packed(self, TreeSpec spec, const char* packed, PyObject* owner) except -1
     cdef object finish(self)

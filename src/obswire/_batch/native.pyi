@@ -10,9 +10,12 @@ from obswire._tree.optional import KeyTree
 class Stacker:
     def __init__(
         self,
-        axis: int | None,
+        axis: int,
         out: Any = None,
         optional: KeyTree = None,
+        ragged: KeyTree = None,
+        *,
+        is_concat: bool = False,
         only_columns: bool = False,
     ) -> None: ...
     def join(self, items: Iterable[Any], /) -> Any: ...
@@ -23,6 +26,7 @@ class Stacker:
 class StackColumn:
     def add(self, part: Any, /) -> None: ...
     def result(self) -> Any: ...
+    def taken(self, item: int, /) -> Any: ...
 
 @final
 class Job:

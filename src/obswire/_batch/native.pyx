@@ -24,6 +24,7 @@ from operator import length_hint
 import numpy as np
 
 from obswire._batch import branches, chained, collectors, lists
+from obswire._batch import ragged as ragged_parts
 from obswire._batch.lent import Lent
 from obswire._batch.sequences import Sequences
 from obswire._batch.written import Written

@@ -31,7 +31,7 @@ cdef class DenseRows:
         elif job.expected_rows is not None:
             more = job.expected_rows.get(self.leaf, 0)
         else:
-            more = rows * min(job.expected, GUESS_LIMIT // (rows * self.run_bytes + 1))
+            more = rows * min(job.expected, GUESS_LIMIT // (rows * self.runs * self.run_bytes + 1))
         self.resize(job, min(self.most, self.filled + max(rows, more)))
         return True
 

@@ -29,21 +29,25 @@ cdef class Job:
 
 
 cdef class Stacker:
-    """Does `ow.stack` along `axis`, or `ow.concat` if that is None. It is for one thread at a time.
+    """Does `ow.stack` or `ow.concat` along `axis`. It is for one thread at a time.
 
     An `out` that cannot be filled is refused at once. Any later error has private copies of the
     items so far in `consumed`, and the stacker is then of no use.
     """
 
-    def __init__(self, axis, out=None, optional=None, bint only_columns=False):
+    def __init__(self, axis, out=None, optional=None, ragged=None, *, bint is_concat=False,
+                 bint only_columns=False):
         self.job = Job.__new__(Job)
-        self.job.is_concat = axis is None
-        self.start(2**62, 0 if axis is None else max(-2**30, min(axis, 2**30)), out, optional)
-        self.root.only_columns = only_columns
+        self.job.is_concat = is_concat
+        self.start(2**62, max(-2**30, min(axis, 2**30)), out, optional, ragged)
+        # The entries of a list can only be rows along the first axis.
+        self.root.only_columns = only_columns or self.job.axis != 0
 
-    cdef int start(self, Py_ssize_t limit, Py_ssize_t axis, out, optional) except -1:
+    cdef int start(self, Py_ssize_t limit, Py_ssize_t axis, out, optional, ragged) except -1:
         self.job.limit, self.job.axis, self.job.has_out = limit, axis, out is not None
         self.root = new_column(self.job, None, None, optional, None)
+        self.job.lacks_ragged = ragged is not None
+        set_ragged(self.root, ragged)
         return 0 if out is None else plan_out(self.root, out)
 
     @property
@@ -86,6 +90,8 @@ cdef class Stacker:
             if job.is_concat:
                 job.item, job.cached_context = value, None
             add_part(self.root, value)
+            if job.lacks_ragged:
+                raise ragged_parts.no_such_keys(value)
         except BaseException as error:
             if isinstance(error, ShapeError):
                 error.args = (f"item {job.count}: {error}",)
@@ -102,6 +108,8 @@ cdef class Stacker:
 
         `owner` keeps `packed` alive. It is needed only while `join` has a list.
         """
+        if self.root.ragged is not None:
+            return False
         if spec is not self.last_spec:
             if self.job.count == 0:
                 expect_items_like(self, spec)
@@ -159,18 +167,22 @@ cdef int add_up_rows(Stacker stacker, items) except -1:
     if bytes_in(spec, False) < ADDED_UP_FROM:
         return 0
     cdef list parts = [], leaves = [leaf for _, leaf in spec.leaves()]
-    cdef Py_ssize_t index, count = len(leaves)
+    cdef Py_ssize_t index, count = len(leaves), axis = stacker.job.axis
     for item in items:
         if not spec.gather(value_of(item), parts):
             return 0
     stacker.job.expected_rows = {
-        leaves[index]: sum([rows_in(part) for part in parts[index::count]])
+        leaves[index]: sum([rows_in(part, axis) for part in parts[index::count]])
         for index in range(count)
     }
     return 0
 
 
-cdef inline Py_ssize_t rows_in(part) except -1:
+cdef inline Py_ssize_t rows_in(part, Py_ssize_t axis) except -1:
+    if axis:
+        shape = () if is_jagged(part) else getattr(part, "shape", ())
+        axis += (axis < 0) * len(shape)
+        return shape[axis] if 0 <= axis < len(shape) else 0
     if is_exactly(part, PyArray_Type):
         return PyArray_DIMS(<PyArrayObject*>part)[0] if PyArray_NDIM(<PyArrayObject*>part) else 0
     return count_rows(part) or 0

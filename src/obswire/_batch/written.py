@@ -1,5 +1,6 @@
 """The leaves of `out=`, into which each part is copied as it comes."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Written(Collector):
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise ValueError(f"{self._name} is read-only: give a writable array")
         self._target = target
-        self._is_stacking = options.axis is not None
+        self._is_stacking = not options.is_concat
         self._axis = self.axis_for(target.ndim - 1)
         self._is_torch_only = is_tensor(target) and not shares_with_numpy(target)
         self._dtype = dtype_of(target)
@@ -68,6 +69,10 @@ class Written(Collector):
             is_ready = limits is None or limits[0] <= part <= limits[1]
         if not is_ready:
             part = self._converted(part)
+            if self._axis and not self._is_stacking:
+                part = (part.movedim if is_tensor(part) else partial(np.moveaxis, part))(
+                    self._axis, 0
+                )
         start = self._filled
         stop = start + (1 if self._is_stacking else len(part))
         if stop > self._room:
@@ -82,11 +87,15 @@ class Written(Collector):
             self._spans.append(slice(start, stop))
         self._filled = stop
 
-    def plain_array_for(self, row_shape: tuple[int, ...]) -> Any:
-        """The target as a plain array of numbers, if it is one and has rows of that shape."""
+    def plain_array_for(self, shape: tuple[int, ...]) -> Any:
+        """The target as a plain array of numbers, if it is one and takes parts of that shape."""
         if self._is_torch_only or is_masked(self._target) or self._dtype.kind not in NUMBERS:
             return None
-        return as_array(self._target) if row_shape == self._shape else None
+        if not self._is_stacking:
+            if len(shape) != self._target.ndim:
+                return None
+            shape = shape[: self._axis] + shape[self._axis + 1 :]
+        return as_array(self._target) if shape == self._shape else None
 
     def take_all(self, count: int, rows: Any) -> bool:
         """Take all parts at once, and return whether they fit. No `rows` means in place."""
@@ -103,9 +112,10 @@ class Written(Collector):
         if self._takes_anything:
             is_boxed = isinstance(part, np.ndarray) and not part.ndim and part.dtype.kind in "OU"
             return private_tree(part.item() if is_boxed else part)
-        if not self._is_stacking and is_empty(part):
+        has_rows = not self._is_stacking and self._axis == 0
+        if has_rows and is_empty(part):
             part = np.empty((0, *self._shape), self._dtype)
-        elif not self._is_stacking and is_list(part):
+        elif has_rows and is_list(part):
             part = self._list_as_array(list(part))  # `out` shows that it holds rows.
         part = unwrap(part)
         self.check_shape(part, self._shape, self._model)

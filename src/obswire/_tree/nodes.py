@@ -69,8 +69,8 @@ class Node(ABC):
             else None
         )
 
-    def joined(self, nodes: Sequence[Self], axis: int | None) -> Self:
-        """The node for the containers of `nodes`, stacked along `axis` or else concatenated."""
+    def joined(self, nodes: Sequence[Self], axis: int, is_concat: bool) -> Self:
+        """The node for the containers of `nodes`, stacked or concatenated along `axis`."""
         return self
 
     def difference(self, value: Any, model: str) -> str:

@@ -40,7 +40,7 @@ class SampleBatchNode(MappingNode):
         names = ["_time_major", "_zero_padded", "_max_seq_len"]
         return [name[1:] for name in names if (theirs[name] or 0) != (self._settings[name] or 0)]
 
-    def joined(self, nodes: Sequence[Self], axis: int | None) -> Self:
+    def joined(self, nodes: Sequence[Self], axis: int, is_concat: bool) -> Self:
         """As in RLlib, `num_grad_updates` becomes its mean over the rows."""
         node = copy.copy(self)
         known = [each for each in nodes if each._updates is not None]
@@ -70,7 +70,7 @@ class MultiAgentBatchNode(MappingNode):
     def pairs(container: Any) -> Iterable[tuple[Any, Any]]:
         return MappingNode.pairs(container.policy_batches)
 
-    def joined(self, nodes: Sequence[Self], axis: int | None) -> Self:
+    def joined(self, nodes: Sequence[Self], axis: int, is_concat: bool) -> Self:
         node = copy.copy(self)
         node._env_steps = sum(each._env_steps for each in nodes)
         counts = [dict(zip(each.keys, each._rows, strict=True)) for each in nodes]

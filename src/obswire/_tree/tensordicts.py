@@ -43,17 +43,18 @@ class TensorDictNode(MappingNode):
     def pairs(container: Any) -> Iterable[tuple[Any, Any]]:
         return mapping_items(container) or ()
 
-    def joined(self, nodes: Sequence[Self], axis: int | None) -> Self:
+    def joined(self, nodes: Sequence[Self], axis: int, is_concat: bool) -> Self:
         node, size = copy.copy(self), self.batch_size
         # An axis keeps its name only if no item calls it something else.
         names = [set(each) - {None} for each in zip(*(n._axis_names for n in nodes), strict=False)]
         agreed = [each.pop() if len(each) == 1 else None for each in names]
         node._axis_names = [name if agreed.count(name) == 1 else None for name in agreed]
-        if axis is not None:
+        if not is_concat:
             node.batch_size = (*size[:axis], len(nodes), *size[axis:])
             node._axis_names = [*node._axis_names[:axis], None, *node._axis_names[axis:]]
         elif size:
-            node.batch_size = (sum(sum(each.batch_size[:1]) for each in nodes), *size[1:])
+            total = sum(sum(each.batch_size[axis : axis + 1]) for each in nodes)
+            node.batch_size = (*size[:axis], total, *size[axis + 1 :])
         return node
 
     def build(self, parts: Sequence[Any]) -> Any:

@@ -59,7 +59,12 @@ class BatchBase:
 @final
 class MessageStacker(Stacker):
     def __init__(
-        self, limit: int, axis: int = 0, out: Any = None, optional: KeyTree = None
+        self,
+        limit: int,
+        axis: int = 0,
+        out: Any = None,
+        optional: KeyTree = None,
+        ragged: KeyTree = None,
     ) -> None: ...
     def add_buffer(self, message: Buffer, /) -> bool: ...
     def add_decoded(self, value: Any, message: object) -> None: ...

@@ -7,8 +7,8 @@ cdef class MessageStacker(Stacker):
     An error in stacking one is kept for `result`, and no more are taken after it.
     """
 
-    def __init__(self, Py_ssize_t limit, axis=0, out=None, optional=None):
-        start_stacking(self, limit, max(-2**30, min(axis, 2**30)), out, optional)
+    def __init__(self, Py_ssize_t limit, axis=0, out=None, optional=None, ragged=None):
+        start_stacking(self, limit, max(-2**30, min(axis, 2**30)), out, optional, ragged)
 
     def __dealloc__(self):
         PyMem_Free(self.senders.data)
@@ -90,15 +90,15 @@ cdef class MessageStacker(Stacker):
 
 
 cdef int start_stacking(MessageStacker stacker, Py_ssize_t limit, Py_ssize_t axis, out,
-                        optional) except -1:
+                        optional, ragged) except -1:
     stacker.job, stacker.sources = Job.__new__(Job), []
     stacker.job.may_refuse_late = True  # The messages can go back to their channel.
-    return stacker.start(limit, axis, out, optional)
+    return stacker.start(limit, axis, out, optional, ragged)
 
 
 cdef MessageStacker stacker_for_group(Py_ssize_t count):
     cdef MessageStacker stacker = MessageStacker.__new__(MessageStacker)
-    start_stacking(stacker, count, 0, None, None)
+    start_stacking(stacker, count, 0, None, None, None)
     stacker.job.expected = count
     return stacker
 

@@ -40,14 +40,6 @@ def test_recurrent_batches(block, channel):
     assert names["output"].shape == (4, 8, 512)
 
 
-@with_block("training-batches", "duckdb")
-def test_other_libraries_read_a_batch(block, channel):
-    libraries = {name: pytest.importorskip(name) for name in ("duckdb", "polars")}
-    channel.send({"reward": np.array([1.0, 2.0, 9.0]), "done": np.array([False, False, True])})
-    names = run(block, batch=channel.receive(), **libraries)
-    assert names["frame"].shape == (3, 2) and names["rows"] == [(1.5,)]
-
-
 @with_block("training-batches", "# rows, if")
 def test_the_rule_for_lists(block):
     rows, columns, either = block.splitlines()

@@ -55,3 +55,16 @@ def test_off_policy(tmp_path):
     assert printed.count("<ReplayBuffer of 3,000 steps") == 3
     assert "memory grew by at most" in printed
     assert ElementTree.parse(plot).getroot().tag.endswith("svg")
+
+
+def test_offline(tmp_path):
+    for module in ("gymnasium", "torch", "duckdb", "tqdm"):
+        if find_spec(module) is None:
+            pytest.skip(f"needs {module}")
+    program = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    options = ("--folder", tmp_path, "--files", 2, "--updates", 20)
+    printed = run_program(program, EXAMPLES / "offline.py", *options)
+    assert re.search(
+        r"recorded: \d+ episodes.*of 4,096 steps.*trained: \d+ episodes", printed, re.S
+    )
+    assert len(list(tmp_path.glob("*.parquet"))) == 2

@@ -172,14 +172,14 @@ class _Place(NamedTuple):
 
     def lists(self, array: pa.Array, note: Note, shape: Sequence[int] | None) -> Any:
         """Lists without nulls. With a `shape`, each holds the elements of one such tensor."""
-        inner = array.flatten()
+        if is_fixed := isinstance(array, pa.FixedSizeListArray):
+            size = array.type.list_size  # A slice takes a tenth of the time that `flatten` does.
+            inner = array.values.slice(array.offset * size, len(array) * size)
+        else:
+            size, inner = 0, array.flatten()
         values = self.column(inner, note)
         values = np.full(len(inner), None) if values is None else values
-        if pa.types.is_fixed_size_list(array.type):
-            size = array.type.list_size
-        elif not len(array):
-            size = 0
-        else:
+        if len(array) and not is_fixed:
             lengths = array.value_lengths().to_numpy()
             if (lengths != (size := int(lengths[0]))).any():
                 bounds = pairwise([0, *lengths.cumsum().tolist()])

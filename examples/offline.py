@@ -70,7 +70,7 @@ def load(folder):
     total = sum(pq.read_metadata(path).num_rows for path in paths)
     with tqdm(desc="loading", total=total, unit=" steps") as progress:
         for path in paths:
-            for piece in pq.ParquetFile(path).iter_batches(1024):
+            for piece in pq.ParquetFile(path, pre_buffer=False).iter_batches(1024):
                 replay.extend(piece)
                 progress.update(len(piece))
     return replay

@@ -17,6 +17,10 @@ _IN_PLACE_OF_VIEWS = {
     pa.string_view().id: pa.large_string(),
     pa.binary_view().id: pa.large_binary(),
 }
+_NUMBERS = {
+    pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code)
+    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
 _PYTHONS_OWN = (np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64))
 
 
@@ -64,6 +68,12 @@ def read_leaf(array: pa.Array, note: Note) -> Any:
     return np.ma.array(filled, mask=~is_valid) if is_masked else filled
 
 
+def _view(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The elements' own memory. pyarrow's `to_numpy` would import pandas."""
+    data = memoryview(array.buffers()[1] or b"").toreadonly()
+    return np.ndarray(len(array), dtype, data, array.offset * dtype.itemsize if len(array) else 0)
+
+
 def _bools(array: pa.BooleanArray) -> NDArray[np.bool_]:
     """numpy unpacks bits several times as fast as pyarrow does."""
     first, skipped = divmod(array.offset, 8)
@@ -79,16 +89,16 @@ def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
     if pa.types.is_fixed_size_binary(kind) and dtype is not None and not dtype.hasobject:
         stored = widen(dtype).newbyteorder("=")
         if stored.itemsize == kind.byte_width:
-            data = memoryview(array.buffers()[1] or b"").toreadonly()
-            raw = np.ndarray(len(array), stored, data, array.offset * stored.itemsize)
-            return raw.astype(dtype, copy=False)
-    is_clock = pa.types.is_time(kind) or pa.types.is_interval(kind)
-    if not pa.types.is_primitive(kind) or is_clock:
+            return _view(array, stored).astype(dtype, copy=False)
+    if kind.id in _NUMBERS:
+        values = _view(array, _NUMBERS[kind.id])
+    elif pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
+        values = array.to_numpy(zero_copy_only=False)
+    else:
         entries = array.to_pylist()
         if dtype is None or dtype.kind not in "UT" or not all(type(e) is str for e in entries):
             return object_array(entries)
         return _texts(entries, dtype)
-    values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     if dtype is None or dtype == values.dtype or widen(dtype).kind != values.dtype.kind:
         return values
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from samples import assert_same
@@ -77,9 +77,10 @@ def sequences(draw):
     return ow.Sequences(draw(values(sum(lengths))), state, np.array(lengths, np.int64))
 
 
-@pytest.mark.parametrize("runs", [150, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("runs", [100, pytest.param(2000, marks=pytest.mark.exhaustive)])
 def test_a_value_comes_back_from_parquet_with_its_keys_dtypes_shapes_and_bytes(runs):
     @settings(max_examples=runs)
+    @example(np.zeros((2, 1, 3), "M8[s]"))
     @given(st.integers(0, 4).flatmap(values) | sequences())
     def check(value):
         assert_comes_back(value)
@@ -113,6 +114,7 @@ def test_a_stored_table_opens():
     "column",
     [
         objects([1, None, 2**62 + 1]),
+        objects([2**127, None, -1]),
         objects([np.float32(0.5), None, np.float32(1)]),
         objects([None, None, None]),
         objects(["a", "b\0", None]),

@@ -91,6 +91,8 @@ def leaf_column(leaf: Any, is_one_row: bool = False) -> NotedColumn:
         return NotedColumn(array, note)
     if values.dtype.kind in "OUT" or 0 in values.shape[1:]:  # Parquet has no list of size 0.
         return NotedColumn(_nested(array, values.shape), note | {"shape": values.shape[1:]})
+    if pa.types.is_temporal(array.type):  # Where Parquet changes the unit, it drops the shape.
+        note = note | {"shape": values.shape[1:]}
     row = pa.list_(array.type, math.prod(values.shape[1:]))
     rows = pa.Array.from_buffers(row, len(values), [None], children=[array])
     return NotedColumn(pa.fixed_shape_tensor(array.type, values.shape[1:]).wrap_array(rows), note)
@@ -150,6 +152,9 @@ def _from_entries(entries: list[Any]) -> NotedColumn:
     """The column for one object in each row. None is null, and arrays keep their dtype."""
     present = [entry for entry in entries if entry is not None]
     classes = set(map(type, present))
+    if classes == {int} and not -(2**63) <= min(present) <= max(present) < 2**63:
+        digits = [None if entry is None else str(entry) for entry in entries]
+        return NotedColumn(_inferred(digits), {"ints": True})
     if classes <= {bool, int, float, str, bytes}:
         return NotedColumn(_inferred(entries), {})
     if len(classes) == 1 and (kind := leaf_kinds.BY_CLASS.get(type(present[0]))):

@@ -53,6 +53,8 @@ def read_leaf(array: pa.Array, note: Note) -> Any:
     """An array that holds no lists or structs."""
     dtype = notes.parse_dtype(note["dtype"]) if "dtype" in note else None
     is_masked = note.get("masked", False)
+    if note.get("ints"):
+        return object_array([None if text is None else int(text) for text in array.to_pylist()])
     if not array.null_count:
         values = _values(array, dtype)
         return np.ma.array(values, mask=False) if is_masked else values

@@ -119,7 +119,7 @@ class _Place(NamedTuple):
             note = notes.from_metadata(field.metadata)
             array, place = one_chunk(column), _Place(path, self.as_steps)
             if not note.get("objects"):
-                return place.column(array, note, field)
+                return _with_shape(place.column(array, note, field), note.get("shape"))
             shape = (len(array), *note.pop("shape", ()))
             for _ in shape[1:]:
                 array = array.flatten()
@@ -186,11 +186,7 @@ class _Place(NamedTuple):
                 return object_array([_cut(values, slice(*each)) for each in bounds])
         if shape is not None and (size == math.prod(shape) or not len(array)):
             return values.reshape(len(array), *shape)
-        rows = map_leaves(lambda leaf: _with_axis(leaf, len(array), size), values)
-        is_noted = isinstance(rows, np.ndarray) and rows.ndim == len(note.get("shape", ())) + 1
-        if is_noted and not rows.size and 0 in (shape := (len(array), *note["shape"])):
-            return rows.reshape(shape)  # Lists that hold nothing do not show their lengths.
-        return rows
+        return map_leaves(lambda leaf: _with_axis(leaf, len(array), size), values)
 
     def sequences(self, ids: Any, positions: Any, state: Any, empties: Any) -> tuple[Any, Any]:
         """The lengths and the state, from the arrays and the columns that `Sequences` add."""
@@ -279,6 +275,14 @@ def _ray_tensor_shape(field: pa.Field | None) -> list[int] | None:
 
 def _cut(value: Any, rows: slice) -> Any:
     return map_leaves(lambda leaf: None if leaf is None else leaf[rows], value)
+
+
+def _with_shape(value: Any, shape: list[int] | None) -> Any:
+    """Flat rows get the `shape` of their note, and so do lists that hold nothing to show theirs."""
+    if shape is None or not isinstance(value, np.ndarray) or (value.size and value.ndim != 2):
+        return value
+    fits = value.size == len(value) * math.prod(shape)
+    return value.reshape(len(value), *shape) if fits else value
 
 
 def _with_axis(leaf: Any, count: int, size: int) -> Any:

@@ -21,7 +21,7 @@ C_SOURCES = {
     "_wire": [],
     "_shm": [file for file in _c_files("region/*.c", "queue/*.c") if file not in COPYING],
     "_replay": [],
-    "envs": [],
+    "envs": _c_files("region/os_*.c"),
 }
 MACROS = [("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 FLAGS = ["/std:c11"] if sys.platform == "win32" else []  # MSVC's default is older

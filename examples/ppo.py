@@ -141,7 +141,6 @@ def main(argv=None):
     if min(args.envs, args.length, args.epochs) < 1:
         parser.error("--envs, --length and --epochs must be at least 1")
 
-    torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
     start = time.perf_counter()
     env_fns = [lambda: gym.wrappers.RecordEpisodeStatistics(make_env(args.env))] * args.envs
     envs = VECTOR_ENVS[args.vector](env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)

@@ -28,7 +28,4 @@ def far(monkeypatch):
     """Commands go as they would to another node."""
     from obswire.envs._links import WorkerLinks
 
-    connect = WorkerLinks.connect
-    monkeypatch.setattr(
-        WorkerLinks, "connect", lambda self, worker, _: connect(self, worker, "far")
-    )
+    monkeypatch.setattr(WorkerLinks, "is_near", lambda self, node: False)

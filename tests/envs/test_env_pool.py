@@ -34,6 +34,29 @@ def test_nobody_waits_for_a_slow_environment_and_a_timeout_loses_nothing(tmp_pat
         assert pool.recv()[4]["env_id"] == 1
 
 
+def test_calls_run_between_steps_and_lose_no_result():
+    with RayEnvPool([doing(None)] * 3 + [doing(lambda _: 1 / 0)], 1, num_workers=2) as pool:
+        assert pool.get_attr("gravity") == (0,) * 4
+        pool.async_reset()
+        pool.set_attr("gravity", [1, 2, 3, 4])
+        with pytest.raises(ValueError, match="Environment 0 cannot"):
+            pool.send(ones(1), [0])
+        assert sorted(pool.recv()[4]["env_id"][0] for _ in range(4)) == [0, 1, 2, 3]
+        pool.send(ones(2), [0, 2])
+        assert pool.apply(lambda env, add: env.count[0] + add, range(4)) == [1, 1, 3, 3]
+        pool.send(ones(1), [3])
+        assert pool.call("run", lambda env: env.gravity) == (1, 2, 3, 4)
+        assert sorted((s[4]["env_id"][0], s[0].item()) for s in (pool.recv(), pool.recv())) == [
+            (0, 1),
+            (2, 1),
+        ]
+        with pytest.raises(ZeroDivisionError, match="environment 3"):
+            pool.recv()
+        with pytest.raises(ValueError, match="2 values for 4"):
+            pool.set_attr("gravity", [1, 2])
+        assert pool.stats().steps == 3 and all(w.env_seconds for w in pool.stats().workers)
+
+
 def test_a_reset_drops_what_was_under_way():
     with RayEnvPool([Counter] * 4, 4, num_workers=2) as pool:
         pool.async_reset()

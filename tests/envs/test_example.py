@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo.py"
 
 
 @pytest.fixture
 def ppo(lent, capsys):
-    main, threads = runpy.run_path(EXAMPLE)["main"], torch.get_num_threads()
+    main = runpy.run_path(EXAMPLE)["main"]
 
     def run(options):
         """The last mean return, and the digest of the weights."""
@@ -20,8 +20,7 @@ def ppo(lent, capsys):
         printed = capsys.readouterr().out
         return re.findall(r"return (\S+)", printed)[-1], re.search(r"weights (\w+)", printed)[1]
 
-    yield run
-    torch.set_num_threads(threads)
+    return run
 
 
 def test_the_weights_depend_on_the_seed_and_not_on_the_vector_env(ppo):

@@ -51,8 +51,7 @@ def test_a_dead_worker_is_an_error_that_names_its_environments(lent, tmp_path):
 def lose_a_worker(owner, env):
     """As a death looks to the caller, but the actor can be lent again."""
     worker = owner._group.worker_of[env]
-    owner._group.links.disconnect(worker.id)
-    worker.send = lambda command: None
+    owner._group.disconnect(worker)
     eventually(lambda: not worker.is_alive())
 
 
@@ -124,7 +123,7 @@ def lose_replies(lent, far, quick_checks):
     """A function after which the next replies vanish, as with the keeper of their node."""
 
     def lose(owner, count):
-        replies, left = owner._group.links._replies, [count]
+        replies, left = owner._group.links.replies, [count]
 
         class Leaky:
             destroy = replies.destroy
@@ -135,7 +134,7 @@ def lose_replies(lent, far, quick_checks):
                     left[0] -= 1
                 return replies.receive(timeout=timeout)
 
-        owner._group.links._replies = Leaky()
+        owner._group.links.replies = Leaky()
 
     return lose
 
@@ -353,7 +352,9 @@ def test_two_nodes_and_the_death_of_one():
             with RayVectorEnv([Counter] * 6, num_workers=6) as envs:
                 is_far = [worker.node_id == far.node_id for worker in envs.processes]
                 assert is_far == [False] * 3 + [True] * 3
-            with RayVectorEnv([Counter] * 2, restart=True) as envs:
+            with RayVectorEnv([Counter] * 2) as envs:
+                assert envs.num_workers == 1
+            with RayVectorEnv([Counter] * 2, num_workers=2, restart=True) as envs:
                 assert envs.processes[1].node_id == far.node_id
                 envs.reset()
                 cluster.remove_node(far)
@@ -392,7 +393,7 @@ def test_steps_go_on_while_far_keepers_are_killed():
                 assert [worker.node_id for worker in envs.processes] == [far.node_id] * 2
                 envs.reset()
                 count = 0
-                while len(killed) < 12:
+                while len(killed) < 50:
                     (timer := threading.Timer(random.random() / 10, kill_keeper, [raylet])).start()
                     steps_after = 50
                     while steps_after := steps_after - (not timer.is_alive()):

@@ -465,7 +465,7 @@ def test_environments_that_only_the_caller_has_registered(registry, tmp_path, mo
         make_vec("Nobody-v0", 2)
 
 
-def test_the_default_is_a_worker_for_each_free_cpu_and_at_most_for_each_environment(monkeypatch):
+def test_the_default_is_a_worker_for_each_free_cpu_of_this_node(monkeypatch):
     from obswire import _ray
     from obswire.envs import _placement
 
@@ -477,11 +477,14 @@ def test_the_default_is_a_worker_for_each_free_cpu_and_at_most_for_each_environm
     free = {there: {"CPU": 3.0, "GPU": 1.0}, here: {"CPU": 2.5}}
     monkeypatch.setattr(_placement, "free_resources", lambda: free)
     monkeypatch.setattr(_placement, "usable_cpus", lambda: 1)
-    assert nodes(None, 99) == [here] + [there] * 3
+    assert nodes(None, 99) == [here]
+    assert nodes(3, 99) == [here] + [there] * 2
     monkeypatch.setattr(_placement, "usable_cpus", lambda: 8)
-    assert nodes(None, 99) == [here] * 2 + [there] * 3
-    assert nodes(None, 3) == [here] * 2 + [there]
+    assert nodes(None, 99) == [here] * 2
+    assert nodes(None, 1) == [here]
     assert nodes(7, 99) == [here] * 4 + [there] * 3
     assert nodes(None, 99, num_gpus=0.5) == [None] * 2
+    free[here] = {}
+    assert nodes(None, 99) == [there] * 3
     free.clear()
     assert nodes(None, 99) == [here]

@@ -24,7 +24,26 @@ def test_the_swap(block):
     assert names["obs"].shape == (64, 4) and names["envs"].closed
 
 
-@with_block("envs", "obs_rms")
+@with_block("envs", "def restore")
+def test_saving_resuming_and_freezing(block, tmp_path):
+    import gymnasium as gym
+
+    from obswire.envs import RayVectorEnv
+
+    counts = []
+
+    def play(envs):
+        envs.reset(seed=0)
+        for _ in range(9):
+            envs.step(envs.action_space.sample())
+        counts.append([round(each.count) for each in envs.get_attr("obs_rms")])
+
+    names = {"train": play, "evaluate": play, "checkpoint": tmp_path / "wrappers"}
+    run(block, gym=gym, RayVectorEnv=RayVectorEnv, **names)
+    assert counts == [[10] * 4, [20] * 4, [10] * 4]
+
+
+@with_block("envs", "restart=True")
 def test_state_is_carried_over_a_restart(block):
     import gymnasium as gym
     from envs.test_life_cycle import lose_a_worker

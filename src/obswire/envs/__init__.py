@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from obswire.envs._env_pool import RayEnvPool
 from obswire.envs._failures import WorkerDied
 from obswire.envs._make_vec import make_vec
+from obswire.envs._stats import EnvStats, WorkerStats
 from obswire.envs._vector_env import RayVectorEnv
 
 if TYPE_CHECKING:
     from obswire.envs._sb3 import RayVecEnv as RayVecEnv
 
-__all__ = ["RayEnvPool", "RayVectorEnv", "WorkerDied", "make_vec"]
+__all__ = ["EnvStats", "RayEnvPool", "RayVectorEnv", "WorkerDied", "WorkerStats", "make_vec"]
 
 
 def __getattr__(name: str) -> object:

@@ -25,6 +25,11 @@ def call_or_get(env: Any, name: str, args: Any, kwargs: Any) -> Any:
     return found(*args, **kwargs) if callable(found) else found
 
 
+def check_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"`call` cannot be used for `{name}`. Use `{name}` directly.")
+
+
 def set_inner(env: Any, name: str, value: Any) -> None:
     """Set an attribute where `get` finds it."""
     if hasattr(env, "set_wrapper_attr"):

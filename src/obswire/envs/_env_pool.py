@@ -1,7 +1,8 @@
 """Stepping whichever environments are ready first."""
 
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,16 +10,18 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from obswire.envs import _actions, native
+from obswire.envs import _actions, _calls, native
 from obswire.envs._failures import UNMERGED, blamed, error_in, loads_from
 from obswire.envs._group import CHECK_INTERVAL, WorkerGroup, deadline_after
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
-from obswire.envs._messages import RESET_EACH, STEP_EACH, Info, dumps
+from obswire.envs._lockstep import Lockstep
+from obswire.envs._messages import NO_ROWS, RESET_EACH, STEP_EACH, Info, Reply, dumps, portable
 from obswire.envs._placement import checked_count
 from obswire.envs._process import Worker
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
-from obswire.envs._threads import one_thread_at_a_time
+from obswire.envs._stats import EnvStats
+from obswire.envs._turns import in_turn
 from obswire.envs._vector_env import Step, seeds_for
 
 
@@ -33,7 +36,11 @@ class _Gathering:
         self.infos: list[Info] = []
         self._merged: dict[str, Any] | None = None
 
-    def add(self, env: int, columns: tuple[Any, ...], pickled_infos: bytes | None) -> None:
+    def add(
+        self, env: int, columns: tuple[Any, ...], pickled_infos: bytes | None, failure: bytes | None
+    ) -> None:
+        if failure is not None:
+            raise error_in(failure)
         width, position = len(columns[REWARDS]), len(self.envs)
         native.place(self.columns, position * width, columns)
         if pickled_infos is not None:
@@ -118,15 +125,18 @@ class RayEnvPool:
             self._gathering = _Gathering(self._like)
             # The environments whose results are to come: the keywords of a reset, or else None.
             self._running: dict[int, bytes | None] = {}
+            # The results that have come during a `call`: their columns, infos and Failure.
+            self._early: dict[int, tuple[Any, bytes | None, bytes | None]] = {}
             self._first_serial = 0  # of the newest `async_reset`; earlier replies are void
             self._next_check = 0.0
-            group.serve(self._layout, mode)
+            group.serve(self._layout, mode, in_lockstep=False)
+            self._between_steps().wait_until_served()
 
     @property
     def closed(self) -> bool:
         return self._group.is_closed
 
-    @one_thread_at_a_time
+    @in_turn
     def async_reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Begin to reset every environment. Results that were not yet received are dropped."""
         self._require_open()
@@ -135,12 +145,13 @@ class RayEnvPool:
         self._running = {
             env: dumps({"seed": each, "options": options}) for env, each in enumerate(seeds)
         }
+        self._early.clear()
         self._gathering, self._first_serial = _Gathering(self._like), self._group.serial + 1
         for worker in self._group.workers:
             self._resend(worker)
         self._group.links.flush()
 
-    @one_thread_at_a_time
+    @in_turn
     def recv(self, timeout: float | None = None) -> Step:
         """The next `batch_size` results, whose environments are named in `info["env_id"]`.
 
@@ -148,27 +159,21 @@ class RayEnvPool:
         """
         self._require_open()
         group, gathering, deadline = self._group, self._gathering, deadline_after(timeout)
-        if (coming := len(self._running) + len(gathering.envs)) < self.batch_size:
+        if (
+            coming := len(self._running) + len(self._early) + len(gathering.envs)
+        ) < self.batch_size:
             raise RuntimeError(
                 f"`recv` needs {self.batch_size} results, and only {coming} are to come. First "
                 "`send` actions for the environments that were received, or call `async_reset`."
             )
-        while len(gathering.envs) < self.batch_size:
-            if time.monotonic() > self._next_check:  # the living may never let a wait run out
-                group.check(self._resend)
-                self._next_check = deadline_after(CHECK_INTERVAL)
-            _, (_, serial, env, columns, infos, failure) = group.receive(deadline, self._resend)
-            if serial >= self._first_serial:
-                del self._running[env]
-                if failure is not None:
-                    raise error_in(failure)
-                gathering.add(env, columns, infos)
+        self._gather(deadline)
         merged = gathering.merged_infos()
+        group.turns.undo = lambda: setattr(self, "_gathering", gathering)
         self._gathering, columns = _Gathering(self._like), gathering.columns
         outcomes = columns[REWARDS], columns[TERMINATED], columns[TRUNCATED]
         return self._layout.observations(columns), *outcomes, merged
 
-    @one_thread_at_a_time
+    @in_turn
     def send(self, actions: Any, env_id: Any) -> None:
         """Begin a step of these environments, each of which must have been received."""
         self._require_open()
@@ -177,16 +182,51 @@ class RayEnvPool:
         positions: dict[Worker, list[int]] = {}
         for position, env in enumerate(envs):
             positions.setdefault(group.worker_of[env], []).append(position)
-        for worker, own in positions.items():
+        shares = []
+        for worker, own in positions.items():  # whatever can fail, before any worker steps
             rows = [position * width + row for position in own for row in range(width)]
-            self._step(worker, [envs[position] for position in own], _actions.select(batch, rows))
+            share = portable(_actions.select(batch, rows))
+            shares.append((worker, [envs[position] for position in own], share))
+        for each in shares:
+            self._step(*each)
+        group.steps += len(envs)
         group.links.flush()
 
-    @one_thread_at_a_time
+    @in_turn
     def step(self, actions: Any, env_id: Any) -> Step:
         """`send`, and then `recv`."""
         self.send(actions, env_id)
         return self.recv()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each environment, or get an attribute. See `apply`."""
+        _calls.check_name(name)
+        return tuple(self.apply(partial(_calls.call_or_get, name=name, args=args, kwargs=kwargs)))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of each environment, as from `RayVectorEnv`."""
+        return self.call(name)
+
+    @in_turn
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of each environment. A list or a tuple has a value for each."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"There are {len(values)} values for {self.num_envs} environments.")
+        self._between_steps().set_attr(_calls.set_inner, name, dict(enumerate(values)))
+
+    @in_turn
+    def apply(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """`function(env, *row)` for each environment, in its worker, as `map` would call it.
+
+        It runs after the steps that have been sent. Their results are still to be received.
+        """
+        return self._between_steps().apply(function, columns)
+
+    def stats(self) -> EnvStats:
+        """Where the time has gone. Printed, it says whether one process would be faster."""
+        return self._group.stats()
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the environments. Workers are killed after `timeout`, or at once by `terminate`."""
@@ -202,6 +242,40 @@ class RayEnvPool:
         if self._group.is_closed:
             raise ClosedEnvironmentError("This RayEnvPool has been closed.")
 
+    def _between_steps(self) -> Lockstep:
+        self._require_open()
+        return Lockstep(self._group, self._layout, self._keep_for_later, self._resend)
+
+    def _is_result(self, reply: Reply) -> bool:
+        """Whether a reply is for `recv`. Its environment then counts as running no longer."""
+        if reply[1] < self._first_serial or reply[2] == NO_ROWS:
+            return False
+        del self._running[reply[2]]
+        return True
+
+    def _keep_for_later(self, reply: Reply) -> None:
+        if self._is_result(reply):
+            self._early[reply[2]] = native.snapshot(reply[3]), reply[4], reply[5]
+
+    def _gather(self, deadline: float) -> None:
+        group, gathering, early = self._group, self._gathering, self._early
+        while early and len(gathering.envs) < self.batch_size:
+            env = next(iter(early))
+            gathering.add(env, *early.pop(env))
+        if time.monotonic() > self._next_check:  # the living may never let a wait run out
+            group.check(group.workers, self._resend)
+            self._next_check = deadline_after(CHECK_INTERVAL)
+        for until in group.waits(deadline, self._late, self._resend):
+            while len(gathering.envs) < self.batch_size and (received := group.receive(until)):
+                if self._is_result(reply := received[1]):
+                    gathering.add(*reply[2:6])
+                group.turns.allow_interrupt()
+            if len(gathering.envs) == self.batch_size:
+                return
+
+    def _late(self) -> list[Worker]:
+        return [worker for worker in self._group.workers if worker.owed > 0]
+
     def _idle_envs(self, env_id: Any) -> list[int]:
         ids, width = np.asarray(env_id), self._group.width
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -211,16 +285,16 @@ class RayEnvPool:
         if width > 1 and not np.array_equal(ids, ids[::width].repeat(width)):
             raise ValueError(f"env_id must name each environment {width} times in a row.")
         envs: list[int] = ids[::width].tolist()
-        busy = {*self._running, *self._gathering.envs}
+        named = set(self._gathering.envs)
         for env in envs:
             if not 0 <= env < self.num_envs:
                 raise ValueError(f"There is no environment {env} among {self.num_envs}.")
-            if env in busy:
+            if env in named or env in self._running or env in self._early:
                 raise ValueError(
                     f"Environment {env} cannot take an action before its last result is received. "
                     "No environment was stepped."
                 )
-            busy.add(env)
+            named.add(env)
         return envs
 
     def _step(self, worker: Worker, envs: list[int], actions: Any) -> None:

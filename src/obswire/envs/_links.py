@@ -1,4 +1,4 @@
-"""How commands and replies travel. No other module of this package knows.
+"""How commands and replies travel as messages: in a pool, and to workers on other nodes.
 
 Replies share one `Channel`, so the caller has one thing to wait on, and a node's replies cross the
 network together. A worker on the caller's node has a `Channel` for its commands. The workers of
@@ -15,22 +15,24 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import obswire as ow
 from obswire import _ray
 from obswire._memory.machine import usable_cpus
 from obswire._ray import unpickling
+from obswire.envs._layout import ObservationLayout
 from obswire.envs._messages import Command, Reply, dumps
 
 Send = Callable[[Command], None]
 
-_LONGEST_POLL = 0.002  # seconds
+LONGEST_POLL = 0.002  # seconds
 _REPEAT_AFTER = 1.0  # seconds in which a reply may still be on its way
 _let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def _poll(channel: ow.Channel, seconds: float) -> ow.Batch | None:
-    end = time.perf_counter() + min(seconds, _LONGEST_POLL)
+    end = time.perf_counter() + min(seconds, LONGEST_POLL)
     while time.perf_counter() < end:
         _let_others_run()
         try:
@@ -52,13 +54,16 @@ class WorkerEnd:
     # The replies that are not known to have arrived, by number, with the time of their last send.
     _unconfirmed: dict[int, tuple[float, Reply]] = field(default_factory=dict)
 
-    def sender(self) -> Callable[[Reply], None]:
-        """The function that sends a reply."""
-        return self.replies.send if isinstance(self.commands, ow.Channel) else self._send_next
+    def columns(self, layout: ObservationLayout, rows: slice) -> tuple[Any, ...]:
+        """Where this worker is to write its results."""
+        return layout.zeros(rows.stop - rows.start)
 
-    def _send_next(self, reply: Reply) -> None:
-        self._send_numbered(self._count, reply)
-        self._count += 1
+    def send(self, reply: Reply) -> None:
+        if isinstance(self.commands, ow.Channel):
+            self.replies.send(reply)
+        else:
+            self._send_numbered(self._count, reply)
+            self._count += 1
 
     def _send_numbered(self, number: int, reply: Reply) -> None:
         """Its columns are kept as views. They change only once the caller has no use for them."""
@@ -111,7 +116,7 @@ class WorkerLinks:
 
     def __init__(self, workers: int) -> None:
         self._has_core_for_each = workers <= usable_cpus()
-        self._node, self._replies = _ray.node_id(), ow.Channel()
+        self._node, self.replies = _ray.node_id(), ow.Channel()
         self._channels: dict[int, ow.Channel] = {}  # by worker
         self._boards: dict[str, ow.Latest] = {}  # by node
         self._nodes: dict[int, str] = {}  # of each far worker
@@ -119,10 +124,13 @@ class WorkerLinks:
         self._arrived: dict[int, int] = {}  # the count of each far worker's replies
         self._changed: set[str] = set()
 
+    def is_near(self, node: str) -> bool:
+        return node == self._node
+
     def connect(self, worker: int, node: str) -> tuple[Send, WorkerEnd]:
-        if node == self._node:
+        if self.is_near(node):
             channel = self._channels[worker] = ow.Channel()
-            return channel.send, WorkerEnd(worker, channel, self._replies, self._has_core_for_each)
+            return channel.send, WorkerEnd(worker, channel, self.replies, self._has_core_for_each)
 
         def post(command: Command) -> None:
             self._unread[worker].append((command[0], dumps(command)))
@@ -131,7 +139,7 @@ class WorkerLinks:
         if node not in self._boards:
             self._boards[node] = ow.Latest()
         self._nodes[worker], self._unread[worker], self._arrived[worker] = node, [], 0
-        return post, WorkerEnd(worker, self._boards[node], self._replies)
+        return post, WorkerEnd(worker, self._boards[node], self.replies)
 
     def disconnect(self, worker: int) -> None:
         self._nodes.pop(worker, None)
@@ -155,7 +163,7 @@ class WorkerLinks:
         """The next reply, whose arrays are views that should not be kept. None if there is none."""
         while True:
             try:
-                reply = self._replies.receive(timeout=timeout).value
+                reply = self.replies.receive(timeout=timeout).value
             except ow.Empty:
                 return None
             if (worker := reply[0]) not in self._arrived:
@@ -167,6 +175,6 @@ class WorkerLinks:
             timeout = 0
 
     def destroy(self) -> None:
-        for handle in (*self._channels.values(), *self._boards.values(), self._replies):
+        for handle in (*self._channels.values(), *self._boards.values(), self.replies):
             with contextlib.suppress(ow.Broken):
                 handle.destroy()

@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
+from obswire.envs._actions import select
+
 # A command's operation, and the argument that goes with it. `index` counts within the worker.
+# The argument may be pickled: see `portable`.
 STEP = 0  # a checked batch of actions
 RESET = 1  # a list of (index, pickled keywords, whether to reset only a finished game)
 CALL = 2  # a list of (index, a pickled function of the environment)
@@ -22,8 +25,9 @@ SET = 5  # as CALL, for functions that set an attribute and so need no reset bef
 
 Command = tuple[int, int, Any]  # serial number, operation, argument
 # The worker's id, the command's serial number, the first environment that the reply is about,
-# its columns, the pickled infos or results, and a pickled Failure.
-Reply = tuple[int, int, int, Any, Any, bytes | None]
+# its columns, the pickled infos or results, a pickled Failure, and the seconds that the work took.
+Reply = tuple[int, int, int, Any, Any, bytes | None, float]
+NO_ROWS = -1  # as the first environment, in the reply to a CALL or a SET
 # A row, its info, and under same-step autoreset the observation and info that ended its episode.
 Info = tuple[int, dict[Any, Any], tuple[Any, Any] | None]
 
@@ -43,6 +47,14 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-def shared_dumps(value: Any) -> Any:
-    """A pickle as an array, which a message holds only once, however often it occurs there."""
-    return np.frombuffer(dumps(value), np.uint8)
+def share_of(operation: int, argument: Any, envs: range, rows: slice | list[int]) -> Any:
+    """A worker's part of what all were given: a batch of actions, or a tuple by environment."""
+    if operation == STEP:
+        return select(argument, rows)
+    return [(index, *argument[env]) for index, env in enumerate(envs) if env in argument]
+
+
+def portable(argument: Any) -> Any:
+    """An argument that is sure to be sent and received: an array of numbers, or else a pickle."""
+    is_plain = type(argument) is np.ndarray and argument.dtype.kind in "biuf"
+    return argument if is_plain else dumps(argument)

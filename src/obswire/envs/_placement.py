@@ -28,7 +28,11 @@ def checked_count(name: str, count: Any) -> int:
 
 
 def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[dict[str, Any]]:
-    """Ray's options for each worker. Without a `count`, there is one for each free CPU."""
+    """Ray's options for each worker. Without a `count`, there is one for each free CPU here.
+
+    A step on another node takes a round trip, which few environments are slow enough to pay for. So
+    other nodes count only if this one has no CPU, or if the program names a place or resources.
+    """
     asked = {name: given.get(key, 0) for key, name in _AMOUNTS.items()}
     asked |= given.get("resources") or {}
     needs = {name: amount for name, amount in asked.items() if amount}
@@ -39,7 +43,8 @@ def worker_options(count: int | None, most: int, given: dict[str, Any]) -> list[
         cpus = resources["CPU"] + resources[_OWN_CPU]
         usable = usable_cpus() if node == here else cpus
         nodes += [node] * int(min(cpus, usable, _room(resources, needs)))
-    count = min(count or len(nodes) or 1, most)
+    is_chosen = needs or is_placed or (here and ray.util.get_current_placement_group())
+    count = min(count or (0 if is_chosen else nodes.count(str(here))) or len(nodes) or 1, most)
     if needs and not is_placed and _is_confined():
         room = sum(_room(resources, needs) for resources in free.values())
         if room < count:

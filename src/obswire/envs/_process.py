@@ -25,7 +25,9 @@ class Worker:
         self.actor: Any = None
         self.calls: list[Any] = []  # the refs of the calls to this actor
         self.serving: Any = None  # the ref of the actor's loop, which is ready once that has ended
-        self.owed = 0  # replies
+        self.is_seated = False  # at the step table; any other gets its commands by `send`
+        self.owed = 0  # replies to those commands
+        self.env_seconds = 0.0  # as its messages have told; the step table has the rest
         self.is_on_trial = False  # a replacement that has not yet replied
         self.has_results = False  # whether its environments have ever been reset
         self.settings: dict[tuple[int, str], Any] = {}  # the attributes to give a replacement

@@ -16,7 +16,8 @@ from obswire.envs._layout import PLAYING, REWARDS, TERMINATED, TRUNCATED, Observ
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
-from obswire.envs._threads import one_thread_at_a_time
+from obswire.envs._stats import EnvStats
+from obswire.envs._turns import in_turn
 
 Indices = int | Iterable[int] | None
 
@@ -102,7 +103,8 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
             self._lockstep = Lockstep(group, self._layout)
             self._agents: _AgentRows | None = None
             self.num_workers, self.waiting = len(group.workers), False
-            group.serve(self._layout, AutoresetMode.SAME_STEP)
+            group.serve(self._layout, AutoresetMode.SAME_STEP, in_lockstep=True)
+            self._lockstep.wait_until_served()
             super().__init__(group.size * group.width, spaces.observation, spaces.action)
             self.metadata = group.descriptions[0].metadata
 
@@ -110,7 +112,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def closed(self) -> bool:
         return self._group.is_closed
 
-    @one_thread_at_a_time
+    @in_turn
     def reset(self) -> Any:
         """Reset every environment. A step that was begun is dropped."""
         keywords = {}
@@ -128,16 +130,16 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
         self._reset_options()
         return self._observations(columns)
 
-    step = one_thread_at_a_time(VecEnv.step)
+    step = in_turn(VecEnv.step)
 
-    @one_thread_at_a_time
+    @in_turn
     def step_async(self, actions: Any) -> None:
         if type(actions) is not np.ndarray:
             actions = list(actions)
         self._idle().start_step(_actions.counted(actions, self.num_envs))
-        self.waiting = True
+        self.waiting, self._group.turns.undo = True, lambda: setattr(self, "waiting", False)
 
-    @one_thread_at_a_time
+    @in_turn
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         if not self.waiting:
             raise RuntimeError("No step has been begun. Call `step_async` first.")
@@ -174,7 +176,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         return self._call(indices, _calls.get, attr_name)
 
-    @one_thread_at_a_time
+    @in_turn
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         self._idle().set_attr(setattr, attr_name, dict.fromkeys(self._envs(indices), value))
 
@@ -186,7 +188,16 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         return self._call(indices, is_wrapped, wrapper_class)
 
-    @one_thread_at_a_time
+    @in_turn
+    def apply(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """`function(env, *row)` for each environment, in its worker, as `map` would call it."""
+        return self._idle().apply(function, columns)
+
+    def stats(self) -> EnvStats:
+        """Where the time has gone. Printed, it says whether one process would be faster."""
+        return self._group.stats()
+
+    @in_turn
     def _call(self, indices: Indices, function: Callable[..., Any], *args: Any) -> list[Any]:
         envs = self._envs(indices)
         self._idle().start_call(envs, function, *args)

@@ -1,7 +1,7 @@
 """Gymnasium's vector environment."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -18,7 +18,8 @@ from obswire.envs._lockstep import Lockstep
 from obswire.envs._placement import checked_count
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces, check_observation_mode
-from obswire.envs._threads import one_thread_at_a_time
+from obswire.envs._stats import EnvStats
+from obswire.envs._turns import in_turn
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 _IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
@@ -46,8 +47,8 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         >>> envs.close()
 
     Args:
-        num_workers: The actors that share the environments. By default, one for each free CPU.
-            There is never more than one for each environment, or than `max_concurrency`.
+        num_workers: The actors that share the environments. By default, one for each free CPU of
+            this node. There is never more than one for each environment, or than `max_concurrency`.
         actor_options: Ray's options for each worker: resources, `runtime_env`, placement.
         restart: Replace a dead worker, rather than raise `WorkerDied`. Its environments report
             `truncated` and `info["worker_restarted"]`, and begin new episodes.
@@ -106,14 +107,15 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
             self._layout = ObservationLayout(spaces.observation, has_agents=group.has_agents)
             self._lockstep = Lockstep(group, self._layout)
             self.observations: Any = None  # the newest
-            group.serve(self._layout, self.autoreset_mode)
+            group.serve(self._layout, self.autoreset_mode, in_lockstep=True)
+            self._lockstep.wait_until_served()
 
     # No other thread may come between the two halves of these.
-    reset = one_thread_at_a_time(AsyncVectorEnv.reset)
-    step = one_thread_at_a_time(AsyncVectorEnv.step)
-    call = one_thread_at_a_time(AsyncVectorEnv.call)
+    reset = in_turn(AsyncVectorEnv.reset)
+    step = in_turn(AsyncVectorEnv.step)
+    call = in_turn(AsyncVectorEnv.call)
 
-    @one_thread_at_a_time
+    @in_turn
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Begin to reset the environments, or those that `options["reset_mask"]` selects."""
         group, seeds = self._group, seeds_for(seed, self._group.size)
@@ -136,9 +138,9 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
             {env: {"seed": seeds[env], "options": own} for env in envs},
             only_if_over=np.flatnonzero(~selected.all(axis=1)).tolist(),
         )
-        self._state = AsyncState.WAITING_RESET
+        self._await(AsyncState.WAITING_RESET)
 
-    @one_thread_at_a_time
+    @in_turn
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The observations and infos of the reset that was begun."""
         if self._is_not(AsyncState.WAITING_RESET):
@@ -146,32 +148,31 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         observations, *_, infos = self._rows(timeout)
         return observations, infos
 
-    @one_thread_at_a_time
+    @in_turn
     def step_async(self, actions: Any) -> None:
         """Begin a step. The caller may then reuse `actions`."""
         if self._is_not(_IDLE):
             self._refuse("step_async", actions)
         self._lockstep.start_step(_actions.checked(self.action_space, actions, self.num_envs))
-        self._state = _STEPPING
+        self._await(_STEPPING)
 
-    @one_thread_at_a_time
+    @in_turn
     def step_wait(self, timeout: float | None = None) -> Step:
         """The results of the step that was begun. After a timeout they are dropped."""
         if self._is_not(_STEPPING):
             self._refuse("step_wait")
         return self._rows(timeout)
 
-    @one_thread_at_a_time
+    @in_turn
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Begin to call a method of each environment, or to get an attribute."""
         if self._is_not(_IDLE):
             self._refuse("call_async", name)
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"`call` cannot be used for `{name}`. Use `{name}` directly.")
+        _calls.check_name(name)
         self._lockstep.start_call(range(self._group.size), _calls.call_or_get, name, args, kwargs)
-        self._state = AsyncState.WAITING_CALL
+        self._await(AsyncState.WAITING_CALL)
 
-    @one_thread_at_a_time
+    @in_turn
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The results of the call that was begun, one for each environment."""
         if self._is_not(AsyncState.WAITING_CALL):
@@ -179,7 +180,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         self._state = _IDLE
         return tuple(self._lockstep.results(timeout))
 
-    @one_thread_at_a_time
+    @in_turn
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of each environment. A list or a tuple has a value for each."""
         size = self._group.size
@@ -192,6 +193,21 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
                 self._refuse("set_attr", name, values)
             raise ValueError(f"There are {len(values)} values for {size} environments.")
         self._lockstep.set_attr(_calls.set_inner, name, dict(enumerate(values)))
+
+    @in_turn
+    def apply(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """`function(env, *row)` for each environment, in its worker, as `map` would call it.
+
+        Example:
+            >>> envs.apply(lambda env, level: env.unwrapped.load(level), levels)
+        """
+        if self._is_not(_IDLE):
+            self._refuse("call_async", "apply")
+        return self._lockstep.apply(function, columns)
+
+    def stats(self) -> EnvStats:
+        """Where the time has gone. Printed, it says whether one process would be faster."""
+        return self._group.stats()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the environments. Workers are killed after `timeout`, or at once by `terminate`."""
@@ -213,6 +229,13 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
 
     def __del__(self) -> None:
         """The group closes by itself. `AsyncVectorEnv` would kill it."""
+
+    def _await(self, state: AsyncState) -> None:
+        """After an interrupt the command still runs, but nobody will ask for its results."""
+        self._state, self._group.turns.undo = state, self._stop_waiting
+
+    def _stop_waiting(self) -> None:
+        self._state = _IDLE
 
     def _rows(self, timeout: float | None) -> Step:
         self._state = _IDLE

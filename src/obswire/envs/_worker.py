@@ -3,7 +3,8 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,10 @@ from obswire.envs import _actions, native
 from obswire.envs._failures import Failure
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._links import WorkerEnd
-from obswire.envs._messages import CALL, RESET, SET, STEP, STEP_EACH, dumps
+from obswire.envs._messages import CALL, NO_ROWS, RESET, SET, STEP, STEP_EACH, dumps
 from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
 from obswire.envs._surroundings import Surroundings
+from obswire.envs._table import Seat
 
 # A worker's pid, start time and node, and its pickled Description or Failure.
 Made = tuple[int, float, str, bytes | None, bytes | None]
@@ -74,26 +76,26 @@ class EnvWorker:
             self._made = process.pid, process.create_time(), node, description, self._failure
         return self._made
 
-    def serve(self, end: WorkerEnd, pickled_assignment: bytes) -> None:
+    def serve(self, end: WorkerEnd | Seat, pickled_assignment: bytes) -> None:
         """Obey commands until they end."""
         if self._has_served:
             return
-        self._has_served, self._id, self._send = True, end.id, end.sender()
-        self._take_up(unpickling.loads(pickled_assignment))
-        step_all, fail, singles = self._stepper.step_all, self._fail, _actions.singles
+        self._has_served, self._id, self._send = True, end.id, end.send
+        self._take_up(end, unpickling.loads(pickled_assignment))
         with contextlib.suppress(ow.Broken, ow.Closed):
             for serial, operation, argument in end:
+                self._began = time.perf_counter()
                 if operation == STEP:
-                    step_all(singles(argument), fail)
-                    self._reply_with_rows(serial, self._range, self._table.columns)
+                    self._step_all(serial, argument)
                 elif operation == STEP_EACH:
                     self._step_each(serial, *argument)
                 elif operation in (CALL, SET):
                     call = self._call_when_reset if operation == CALL else self._call
-                    results = [self._guarded(call, *each) for each in argument]
-                    self._reply(serial, self._range, None, results)
+                    results = [self._guarded(call, *each) for each in _loaded(argument)]
+                    self._reply(serial, None, None, results, self._seconds())
                 else:
-                    self._reset(serial, argument, together=operation == RESET)
+                    self._reset(serial, _loaded(argument), together=operation == RESET)
+        del self._send, self._table, self._stepper  # they pin the step table
         self.close()  # a caller that was killed cannot ask for it
 
     def close(self) -> bytes | None:
@@ -124,12 +126,12 @@ class EnvWorker:
             )
         return env
 
-    def _take_up(self, assignment: Assignment) -> None:
+    def _take_up(self, end: WorkerEnd | Seat, assignment: Assignment) -> None:
         width = self._width = assignment.width
         self._has_objects = assignment.layout.has_objects
-        table = native.StepResults(
-            assignment.layout, self._range[0] * width, len(self._range) * width
-        )
+        rows = slice(self._range.start * width, self._range.stop * width)
+        columns = end.columns(assignment.layout, rows)
+        table = native.StepResults(assignment.layout, rows.start, columns)
         kind = ParallelStepper if is_parallel_env(self._envs[0]) else Stepper
         self._table, self._stepper = (
             table,
@@ -141,10 +143,25 @@ class EnvWorker:
         for setting in assignment.settings:
             self._guarded(self._call, *setting)
 
+    def _step_all(self, serial: int, batch: Any) -> None:
+        try:
+            actions = _actions.singles(_loaded(batch))
+        except Exception as error:
+            self._fail(0, error)
+        else:
+            self._stepper.step_all(actions, self._fail)
+        self._reply_with_rows(serial, self._range, self._table.columns)
+
     def _step_each(self, serial: int, indices: Any, batch: Any) -> None:
-        actions = iter(_actions.singles(batch))
+        actions: Iterator[Any] | None = None
+
+        def step(index: int) -> None:
+            nonlocal actions  # they are loaded here, so that a failure is each environment's
+            actions = actions or iter(_actions.singles(_loaded(batch)))
+            self._stepper.step(index, [next(actions) for _ in range(self._width)])
+
         for index in indices.tolist():
-            self._guarded(self._stepper.step, index, [next(actions) for _ in range(self._width)])
+            self._guarded(step, index)
             self._reply_for_one(serial, index)
 
     def _reset(self, serial: int, resets: list[tuple[int, Any, bool]], *, together: bool) -> None:
@@ -181,7 +198,7 @@ class EnvWorker:
         self._reply_with_rows(serial, self._range[index : index + 1], columns)
 
     def _reply_with_rows(self, serial: int, envs: range, columns: tuple[Any, ...]) -> None:
-        pickled_infos = None
+        seconds, pickled_infos = self._seconds(), None
         if infos := self._table.infos:
             self._table.infos = []
             try:
@@ -190,18 +207,31 @@ class EnvWorker:
                 for info in infos:
                     index = info[0] // self._width - self._range[0]
                     self._guarded(lambda _, info: dumps(info), index, info)
-        self._reply(serial, envs, columns, pickled_infos)
+        self._reply(serial, envs, columns, pickled_infos, seconds)
 
-    def _reply(self, serial: int, envs: range, columns: Any, results: Any) -> None:
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def _reply(
+        self, serial: int, envs: range | None, columns: Any, results: Any, seconds: float
+    ) -> None:
+        """`envs` are those that `columns` has the rows of."""
         failure, self._failure = self._failure, None
+        first = NO_ROWS if envs is None else envs.start
         try:
             if self._has_objects and columns is not None:
                 columns = tuple([dumps(each) if type(each) is list else each for each in columns])
-            self._send((self._id, serial, envs.start, columns, results, failure))
+            self._send((self._id, serial, first, columns, results, failure, seconds))
         except (ow.Broken, ow.Closed):
             raise
         except Exception as error:
-            self._send((self._id, serial, envs.start, None, None, Failure.pickled(envs, error)))
+            failure = Failure.pickled(envs or self._range, error)
+            self._send((self._id, serial, first, None, None, failure, seconds))
+        self._began = time.perf_counter()
+
+
+def _loaded(argument: Any) -> Any:
+    return unpickling.loads(argument) if type(argument) is bytes else argument
 
 
 def _describe(envs: list[Any]) -> Description:

@@ -8,9 +8,12 @@ Only the usual types are handled here. Any other goes to numpy or Gymnasium, who
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
+import _signal  # `signal` converts to enums, which takes longer than a step
+import threading
 from copy import deepcopy
 
 import numpy as np
@@ -32,6 +35,13 @@ cdef extern from "numpy/arrayobject.h":
     #define length_of(array, axis) PyArray_DIM(AS_ARRAY(array), axis)
     #define item_size_of(array) PyArray_ITEMSIZE(AS_ARRAY(array))
     #define new_like(array) PyArray_NewLikeArray(AS_ARRAY(array), NPY_CORDER, NULL, 0)
+    #define make_writable(array) PyArray_ENABLEFLAGS(AS_ARRAY(array), NPY_ARRAY_WRITEABLE)
+    #define holds_numbers(array) \\
+        (PyArray_ISNUMBER(AS_ARRAY(array)) && PyArray_ISNOTSWAPPED(AS_ARRAY(array)))
+    #define type_of(array) PyArray_TYPE(AS_ARRAY(array))
+    #define bytes_in(array) PyArray_NBYTES(AS_ARRAY(array))
+    #define new_array(ndim, shape, type) PyArray_SimpleNew(ndim, (npy_intp *)(shape), type)
+    #define new_copy(array) PyArray_NewCopy(AS_ARRAY(array), NPY_CORDER)
     """
     int import_array "_import_array"() except -1
     bint is_array(object)
@@ -46,6 +56,12 @@ cdef extern from "numpy/arrayobject.h":
     Py_ssize_t length_of(object, int axis)
     Py_ssize_t item_size_of(object)
     object new_like(object)
+    void make_writable(object)
+    bint holds_numbers(object)
+    int type_of(object)
+    Py_ssize_t bytes_in(object)
+    object new_array(int ndim, Py_ssize_t* shape, int type)
+    object new_copy(object)
 
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object, int* overflow)
@@ -59,6 +75,9 @@ cdef enum:
     DEEPEST = 200
 
 cdef object zeros = np.zeros
+
+include "table.pxi"
+include "turns.pxi"
 
 
 cdef inline bint is_number(value):
@@ -128,10 +147,11 @@ cdef class StepResults:
     cdef uint8_t* terminated
     cdef uint8_t* truncated
 
-    def __init__(self, layout, Py_ssize_t first_row, Py_ssize_t rows):
+    def __init__(self, layout, Py_ssize_t first_row, tuple columns):
+        """`columns` are as from `layout.zeros`, and may lie in a step table."""
         self.layout, self.paths = layout, layout.paths
-        self.first_row, self.rows, self.infos = first_row, rows, []
-        self.columns = layout.zeros(rows)
+        self.first_row, self.rows, self.infos = first_row, len(columns[REWARDS]), []
+        self.columns = columns
         self.rewards = <double*>data_of(self.columns[REWARDS])
         self.terminated = <uint8_t*>data_of(self.columns[TERMINATED])
         self.truncated = <uint8_t*>data_of(self.columns[TRUNCATED])
@@ -206,6 +226,18 @@ cdef class StepResults:
 def empty_like(tuple columns):
     """New columns of the same shapes, with no values in them."""
     return [new_like(column) if is_array(column) else [None] * len(column) for column in columns]
+
+
+def copy_arrays(columns, tuple source, Py_ssize_t start, Py_ssize_t stop):
+    """Copy these rows of each array in `source` to the same rows of `columns`."""
+    cdef Py_ssize_t index, size
+    for index in range(len(source)):
+        column, part = columns[index], source[index]
+        if is_array(part):
+            size = row_size(column, part, 1)
+            if size < 0 or not 0 <= start <= stop <= min(len(column), len(part)):
+                raise IndexError(f"Rows {start} to {stop} are not in both columns.")
+            memcpy(data_of(column) + start * size, data_of(part) + start * size, (stop - start) * size)
 
 
 def place(columns, Py_ssize_t row, tuple parts):

@@ -13,9 +13,10 @@ import pytest
 from gymnasium.spaces import Text
 
 import obswire as ow
-from envs.samples import Counter, Random, Unloadable, hang, ones
+from envs.samples import Counter, Random, Unloadable, assert_same, hang, ones
 from obswire._memory import admission
-from obswire.envs import EnvStats, RayEnvPool, RayVectorEnv, WorkerStats, _openmp
+from obswire.envs import EnvStats, RayEnvPool, RayVectorEnv, WorkerStats, _openmp, native
+from obswire.envs._failures import infos_from
 
 pytestmark = pytest.mark.usefixtures("lent")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
@@ -248,3 +249,17 @@ def test_waiting_in_torchs_team_changes_no_result_and_no_setting():
                 obs = envs.step(ones(2))[0]
                 assert values.sum() == total and obs[0] == obs[1] == envs.stats().steps / 2
     assert torch.get_num_threads() == threads
+
+
+def test_infos_of_numbers_keep_their_types_and_bits_and_others_are_left_to_pickle():
+    class Own(np.float64):
+        pass
+
+    numbers = [np.dtype(code).type(1) for code in "?bBhHiIlLqQefdFD"]
+    numbers += [np.float32("nan"), np.float64(-0.0), -0.0, 2**70, True]
+    infos = [(3, {f"é{index}": each for index, each in enumerate(numbers)}, None), (4, {}, None)]
+    assert_same(infos_from(range(5), native.pack_numbers(infos)), infos)
+    for other in (Own(1), np.timedelta64(1, "s"), np.str_("a"), b"a", 1j, np.zeros(()), None):
+        assert native.pack_numbers([(0, {"a": other}, None)]) is None
+    assert native.pack_numbers([(0, {1: 1}, None)]) is None
+    assert native.pack_numbers([(0, {}, (1, {}))]) is None

@@ -1,6 +1,7 @@
 """What Ray knows of this process, its cluster and its actors."""
 
 import functools
+import os
 import signal
 import subprocess
 import sys
@@ -17,25 +18,43 @@ import ray._private.worker
 import ray.util.client
 
 _TERMINATE = getattr(signal, "SIGBREAK", signal.SIGTERM)  # Ray uses SIGBREAK on Windows
+_PRESTART = "RAY_enable_worker_prestart"
 
 
-def ensure_started() -> None:
+def ensure_started(*, lean: bool = False) -> None:
     """Start or join Ray if this process has not, as `ray.put` would.
 
     Ray takes over the signal that asks a program to end. A program's own handler is put back.
+    A `lean` Ray has no dashboard, and starts no worker before one is needed.
     """
-    # Private, but it is the very function that `ray.put` calls, so it honours the same settings.
-    from ray._private.auto_init_hook import auto_init_ray
+    # Private, but it is what `ray.put` goes through, so this honours the same settings.
+    from ray._private import auto_init_hook
 
     if ray.is_initialized():
         return
     handler = signal.getsignal(_TERMINATE)
     try:
-        auto_init_ray()
+        if lean and auto_init_hook.enable_auto_connect and "RAY_ADDRESS" not in os.environ:
+            with auto_init_hook.auto_init_lock:
+                _start_lean()
+        auto_init_hook.auto_init_ray()
     finally:
         # Ray's handler is only there if this is the main thread, the one that may set handlers.
         if handler not in (signal.SIG_DFL, None, signal.getsignal(_TERMINATE)):
             signal.signal(_TERMINATE, handler)
+
+
+def _start_lean() -> None:
+    """A variable, unlike `_system_config`, does no harm if Ray finds a cluster to join."""
+    if ray.is_initialized():
+        return
+    is_ours = _PRESTART not in os.environ
+    os.environ.setdefault(_PRESTART, "0")
+    try:
+        ray.init(include_dashboard=False)
+    finally:
+        if is_ours:
+            del os.environ[_PRESTART]
 
 
 def is_client() -> bool:

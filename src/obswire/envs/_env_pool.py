@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from obswire.envs import _actions, _calls, native
-from obswire.envs._failures import UNMERGED, blamed, error_in, loads_from
+from obswire.envs._failures import UNMERGED, blamed, error_in, infos_from
 from obswire.envs._group import CHECK_INTERVAL, WorkerGroup, deadline_after
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._lockstep import Lockstep
@@ -45,7 +45,7 @@ class _Gathering:
         native.place(self.columns, position * width, columns)
         if pickled_infos is not None:
             shift = (position - env) * width
-            infos = loads_from(range(env, env + 1), pickled_infos)
+            infos = infos_from(range(env, env + 1), pickled_infos)
             self.infos += [(row + shift, *rest) for row, *rest in infos]
         self.envs.append(env)
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from obswire import Broken
 from obswire._ray import unpickling
-from obswire.envs._messages import dumps
+from obswire.envs import native
+from obswire.envs._messages import Info, dumps
 
 T = TypeVar("T")
 
@@ -93,6 +94,12 @@ def loads_from(envs: range, pickled: bytes) -> Any:
         return unpickling.loads(pickled)
     except Exception as error:
         raise blamed(error, envs, "A result of {} cannot be unpickled in the caller.") from None
+
+
+def infos_from(envs: range, packed: bytes) -> list[Info]:
+    """The infos in a reply, which are a pickle unless they hold only numbers."""
+    is_pickle = packed.startswith(pickle.PROTO)
+    return loads_from(envs, packed) if is_pickle else native.unpack_numbers(packed)
 
 
 def _attempt(function: Callable[[Any], T], value: Any) -> T | None:

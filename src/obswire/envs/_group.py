@@ -63,7 +63,7 @@ class WorkerGroup:
         self._env_fns, given = pickled_env_fns(env_fns), actor_options or {}
         self.size, self.restarts, self.serial = len(env_fns), restart, 0
         self.steps = self._replacements = 0
-        _ray.ensure_started()
+        _ray.ensure_started(lean=True)
         most = min(self.size, most_workers or self.size)
         self._surroundings = Surroundings(given.get("runtime_env") or {})
         options = [

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from obswire.envs import native
-from obswire.envs._failures import error_in, loads_from
+from obswire.envs._failures import error_in, infos_from, loads_from
 from obswire.envs._group import WorkerGroup, deadline_after
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._messages import CALL, RESET, SET, STEP, Info, Reply, dumps, portable, share_of
@@ -91,7 +91,7 @@ class Lockstep:
         columns, pickles = self._wait(timeout, has_rows=True)
         infos: list[Info] = []
         for index in sorted(pickles):
-            infos += loads_from(self._workers[index].envs, pickles[index])
+            infos += infos_from(self._workers[index].envs, pickles[index])
         return columns, infos
 
     def results(self, timeout: float | None) -> list[Any]:

@@ -34,8 +34,6 @@ _BYTES_PER_ROW = 1024  # for its action, and again for its infos
 _LEAST_COMMAND_BYTES = 64 * 1024
 _ALIGNMENT = 64
 _LONGEST_SLEEP = 1.0  # seconds, after which a worker looks whether it has been dismissed
-_KW = float(os.environ.get("KW", LONGEST_POLL))
-_KC = float(os.environ.get("KC", LONGEST_POLL))
 _KH = int(os.environ.get("KH", 1))
 
 
@@ -107,7 +105,7 @@ class StepTable:
 
     def wait(self, until: float) -> bool:
         """Whether all have finished the newest command by then. It may give up early."""
-        poll, seconds = _KC if self._spare_cpus >= 0 else 0, max(until - time.monotonic(), 0)
+        poll, seconds = LONGEST_POLL if self._spare_cpus >= 0 else 0, max(until - time.monotonic(), 0)
         return self.barrier.wait_for_all(poll, seconds, self._idle_threads.team())
 
     def destroy(self) -> None:
@@ -157,12 +155,14 @@ class Seat:
                 continue
             if self.has_home and _KH:
                 barrier.go_home(self.index)
+            start = time.perf_counter()
             command = barrier.read(serial, rows.start, rows.stop - rows.start)
             if type(command) is np.ndarray:
                 yield serial, STEP, command
             else:
                 yield serial, *self._own_share(command or self.board.get()[1][serial])
-            serial, poll = serial + 1, _KW if self.polls else 0.0
+            serial, took = serial + 1, time.perf_counter() - start
+            poll = min(took, LONGEST_POLL) if self.polls else 0.0
 
     def _own_share(self, pickled: bytes) -> tuple[int, Any]:
         try:

@@ -202,7 +202,7 @@ class EnvWorker:
         if infos := self._table.infos:
             self._table.infos = []
             try:
-                pickled_infos = dumps(infos)
+                pickled_infos = native.pack_numbers(infos) or dumps(infos)
             except Exception:  # find out whose it is
                 for info in infos:
                     index = info[0] // self._width - self._range[0]

@@ -13,6 +13,7 @@ from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 import _signal  # `signal` converts to enums, which takes longer than a step
+import marshal
 import threading
 from copy import deepcopy
 
@@ -76,6 +77,7 @@ cdef enum:
 
 cdef object zeros = np.zeros
 
+include "infos.pxi"
 include "table.pxi"
 include "turns.pxi"
 

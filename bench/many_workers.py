@@ -92,7 +92,7 @@ def caller_seconds(count, steps, asleep):
             held.set()
             for _ in range(count):
                 threads.done.acquire()
-            time.sleep(0.002)  # until the last of them waits again
+            time.sleep(0.002 * asleep)  # until the last of them waits again
             start = time.thread_time()
             envs.step_wait()
             times.append(starting + time.thread_time() - start)

@@ -1,6 +1,7 @@
 """A step is all or nothing, by whichever way it travels; and `apply` and `stats`."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -15,7 +16,7 @@ from gymnasium.spaces import Text
 import obswire as ow
 from envs.samples import Counter, Random, Unloadable, assert_same, hang, ones
 from obswire._memory import admission
-from obswire.envs import EnvStats, RayEnvPool, RayVectorEnv, WorkerStats, _openmp, native
+from obswire.envs import EnvStats, RayEnvPool, RayVectorEnv, WorkerStats, _idle_threads, native
 from obswire.envs._failures import infos_from
 
 pytestmark = pytest.mark.usefixtures("lent")
@@ -216,7 +217,7 @@ def test_the_advice(steps, seconds, caller, times, words):
     ("others_busy", "period_in_team", "share_in_team"),
     [(False, 0.5, (0, 0)), (True, 0.5, (0.95, 1)), (True, 2, (0.001, 0.1))],
 )
-def test_openmp_threads_wait_with_the_caller_only_if_that_helps(
+def test_idle_threads_wait_with_the_caller_only_if_that_helps(
     monkeypatch, others_busy, period_in_team, share_in_team
 ):
     class Clock:
@@ -225,29 +226,29 @@ def test_openmp_threads_wait_with_the_caller_only_if_that_helps(
         process_time = staticmethod(lambda: Clock.now * others_busy)
         thread_time = staticmethod(lambda: 0)
 
-    monkeypatch.setattr(_openmp, "time", Clock)
-    monkeypatch.setattr(_openmp, "_teams", lambda: [1])
-    threads, in_team = _openmp.IdleThreads(), 0
+    monkeypatch.setattr(_idle_threads, "time", Clock)
+    monkeypatch.setattr(_idle_threads, "_teams", lambda: [(1, 0)])
+    teams, in_team = _idle_threads.teams_to_wait_in(), 0
     for _ in range(10_000):
-        in_team += (team := threads.team())
+        in_team += (team := next(teams)[0])
         Clock.now += 0.001 * (period_in_team if team else 1)
     assert share_in_team[0] <= in_team / 10_000 <= share_in_team[1]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only there")
-def test_waiting_in_torchs_team_changes_no_result_and_no_setting():
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other libraries")
+def test_waiting_in_the_teams_of_torch_and_numpy_changes_no_result_and_no_setting():
     torch = pytest.importorskip("torch")
-    threads, values = torch.get_num_threads(), torch.rand(10**6)
+    threads, values, matrix = torch.get_num_threads(), torch.rand(10**6), np.random.rand(200, 200)
     if threads == 1:
         pytest.skip("torch has only one thread")
-    total = values.sum()
+    total, square, teams = values.sum(), matrix @ matrix, _idle_threads._teams()
+    assert {count > 0 for _, count in teams} == {False, True}
     with RayVectorEnv([endless] * 2, num_workers=2) as envs:
         envs.reset()
-        for team in _openmp._teams() or [None]:
-            envs._group.table._idle_threads.team = lambda team=team: team
-            for _ in range(20):
-                obs = envs.step(ones(2))[0]
-                assert values.sum() == total and obs[0] == obs[1] == envs.stats().steps / 2
+        envs._group.table._teams = itertools.cycle(teams)
+        for count in range(1, 20):
+            assert envs.step(ones(2))[0].tolist() == [[count]] * 2
+            assert values.sum() == total and (matrix @ matrix == square).all()
     assert torch.get_num_threads() == threads
 
 

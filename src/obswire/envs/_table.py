@@ -25,10 +25,10 @@ from obswire._memory import admission
 from obswire._memory.machine import usable_cpus
 from obswire._ray import unpickling
 from obswire.envs import native
+from obswire.envs._idle_threads import teams_to_wait_in
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._links import LONGEST_POLL
 from obswire.envs._messages import STEP, Command, Reply, dumps, share_of
-from obswire.envs._openmp import IdleThreads
 
 _BYTES_PER_ROW = 1024  # for its action, and again for its infos
 _LEAST_COMMAND_BYTES = 64 * 1024
@@ -79,7 +79,7 @@ class StepTable:
         self._board = ow.Latest()
         self._backlog: dict[int, bytes] = {}  # what is on the board, by serial number
         self._spare_cpus = usable_cpus() - seated
-        self._idle_threads = IdleThreads()
+        self._teams = teams_to_wait_in()
 
     def seat(
         self, index: int, worker_id: int, envs: range, replies: ow.Channel, finished: int
@@ -105,8 +105,9 @@ class StepTable:
 
     def wait(self, until: float) -> bool:
         """Whether all have finished the newest command by then. It may give up early."""
-        poll, seconds = LONGEST_POLL if self._spare_cpus >= 0 else 0, max(until - time.monotonic(), 0)
-        return self.barrier.wait_for_all(poll, seconds, self._idle_threads.team())
+        poll = LONGEST_POLL if self._spare_cpus >= 0 else 0
+        team = next(self._teams, ())  # a second Ctrl-C can end that generator
+        return self.barrier.wait_for_all(poll, max(until - time.monotonic(), 0), *team)
 
     def destroy(self) -> None:
         for index in range(self._shape.workers):

@@ -87,8 +87,10 @@ cdef struct Waiting:
     Py_ssize_t workers
     uint64_t serial, poll_until, until
 
-# OpenMP's `GOMP_parallel`: call a function in each thread of this thread's team.
-ctypedef void (*RunInTeam)(void (*)(void*) noexcept nogil, void*, unsigned, unsigned) noexcept nogil
+# `GOMP_parallel` and `gotoblas_pthread`, which call a function in each thread of a team.
+ctypedef void (*Work)(void*) noexcept nogil
+ctypedef void (*RunInOpenMP)(Work, void* argument, unsigned threads, unsigned flags) noexcept nogil
+ctypedef int (*RunInOpenBLAS)(int threads, Work, void* argument, int stride) noexcept nogil
 
 
 cdef inline void add32(uint32_t* word, uint32_t change) noexcept nogil:
@@ -246,17 +248,19 @@ cdef class Barrier:
         ow_swap64(&self.header.posted, serial)  # [posted]
         self.ring(EVEN_COMMAND + serial % 2)
 
-    def wait_for_all(self, double poll, double seconds, size_t run_in_team=0):
+    def wait_for_all(self, double poll, double seconds, size_t run_in_team=0, int threads=0):
         """Whether all have finished the newest command, within this time or before a signal.
 
-        `run_in_team` is the address of a `GOMP_parallel`, whose threads are to wait too.
+        The last two arguments name a team of threads that is to wait too: see _idle_threads.py.
         """
         cdef Waiting waiting = self.waiting(ALL_FINISHED, self.header.posted, poll, seconds)
         with nogil:
-            if run_in_team and not is_over(&waiting):
-                (<RunInTeam>run_in_team)(wait_once, &waiting, 0, 0)
-            else:
+            if not run_in_team or is_over(&waiting):
                 wait_once(&waiting)
+            elif threads:
+                (<RunInOpenBLAS>run_in_team)(threads, wait_once, &waiting, 0)
+            else:
+                (<RunInOpenMP>run_in_team)(wait_once, &waiting, 0, 0)
         return is_over(&waiting)  # [finished]
 
     def finished(self, Py_ssize_t index):

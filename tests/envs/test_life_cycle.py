@@ -369,8 +369,9 @@ def test_two_nodes_and_the_death_of_one():
 @pytest.mark.exhaustive
 @pytest.mark.own_ray
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray runs clusters only on Linux")
+@pytest.mark.timeout(900)
 def test_steps_go_on_while_far_keepers_are_killed():
-    run_program("""
+    program = """
         import random, threading, psutil, ray
         from ray.cluster_utils import Cluster
         from envs.samples import Counter, ones
@@ -403,4 +404,5 @@ def test_steps_go_on_while_far_keepers_are_killed():
         finally:
             ray.shutdown()
             cluster.shutdown()
-    """)
+    """
+    run_program(program, timeout=840)

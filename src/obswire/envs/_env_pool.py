@@ -46,7 +46,7 @@ class _Gathering:
         if pickled_infos is not None:
             shift = (position - env) * width
             infos = infos_from(range(env, env + 1), pickled_infos)
-            self.infos += [(row + shift, *rest) for row, *rest in infos]
+            self.infos += [(row + shift, info, final) for row, info, final in infos]
         self.envs.append(env)
 
     def merged_infos(self) -> dict[str, Any]:

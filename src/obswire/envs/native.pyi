@@ -57,7 +57,6 @@ class Barrier:
 @final
 class Turns:
     undo: Callable[[], None] | None
-    def __init__(self) -> None: ...
     @property
     def lock(self) -> RLock: ...
     @property

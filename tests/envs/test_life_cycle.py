@@ -88,7 +88,7 @@ def test_a_worker_is_replaced_during_a_reset_or_a_call(lent, quick_checks):
         assert envs.np_random_seed == (4, 5)
         lose_a_worker(envs, 0)
         assert envs.get_attr("length") == (3, 3)
-        assert envs.step(ones(2))[3].tolist() == [True, False]
+        assert envs.step(ones(2))[3].tolist() == [True, False] and envs.stats().restarts == 2
 
 
 class Masked(Counter):

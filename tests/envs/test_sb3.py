@@ -52,6 +52,7 @@ def test_calls_out_of_turn(envs):
         envs.step_wait()
     with pytest.raises(ValueError, match="has 2 rows"):
         envs.step(ones(2))
+    assert envs.apply(lambda _, row: row, "abc") == ["a", "b", "c"] and not envs.stats().restarts
     envs.step_async(ones(3))
     with pytest.raises(RuntimeError, match="step_wait"):
         envs.get_attr("gravity")

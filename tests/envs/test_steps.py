@@ -161,6 +161,19 @@ def test_without_room_for_a_table_steps_go_as_messages(monkeypatch):
         assert envs.step(ones(3))[0].tolist() == [[1]] * 3
 
 
+@posix_only
+def test_a_forked_child_is_refused():
+    with RayVectorEnv([endless]) as envs:
+        envs.reset()
+        if (child := os.fork()) == 0:
+            try:
+                envs.step_async(ones(1))
+            finally:
+                os._exit("forked" in str(sys.exception()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        assert envs.step(ones(1))[0] == 1
+
+
 def test_workers_at_the_table_and_elsewhere_step_together(monkeypatch):
     from obswire.envs._links import WorkerLinks
 

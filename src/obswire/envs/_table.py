@@ -79,7 +79,7 @@ class StepTable:
         self._board = ow.Latest()
         self._backlog: dict[int, bytes] = {}  # what is on the board, by serial number
         self._spare_cpus = usable_cpus() - seated
-        self._teams = teams_to_wait_in()
+        self._teams, self._pid = teams_to_wait_in(), os.getpid()
 
     def seat(
         self, index: int, worker_id: int, envs: range, replies: ow.Channel, finished: int
@@ -93,6 +93,8 @@ class StepTable:
 
     def post(self, serial: int, operation: int, argument: Any) -> None:
         """Start all workers on a command. If this raises, none has it."""
+        if os.getpid() != self._pid:  # or its parent would take these results for its own
+            raise RuntimeError("A forked process cannot use the environments of its parent.")
         barrier = self.barrier
         if operation != STEP or not barrier.hold(serial, argument):
             pickled = dumps((operation, argument))

@@ -16,7 +16,7 @@ cdef class Turns:
     cdef object held  # the arguments for it, if an interrupt is being held back
     cdef bint is_inside
 
-    def __init__(self):
+    def __cinit__(self):
         self.lock = threading.RLock()
 
     def run(self, method, owner, tuple args, dict kwargs):

@@ -34,7 +34,6 @@ _BYTES_PER_ROW = 1024  # for its action, and again for its infos
 _LEAST_COMMAND_BYTES = 64 * 1024
 _ALIGNMENT = 64
 _LONGEST_SLEEP = 1.0  # seconds, after which a worker looks whether it has been dismissed
-_KH = int(os.environ.get("KH", 1))
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class StepTable:
         self.barrier, self.columns = self._shape.open(memory, layout, is_new=True)
         self._board = ow.Latest()
         self._backlog: dict[int, bytes] = {}  # what is on the board, by serial number
-        self._spare_cpus = usable_cpus() - seated
+        self._polls = seated <= usable_cpus()
         self._teams, self._pid = teams_to_wait_in(), os.getpid()
 
     def seat(
@@ -86,10 +85,8 @@ class StepTable:
     ) -> "Seat":
         """The end for a worker, whose first command is the one after `finished`."""
         self.barrier.seat(index, worker_id, finished)
-        polls, has_home = self._spare_cpus >= 0, self._spare_cpus == 0
-        return Seat(
-            worker_id, index, envs, self._shape, self._ref, self._board, replies, polls, has_home
-        )
+        shared = self._shape, self._ref, self._board, replies
+        return Seat(worker_id, index, envs, *shared, self._polls)
 
     def post(self, serial: int, operation: int, argument: Any) -> None:
         """Start all workers on a command. If this raises, none has it."""
@@ -107,7 +104,7 @@ class StepTable:
 
     def wait(self, until: float) -> bool:
         """Whether all have finished the newest command by then. It may give up early."""
-        poll = LONGEST_POLL if self._spare_cpus >= 0 else 0
+        poll = LONGEST_POLL if self._polls else 0
         team = next(self._teams, ())  # a second Ctrl-C can end that generator
         return self.barrier.wait_for_all(poll, max(until - time.monotonic(), 0), *team)
 
@@ -130,7 +127,6 @@ class Seat:
     board: ow.Latest
     replies: ow.Channel
     polls: bool
-    has_home: bool
 
     def columns(self, layout: ObservationLayout, rows: slice) -> tuple[Any, ...]:
         """Where this worker is to write its results."""
@@ -156,8 +152,6 @@ class Seat:
             if not barrier.wait_for_command(serial, poll, _LONGEST_SLEEP):
                 poll = 0.0
                 continue
-            if self.has_home and _KH:
-                barrier.go_home(self.index)
             start = time.perf_counter()
             command = barrier.read(serial, rows.start, rows.stop - rows.start)
             if type(command) is np.ndarray:

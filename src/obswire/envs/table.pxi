@@ -23,32 +23,6 @@ cdef extern from "region/os.h" nogil:
     void ow_os_gate_wait(const ow_os_gate*, uint32_t seen, uint64_t nanoseconds)
     void ow_os_gate_wake_all(const ow_os_gate*, uint32_t sleepers)
 
-cdef extern from *:
-    """
-    #ifdef __linux__
-    #include <sched.h>
-    /* Move this thread to the n-th of its CPUs, and leave it free to move on. */
-    static int go_to_cpu(int n) {
-        cpu_set_t allowed, one;
-        if (sched_getaffinity(0, sizeof allowed, &allowed)) return -1;
-        for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-            if (!CPU_ISSET(cpu, &allowed) || n--) continue;
-            CPU_ZERO(&one);
-            CPU_SET(cpu, &one);
-            if (sched_setaffinity(0, sizeof one, &one)) return -1;
-            sched_setaffinity(0, sizeof allowed, &allowed);
-            return cpu;
-        }
-        return -1;
-    }
-    #else
-    #define go_to_cpu(n) (-1)
-    #define sched_getcpu() (-1)
-    #endif
-    """
-    int go_to_cpu(int n) nogil
-    int sched_getcpu() nogil
-
 cdef enum:
     CACHE_LINE = 64
     MOST_AXES = 8
@@ -148,7 +122,6 @@ cdef class Barrier:
     cdef char* boxes
     cdef Py_ssize_t workers, command_bytes, box_bytes
     cdef ow_os_gate gates[BELLS]
-    cdef int home
 
     @staticmethod
     def size_for(Py_ssize_t workers, Py_ssize_t command_bytes, Py_ssize_t box_bytes):
@@ -160,7 +133,7 @@ cdef class Barrier:
     ):
         if not is_array(memory) or bytes_in(memory) < self.size_for(workers, command_bytes, box_bytes):
             raise ValueError("This memory is too small for the table.")
-        self.memory, self.workers, self.home = memory, workers, -1
+        self.memory, self.workers = memory, workers
         self.command_bytes, self.box_bytes = command_bytes, box_bytes
         self.header = <Header*>data_of(memory)
         self.places = <Place*>(self.header + 1)
@@ -301,11 +274,6 @@ cdef class Barrier:
 
     def is_seated(self, Py_ssize_t index, uint64_t worker_id):
         return ow_load64(&self.place(index).occupant) == worker_id + 1
-
-    def go_home(self, int cpu_index):
-        """Move this thread to the CPU that has this index among its own, unless it is there."""
-        if self.home < 0 or sched_getcpu() != self.home:
-            self.home = go_to_cpu(cpu_index)
 
     def read(self, uint64_t serial, Py_ssize_t first_row, Py_ssize_t rows):
         """A copy of a command's pickle, or of these rows of its actions. None if it is not here."""

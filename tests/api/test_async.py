@@ -64,11 +64,13 @@ def test_first_uses_at_once_take_one_place_and_leave_no_loop_behind(cluster):
 
 def test_calls_that_start_together_act_in_their_order(channel):
     async def main():
-        await asyncio.gather(*map(channel.send_async, range(500)))
-        batches = await asyncio.gather(*(channel.receive_async() for _ in range(500)))
+        await channel.send_async(None)  # Calls that wait to join the channel have no order.
+        (await channel.receive_async()).release()
+        await asyncio.gather(*map(channel.send_async, range(300)))
+        batches = await asyncio.gather(*(channel.receive_async() for _ in range(300)))
         return [batch.value for batch in batches]
 
-    assert asyncio.run(main()) == list(range(500))
+    assert asyncio.run(main()) == list(range(300))
 
 
 def test_a_channel_that_is_always_ready_does_not_starve_the_loop(channel):

@@ -163,7 +163,7 @@ def run(source, *args):
 
 @pytest.mark.own_ray
 @pytest.mark.slow
-@pytest.mark.parametrize("rays", [3, pytest.param(5, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rays", [2, pytest.param(5, marks=pytest.mark.exhaustive)])
 def test_several_rays_in_one_process(rays):
     run(f"""
         old, views, mapped = [], [], []

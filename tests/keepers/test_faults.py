@@ -160,7 +160,7 @@ def test_the_error_gives_rays_cause_of_a_death(nodes, monkeypatch):
         ow.Channel(near=node.node_id).receive(timeout=120)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak(nodes):
     stats = Soak(faults=10, seed=0, link=None).run()
     assert stats.received > 0 and len(stats.lost_nodes) == 1

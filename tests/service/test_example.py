@@ -44,7 +44,7 @@ def test_the_learner_recomputes_the_actors_recurrent_states_across_episode_ends(
     "options",
     [
         "--lstm",
-        "--transport ray-central",
+        pytest.param("--transport ray-central", marks=pytest.mark.exhaustive),
         pytest.param("--transport ray-local", marks=pytest.mark.exhaustive),
     ],
 )

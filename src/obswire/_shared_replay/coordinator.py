@@ -167,7 +167,7 @@ class Coordinator:
             if is_certain or deadlocks.trickle(caller, side, count, waited, now):
                 return limiter.force_grant(writer, count + _SPARE_CREDIT * is_certain, now)
             return None
-        token, n, _, _, length, _ = held.args
+        token, n, _, _, length, *_ = held.args
         count = n * (length or 1)
         if self._is_closed or token in self._draws or not limiter.is_earned(count):
             return None

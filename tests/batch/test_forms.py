@@ -197,7 +197,9 @@ def is_zip(form):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("step", [3 * len(CALLS) + 1, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "step", [3 * len(CALLS) + 1, pytest.param(1, marks=pytest.mark.exhaustive)]
+)
 def test_no_form_is_right_at_one_size_and_different_at_another(name, step):
     """The short run gives each call a sample of the forms. The long one gives each call them all."""
     faults = {}

@@ -41,7 +41,10 @@ def drawing(kind, episode_steps, pad):
 def cases():
     for kind, sizes in SIZES.items():
         for rows in sizes:
-            forms = {"arrays": dict, "a table": ow.to_arrow}
+            forms = {
+                "arrays": dict,
+                "a table": lambda steps: ow.to_arrow(steps),
+            }  # an older checkout lacks it
             entries = [
                 ours(partial(extending, kind, rows, convert), name, ray=None)
                 for name, convert in forms.items()

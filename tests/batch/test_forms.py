@@ -201,7 +201,7 @@ def is_zip(form):
     "step", [3 * len(CALLS) + 1, pytest.param(1, marks=pytest.mark.exhaustive)]
 )
 def test_no_form_is_right_at_one_size_and_different_at_another(name, step):
-    """The short run gives each call a sample of the forms. The long one gives each call them all."""
+    """The short run gives each call a sample of the forms, and the long one all of them."""
     faults = {}
     for form in FORMS[list(CALLS).index(name) % step :: step]:
         found = outcomes(name, form)

@@ -40,6 +40,7 @@ typedef struct {
     uint64_t groups, returned;         /* takes, and calls that went back to the queue after one */
     uint64_t queued_time, served_time; /* summed over calls */
     uint64_t reads, refused_pins;
+    uint64_t skipped; /* the numbers that versions have passed over */
 } ow_history;
 
 typedef struct {

@@ -55,7 +55,8 @@ OW_API ow_status ow_reap(ow_region *region, ow_wait *wait);
 
 /* Get `claim->size` bytes, at most `max_message`. After OW_WAIT the claim is a place in line. */
 OW_API ow_status ow_acquire(ow_region *region, ow_claim *claim, ow_wait *wait);
-/* Queue the block, and set `claim->order`, unless the caller has. */
+/* Queue the block, and set `claim->order`, unless the caller has. OW_STALE if the caller's is a
+ * version that is not above the newest. */
 OW_API ow_status ow_commit(ow_region *region, ow_claim *claim, ow_wait *wait);
 /* Keep a lendable block that was acquired, instead of sending it. */
 OW_API ow_status ow_keep(ow_region *region, ow_claim *claim, ow_wait *wait);

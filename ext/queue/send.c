@@ -171,7 +171,12 @@ ow_status ow_enqueue(ow_region *region, ow_claim *claim) {
     ow_status status = refusal(region, claim);
     if (status != OW_OK) return status;
     ow_block *block = &region->blocks[claim->block];
-    if (claim->order <= queue->sent) claim->order = queue->sent + 1;
+    if (claim->order <= queue->sent) {
+        if (queue->pattern == OW_LATEST && claim->order && !claim->relayed) return OW_STALE;
+        claim->order = queue->sent + 1;
+    } else {
+        queue->history.skipped += claim->order - queue->sent - 1;
+    }
     block->order = claim->order;
     ow_set_state(region, block, OW_QUEUED);
     OW_STEP("send: committed");

@@ -18,7 +18,7 @@
 #include <stdint.h>
 
 #define OW_MAGIC 0x0065726977736f62ull
-#define OW_LAYOUT_VERSION 4u
+#define OW_LAYOUT_VERSION 5u
 #define OW_LINE 64u /* a cache line, and the alignment of every block */
 #define OW_MAX_DESCRIPTORS (1u << 18)
 #define OW_BELLS 18u

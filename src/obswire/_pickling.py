@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._tree.arrays import array_as_tensor
+from obswire._tree.loans import current_loan
 
 
 class Unpickling(NamedTuple):
@@ -48,9 +49,12 @@ def restore_table(stream: Any, is_table: bool) -> pa.Table | pa.RecordBatch:
 
 
 def restore_tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
-    source = current.get()
-    tensor = array_as_tensor(array.copy() if source and source.is_shared else array)
-    return tensor.view(getattr(sys.modules["torch"], dtype)).detach().requires_grad_(requires_grad)
+    source, loan = current.get(), current_loan.get()
+    is_shared = source is not None and source.is_shared
+    tensor = array_as_tensor(array.copy() if is_shared and loan is None else array)
+    tensor = tensor.view(getattr(sys.modules["torch"], dtype)).detach()
+    tensor.requires_grad_(requires_grad)
+    return loan.lend(tensor) if is_shared and loan else tensor
 
 
 def restore_handle(index: int) -> Any:

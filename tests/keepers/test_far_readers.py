@@ -1,8 +1,10 @@
 """Shared views and the verdict, across two nodes."""
 
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import ray
 from arenas import in_keeper
 from support import MiB, eventually
@@ -27,6 +29,20 @@ def test_a_far_node_shares_its_own_copy_and_is_counted(far):
         stats = latest.stats()
         assert (stats.sent, stats.received, stats.copied) == (3, 4, 0)
         assert [(row.received, row.lag) for row in stats.processes if row.received] == [(4, 1)]
+
+
+def test_a_far_node_loads_and_publishes_versions_of_its_own(far):
+    def load_and_publish(latest):
+        sums = []
+        version = latest.load_into(SimpleNamespace(load_state_dict=lambda w: sums.append(w.sum())))
+        with pytest.raises(ValueError, match="not above the newest, 50"):
+            latest.publish(None, version=50)
+        return version, sums, latest.publish("far", version=70)
+
+    with ow.Latest() as latest:
+        latest.publish(np.ones(1000), version=50)
+        assert ray.get(far(load_and_publish, latest)) == (50, [1000], 70)
+        assert latest.get() == (70, "far") and latest.stats().sent == 2
 
 
 def test_a_slow_link_is_named(far):

@@ -286,7 +286,7 @@ def kill_from_outside(channel):
 
 def kill_with_the_lock(channel):
     in_keeper(channel, lambda _: native.die_at("send: locked"))
-    channel._owner.ask(OwnerCalls.send, "", Encoded.of(pack(None)), 0)
+    channel._owner.ask(OwnerCalls.send, "", Encoded.of(pack(None)), 0, 0)
 
 
 @pytest.mark.parametrize("kill", [kill_from_outside, kill_with_the_lock])

@@ -2,19 +2,29 @@
 
 import asyncio
 import operator
-from typing import Any, Literal
+import sys
+from typing import Any, Literal, Protocol
 
 from obswire._api.handle import Handle
 from obswire._errors import Broken, Closed, Empty
 from obswire._shm.messages import Received
+from obswire._shm.native import Lease
 from obswire._shm.port import Port
 from obswire._shm.states import EndReason, Pattern
 from obswire._shm.waiting import Deadline, Expired, Steps, run, run_async
+from obswire._tree.loans import Loan
 from obswire._wire.batch import Batch
 from obswire._wire.native import batch_of, decode, pack
 
 # Smaller arrays get memory of their own, so that keeping a statistic does not keep the weights.
 _DETACH_BELOW = 2**14
+_VERSION_LIMIT = 2**63
+
+
+class Loadable(Protocol):
+    """A torch module, an optimizer, or anything else that takes a state as they do."""
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Latest(Handle):
@@ -52,18 +62,33 @@ class Latest(Handle):
     ) -> None:
         self._create(capacity, name=name, compress=compress)
 
-    def publish(self, value: Any) -> int:
-        """Replace the value, and return its version, from 1 up. This never waits for readers.
+    def publish(self, value: Any, *, version: int | None = None) -> int:
+        """Replace the value, and return its version. This never waits for readers.
+
+        Args:
+            version: A number above the newest, such as a resumed run's count of updates. By
+                default it is the next, from 1 up.
 
         Raises:
+            ValueError: `version` is not above the newest.
             TooLarge: The value is too large for its capacity, or for the object store.
             CapacityError: It must grow for the value, and other channels have taken the room.
             Closed: `close` was called.
             Broken: It is gone.
         """
+        order = 0 if version is None else operator.index(version)
+        if version is not None and not 0 < order < _VERSION_LIMIT:
+            raise ValueError(f"version={version!r} must be at least 1, and under 2**63.")
         draft, deadline = pack(value), Deadline(None)
         self._check_size(draft.size)
-        return run(self._writing(lambda port: port.send(draft, deadline), deadline))
+        sending = self._writing(lambda port: port.send(draft, deadline, order=order), deadline)
+        if published := run(sending):
+            return published
+        newest = run(self._writing(lambda port: port.counts(), deadline)).sent
+        raise ValueError(
+            f"version={order} is not above the newest, {newest}, so nothing was published. Give a "
+            "higher one, or leave it out to get the next."
+        )
 
     def get(self, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest `(version, value)`, once its version is above `newer_than`.
@@ -104,6 +129,33 @@ class Latest(Handle):
         deadline = Deadline(timeout)
         await asyncio.sleep(0)
         return await run_async(self._receive(newer_than, deadline))
+
+    def load_into(
+        self, module: Loadable, *, newer_than: int = 0, timeout: float | None = None
+    ) -> int:
+        """Give the newest value to `module.load_state_dict`, and return its version.
+
+        A torch module copies its weights straight from shared memory, to any device and dtype.
+        The tensors that it is given are on the CPU, and one that is changed or kept becomes a
+        private copy. If `module` keeps the memory in another way, as by keeping a numpy array, it
+        is loaded once more, from a private copy. Raises what `get` and `load_state_dict` do.
+
+        Example:
+            >>> weights.publish(model.state_dict())  # in the learner
+            >>> version = weights.load_into(policy, newer_than=version)  # in an actor
+        """
+        load = module.load_state_dict
+        newest = run(self._newest(newer_than, Deadline(timeout), shared=True))
+        memory, handles = newest.buffer, newest.handles
+        if isinstance(memory, Lease):
+            references = sys.getrefcount(memory)  # Each view of the memory adds to these.
+            with Loan() as loan:
+                load(loan.read(lambda: batch_of(memory, handles, False, shared=True).value))
+            if sys.getrefcount(memory) == references:
+                return newest.order
+            memory = Received.copy_of(memoryview(memory)).buffer
+        load(Loan().read(lambda: decode(memory, handles, _DETACH_BELOW)))
+        return newest.order
 
     def _get(self, newer_than: int, deadline: Deadline) -> Steps[tuple[int, Any]]:
         newest = yield from self._newest(newer_than, deadline, shared=False)

@@ -86,7 +86,9 @@ class ProxyCalls(Protocol):
         """An id for a new client. What is held for it is freed when its keepalive is gone."""
 
     @cancellable
-    async def send(self, client: str, message: Encoded, seconds: float) -> int | None: ...
+    async def send(
+        self, client: str, message: Encoded, seconds: float, order: int
+    ) -> int | None: ...
 
     async def send_all(self, messages: list[Encoded]) -> bool: ...
 

@@ -113,11 +113,11 @@ class ProxyPort:
 
     # ---- Sending ----
 
-    def send(self, message: Message, deadline: Deadline) -> Steps[int]:
+    def send(self, message: Message, deadline: Deadline, *, order: int = 0) -> Steps[int]:
         client, encoded = (yield from self._client_id()), (yield from self._argument(message))
 
         def attempt(seconds: float) -> Steps[int | None]:
-            rpc = self._owner.ask(OwnerCalls.send, client, encoded, seconds)
+            rpc = self._owner.ask(OwnerCalls.send, client, encoded, seconds, order)
             try:
                 # We set no limit of our own, since only the owner can say whether it was sent.
                 return (yield from rpc.result())

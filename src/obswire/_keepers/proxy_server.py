@@ -72,16 +72,16 @@ class ProxyServer(HostedChannel, ProxyCalls):
 
     # ---- Messages ----
 
-    async def send(self, client: str, message: Encoded, seconds: float) -> int | None:
+    async def send(self, client: str, message: Encoded, seconds: float, order: int) -> int | None:
         self._budget.ask_for(message.data.nbytes)
         sender = self._client(client)
         sender.sends += 1
         try:
-            order = await _in_time(sender.port.send(message, Deadline(seconds)))
-            if order is None and seconds == LONGEST_POLL:  # it will ask again: keep its place
+            sent = await _in_time(sender.port.send(message, Deadline(seconds), order=order))
+            if sent is None and seconds == LONGEST_POLL:  # it will ask again: keep its place
                 sender.sends += 1
                 asyncio.get_running_loop().call_later(_TIME_TO_RETURN, sender.end_send)
-            return order
+            return sent
         finally:
             sender.end_send()
 

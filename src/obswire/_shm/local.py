@@ -341,8 +341,8 @@ class LocalPort:
 
 def commit(lease: native.Lease, deadline: Deadline, order: int = 0) -> Steps[int]:
     """Queue a block that has been written. Writing took time, so the lock's grace starts anew."""
-    yield from retry(partial(lease.commit, order), Deadline(max(deadline.left(), 0)))
-    return lease.order
+    outcome = yield from retry(partial(lease.commit, order), Deadline(max(deadline.left(), 0)))
+    return 0 if outcome is Outcome.STALE else lease.order
 
 
 def _insist(attempt: Callable[[], Outcome | native.Wait]) -> bool:

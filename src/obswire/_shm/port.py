@@ -30,8 +30,11 @@ class Port(Protocol):
     def arena(self) -> native.Arena:
         """The arena in which the extension may try the next call by itself, or `NO_ARENA`."""
 
-    def send(self, message: Message, deadline: Deadline) -> Steps[int]:
-        """Queue a message, and return its place in the order of all."""
+    def send(self, message: Message, deadline: Deadline, *, order: int = 0) -> Steps[int]:
+        """Queue a message, and return its place in the order of all.
+
+        A version may have an `order` of its own. If that is not above the newest, this returns 0.
+        """
 
     def send_all(self, messages: Sequence[Message]) -> Steps[None]:
         """Queue all of the messages if there is room for all at once, and otherwise none."""

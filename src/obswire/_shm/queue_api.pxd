@@ -55,7 +55,7 @@ cdef extern from "queue/queue.h" nogil:
         OW_TAKE_PLAIN, OW_TAKE_ANY, OW_TAKE_BRIEFLY
 
     ctypedef struct ow_history:
-        uint64_t groups, returned, queued_time, served_time, reads, refused_pins
+        uint64_t groups, returned, queued_time, served_time, reads, refused_pins, skipped
     ctypedef struct ow_queue:
         ow_history history
         uint32_t pattern

@@ -103,6 +103,7 @@ def stats(Arena arena not None, bint force):
     )
     if ow_queue_in(&arena.region).pattern == OW_LATEST:  # its versions are read, and never taken
         totals.update(received=whole.history.reads, dropped=0, lost=0, queued=0, queued_bytes=0)
+        totals.update(sent=whole.sent - whole.history.skipped, version=whole.sent)
     return totals, {
         peers[row].pid: dict(
             sent=peers[row].sent, received=peers[row].received, held=peers[row].held,

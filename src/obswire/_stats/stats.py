@@ -35,7 +35,7 @@ class ProcessStats:
     blocked_seconds: float  # spent waiting for room
     starved_seconds: float = 0.0  # spent waiting for a message
     version: int = 0  # the newest that it has read of a `Latest`
-    lag: int = 0  # the versions that have been published since
+    lag: int = 0  # the newest version, less that one
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,9 @@ def add_up(settings: Settings, capacity: int, seconds: float, shares: Iterable[N
         totals["lost_nodes"] += share.lost_nodes
         for name, amount in share.totals.items():
             totals[name] += amount
+    newest = totals.pop("version", 0)
     totals["processes"] = tuple(
-        replace(row, lag=max(totals["sent"] - row.version, 0)) if row.version else row
+        replace(row, lag=max(newest - row.version, 0)) if row.version else row
         for row in totals["processes"]
     )
     kind = settings.pattern.value

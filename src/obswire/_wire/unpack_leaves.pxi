@@ -66,7 +66,8 @@ cdef object read_tensor(Reader* reader, TreeSpec spec):
     cdef bint writable = reader.writable
     reader.writable = True  # Torch has no read-only tensors, and warns of a read-only array.
     cdef uint64_t detach_below = reader.detach_below
-    if reader.is_shared:
+    loan = current_loan.get() if reader.is_shared else None
+    if reader.is_shared and loan is None:
         reader.detach_below = DETACH_ALL
     array = read_array(reader, spec)
     reader.writable, reader.detach_below = writable, detach_below
@@ -74,9 +75,11 @@ cdef object read_tensor(Reader* reader, TreeSpec spec):
         return array
     try:
         tensor = tensor_over(array)
-        return tensor.requires_grad_() if spec.argument else tensor
+        if spec.argument:
+            tensor.requires_grad_()
     except (TypeError, RuntimeError):
         raise damaged("a tensor has a dtype that it cannot have") from None
+    return tensor if loan is None else loan.lend(tensor)
 
 
 cdef list read_pickle(Reader* reader, handles):

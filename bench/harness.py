@@ -17,7 +17,9 @@ BENCH = Path(__file__).resolve().parent
 CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 CORES = len(CPUS) or os.cpu_count()
 ONE_CPU = "obswire, on one CPU"
-_MODULES = "envs forms streams weights inference replay tables shared_replay calls nodes rllib"
+_MODULES = (
+    "envs collecting forms streams weights inference replay tables shared_replay calls nodes rllib"
+)
 
 
 @dataclass(frozen=True)

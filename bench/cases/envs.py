@@ -131,37 +131,12 @@ def random_actions(env):
 
 
 def torch_policy(env):
-    """What CleanRL's PPO does between two steps, at torch's default number of threads."""
+    """At torch's default number of threads."""
     import torch
-    from torch import distributions, nn
+    from agents import Agent
 
-    def mlp(outputs):
-        first, last = nn.Linear(env.observation_space.shape[0], 64), nn.Linear(64, outputs)
-        return nn.Sequential(first, nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), last)
-
-    torch.manual_seed(0)
-    discrete, pixels = not env.action_space.shape, len(env.observation_space.shape) == 3
-    outputs = env.action_space.n if discrete else env.action_space.shape[0]
-    if pixels:
-        torso = nn.Sequential(
-            *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()),
-            *(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU()),
-        )
-        actor, critic = nn.Linear(512, outputs), nn.Linear(512, 1)
-    else:
-        actor, critic = mlp(outputs), mlp(1)
-
-    @torch.no_grad()
-    def act(obs):
-        seen = torch.as_tensor(obs, dtype=torch.float32)
-        seen = torso(seen / 255) if pixels else seen
-        head = actor(seen)
-        odds = distributions.Categorical(logits=head) if discrete else distributions.Normal(head, 1)
-        actions = odds.sample()
-        _kept = odds.log_prob(actions), critic(seen)
-        return actions.numpy() if discrete else actions.numpy().clip(-1, 1)
-
-    return act
+    agent = Agent(env)
+    return torch.no_grad()(lambda obs: agent(torch.as_tensor(obs))["action"].numpy())
 
 
 @contextlib.contextmanager

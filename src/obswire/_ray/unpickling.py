@@ -38,6 +38,8 @@ def _keeping_classes(unpickle: Callable[..., Any]) -> Callable[..., Any]:
 loads = _keeping_classes(pickle.loads)
 load = _keeping_classes(pickle.load)
 get = _keeping_classes(ray.get)
+# For a worker whose copies of a script's classes are to follow the script's own.
+loads_anew = pickle.loads
 
 
 def _unless_known(make_class: Callable[..., type]) -> Callable[..., type]:

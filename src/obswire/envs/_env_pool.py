@@ -1,26 +1,23 @@
 """Stepping whichever environments are ready first."""
 
 import time
-from collections.abc import Callable, Container, Iterable
-from functools import partial
-from typing import Any, Self
+from collections.abc import Container, Iterable
+from typing import Any
 
 import numpy as np
-from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from obswire.envs import _actions, _calls, native
+from obswire.envs import _actions, native
+from obswire.envs._between_steps import BetweenSteps
 from obswire.envs._failures import UNMERGED, blamed, error_in, infos_from
 from obswire.envs._group import CHECK_INTERVAL, WorkerGroup, deadline_after
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
-from obswire.envs._lockstep import Lockstep
 from obswire.envs._messages import NO_ROWS, RESET_EACH, STEP_EACH, Info, Reply, dumps, portable
 from obswire.envs._placement import checked_count
 from obswire.envs._process import Worker
 from obswire.envs._recipe import EnvFn
 from obswire.envs._spaces import Spaces
-from obswire.envs._stats import EnvStats
 from obswire.envs._turns import in_turn
 from obswire.envs._vector_env import Step, seeds_for
 
@@ -74,7 +71,7 @@ class _Gathering:
         return {"unmerged": column, "_unmerged": mask}
 
 
-class RayEnvPool:
+class RayEnvPool(BetweenSteps):
     """Gives the results of the first `batch_size` environments that are ready, as EnvPool does.
 
     So nobody waits for a slow step, and the others go on while the caller picks actions. Each
@@ -112,7 +109,7 @@ class RayEnvPool:
         )
         with group.closing_on_error():
             spaces, rows = Spaces(group), self.batch_size * group.width
-            spaces.batch_observations("different")
+            spaces.check_observations()
             spaces.check_actions()
             self.num_workers = len(group.workers)
             self.metadata = group.descriptions[0].metadata | {"autoreset_mode": mode}
@@ -131,10 +128,6 @@ class RayEnvPool:
             self._next_check = 0.0
             group.serve(self._layout, mode, in_lockstep=False)
             self._between_steps().wait_until_served()
-
-    @property
-    def closed(self) -> bool:
-        return self._group.is_closed
 
     @in_turn
     def async_reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
@@ -198,54 +191,6 @@ class RayEnvPool:
         self.send(actions, env_id)
         return self.recv()
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each environment, or get an attribute. See `apply`."""
-        _calls.check_name(name)
-        return tuple(self.apply(partial(_calls.call_or_get, name=name, args=args, kwargs=kwargs)))
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """An attribute of each environment, as from `RayVectorEnv`."""
-        return self.call(name)
-
-    @in_turn
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of each environment. A list or a tuple has a value for each."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"There are {len(values)} values for {self.num_envs} environments.")
-        self._between_steps().set_attr(_calls.set_inner, name, dict(enumerate(values)))
-
-    @in_turn
-    def apply(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
-        """`function(env, *row)` for each environment, in its worker, as `map` would call it.
-
-        It runs after the steps that have been sent. Their results are still to be received.
-        """
-        return self._between_steps().apply(function, columns)
-
-    def stats(self) -> EnvStats:
-        """Where the time has gone. Printed, it says whether one process would be faster."""
-        return self._group.stats()
-
-    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Close the environments. Workers are killed after `timeout`, or at once by `terminate`."""
-        self._group.close(0 if terminate else timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _require_open(self) -> None:
-        if self._group.is_closed:
-            raise ClosedEnvironmentError("This RayEnvPool has been closed.")
-
-    def _between_steps(self) -> Lockstep:
-        self._require_open()
-        return Lockstep(self._group, self._layout, self._keep_for_later, self._resend)
-
     def _is_result(self, reply: Reply) -> bool:
         """Whether a reply is for `recv`. Its environment then counts as running no longer."""
         if reply[1] < self._first_serial or reply[2] == NO_ROWS:
@@ -253,7 +198,7 @@ class RayEnvPool:
         del self._running[reply[2]]
         return True
 
-    def _keep_for_later(self, reply: Reply) -> None:
+    def _keep_for_later(self, worker: Worker, reply: Reply) -> None:
         if self._is_result(reply):
             self._early[reply[2]] = native.snapshot(reply[3]), reply[4], reply[5]
 
@@ -272,9 +217,6 @@ class RayEnvPool:
                 group.turns.allow_interrupt()
             if len(gathering.envs) == self.batch_size:
                 return
-
-    def _late(self) -> list[Worker]:
-        return [worker for worker in self._group.workers if worker.owed > 0]
 
     def _idle_envs(self, env_id: Any) -> list[int]:
         ids, width = np.asarray(env_id), self._group.width
@@ -310,8 +252,3 @@ class RayEnvPool:
         if steps := [env for env, how in running.items() if not how]:
             # Only a replacement is asked for steps, and it ends their episodes without an action.
             self._step(worker, steps, [None] * len(steps) * self._group.width)
-
-    def _command(self, worker: Worker, operation: int, argument: Any, replies: int) -> None:
-        self._group.serial += 1
-        worker.send((self._group.serial, operation, argument))
-        worker.owed += replies

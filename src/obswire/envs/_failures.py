@@ -48,13 +48,14 @@ class Failure(NamedTuple):
     whole: bytes
     kind: bytes
     message: str | None  # None if `str` raises
+    note: str  # with `{}` for the environments
 
     @classmethod
-    def pickled(cls, envs: range, error: Exception) -> bytes:
+    def pickled(cls, envs: range, error: Exception, note: str = "Raised by {}.") -> bytes:
         summary = _attempt(repr, error) or type(error).__name__
         trace = "".join(_attempt(traceback.format_exception, error) or [summary])
         whole, kind = _attempt(dumps, error) or b"", _attempt(dumps, type(error)) or b""
-        return dumps(cls(envs, trace, summary, whole, kind, _attempt(str, error)))
+        return dumps(cls(envs, trace, summary, whole, kind, _attempt(str, error), note))
 
     def error(self) -> Exception:
         with contextlib.suppress(Exception):
@@ -74,7 +75,7 @@ class Failure(NamedTuple):
         error.__cause__ = WorkerTraceback(f"in {named(self.envs)}\n{self.trace.rstrip()}")
         if isinstance(error, pickle.PicklingError) and "__main__" in self.summary:
             error.add_note(_NOT_IMPORTABLE)
-        return blamed(error, self.envs, "Raised by {}.")
+        return blamed(error, self.envs, self.note)
 
 
 def error_in(failure: bytes) -> Exception:

@@ -20,10 +20,11 @@ import obswire as ow
 from obswire import _ray
 from obswire._ray import unpickling
 from obswire.envs import native
+from obswire.envs._collecting import Job
 from obswire.envs._failures import Failure, WaitTimeout, WorkerDied, error_in, loads_from, named
 from obswire.envs._layout import REWARDS, ObservationLayout
-from obswire.envs._links import WorkerEnd, WorkerLinks
-from obswire.envs._messages import Reply, dumps
+from obswire.envs._links import WorkerEnd, WorkerLinks, destroy
+from obswire.envs._messages import UNFINISHED, Reply, dumps
 from obswire.envs._placement import checked_count, starts_here, worker_options
 from obswire.envs._process import Worker, exit_normally, ready
 from obswire.envs._recipe import EnvFn, pickled_env_fns
@@ -80,6 +81,7 @@ class WorkerGroup:
         self._ids, self._pid, self._closing = itertools.count(), os.getpid(), threading.RLock()
         self.turns = native.Turns()  # of the threads that call the owner
         self.table: StepTable | None = None
+        self.latests: list[ow.Latest] = []  # that workers read as they work, and that end with them
         self.unseated = self.workers  # those that are not at the table
         self.is_closed = False  # true from the moment that closing begins
         self._began = self._ended = time.monotonic()
@@ -94,9 +96,17 @@ class WorkerGroup:
         self.width = len(self.descriptions[0].observation_spaces[0])  # rows for each environment
         self.has_agents = self.descriptions[0].is_parallel
 
-    def serve(self, layout: ObservationLayout, mode: AutoresetMode, *, in_lockstep: bool) -> None:
+    def serve(
+        self,
+        layout: ObservationLayout,
+        mode: AutoresetMode,
+        *,
+        in_lockstep: bool,
+        job: Job | None = None,
+    ) -> None:
         """In lockstep, the workers on this node share a step table, if the store has room."""
         self._layout, self._mode, self._has_objects = layout, mode, layout.has_objects
+        self._job = job
         near = sum(self.links.is_near(worker.node_id) for worker in self.workers)
         if in_lockstep and near:
             with contextlib.suppress(ow.CapacityError):
@@ -145,7 +155,7 @@ class WorkerGroup:
         """The next reply that is a message, if one comes by then."""
         while (reply := self.links.receive(max(until - time.monotonic(), 0))) is not None:
             if (worker := self._by_id.get(reply[0])) is not None:
-                worker.owed -= 1
+                worker.owed -= reply[2] != UNFINISHED
                 worker.env_seconds += reply[6]
                 worker.is_on_trial = False
                 if self._has_objects and reply[3] is not None:
@@ -238,7 +248,9 @@ class WorkerGroup:
             assignment = Assignment(
                 self._layout, self._mode, self.width, last, worker.has_results, settings
             )
-            worker.serving = worker.call("serve", self._connect(worker), dumps(assignment))
+            worker.serving = worker.call(
+                "serve", self._connect(worker), dumps(assignment), self._job
+            )
         self.unseated = [worker for worker in self.workers if not worker.is_seated]
         # The workers at the table whose rows have not been taken yet, and the runs of all its rows.
         self._unproven = [worker for worker in self.workers if worker.is_seated]
@@ -281,6 +293,7 @@ class WorkerGroup:
                 # A thread that is waiting for a step sees that at its next check, and leaves.
                 if self.turns.lock.acquire(timeout=4 * CHECK_INTERVAL):
                     self.turns.lock.release()
+                destroy(self.latests)  # which cuts a rollout short
                 stuck = self._stuck(min(deadline, deadline_after(STEP_GRACE)))
                 killed = started if timeout == 0 else stuck
                 for worker in killed:
@@ -311,7 +324,7 @@ class WorkerGroup:
             except ow.Broken:
                 break
             if reply is not None and reply[0] in self._by_id:
-                self._by_id[reply[0]].owed -= 1
+                self._by_id[reply[0]].owed -= reply[2] != UNFINISHED
         return owing
 
     def _is_busy(self, worker: Worker) -> bool:

@@ -42,10 +42,11 @@ class ObservationLayout:
     def __init__(self, space: Any, *, has_agents: bool, lenient: bool = False) -> None:
         self._space, self._has_agents, self._lenient = space, has_agents, lenient
         self._leaves: list[Any] = []
-        self._spec = spec_of(_nested(space, self._leaves))
-        self.paths = tuple(path for path, _ in self._spec.leaves())
+        self.spec = spec_of(_nested(space, self._leaves))
+        self.paths = tuple(path for path, _ in self.spec.leaves())
         self._leaf_columns = slice(FIRST_LEAF, FIRST_LEAF + len(self._leaves))
-        self.has_objects = not all(_batches_as(leaf, spaces.Box) for leaf in self._leaves)
+        self._is_array = [_batches_as(leaf, spaces.Box) for leaf in self._leaves]
+        self.has_objects = not all(self._is_array)
         self._is_one_array = _batches_as(space, spaces.Box)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,9 +64,13 @@ class ObservationLayout:
         playing = [np.zeros(rows, bool)] if self._has_agents else []
         return np.zeros(rows), np.zeros(rows, bool), np.zeros(rows, bool), *leaves, *playing
 
+    def leaves_in(self, columns: Sequence[Any]) -> tuple[Any, ...]:
+        """The columns of the observation."""
+        return tuple(columns[self._leaf_columns])
+
     def store(self, leaf: int, column: Any, row: int, value: Any) -> None:
         """Store a leaf of an observation that is not already an array just like its row."""
-        if isinstance(column, list):
+        if not self._is_array[leaf]:
             column[row] = snapshot(value)
             return
         array, target = np.asanyarray(value), column[row, ...]
@@ -93,21 +98,20 @@ class ObservationLayout:
 
     def clear(self, columns: Sequence[Any], row: int) -> None:
         """Leave no observation in a row."""
-        for column in columns[self._leaf_columns]:
+        for column in self.leaves_in(columns):
             column[row] = None if isinstance(column, list) else 0
 
     def observation(self, columns: Sequence[Any], row: int) -> Any:
         """A copy of one row's observation."""
-        return self._spec.unflatten(snapshot(column[row]) for column in columns[self._leaf_columns])
+        return self.spec.unflatten(snapshot(column[row]) for column in self.leaves_in(columns))
 
     def observations(self, columns: Sequence[Any]) -> Any:
         """The batched observation, which is made of these very arrays."""
         if self._is_one_array:
             return columns[FIRST_LEAF]
+        parts = zip(self._leaves, self._is_array, self.leaves_in(columns), strict=True)
         batched = (
-            concatenate(leaf, column, create_empty_array(leaf, len(column)))
-            if isinstance(column, list)
-            else column
-            for leaf, column in zip(self._leaves, columns[self._leaf_columns], strict=True)
+            column if is_array else concatenate(leaf, column, create_empty_array(leaf, len(column)))
+            for leaf, is_array, column in parts
         )
-        return self._spec.unflatten(batched)
+        return self.spec.unflatten(batched)

@@ -54,12 +54,16 @@ class WorkerEnd:
     # The replies that are not known to have arrived, by number, with the time of their last send.
     _unconfirmed: dict[int, tuple[float, Reply]] = field(default_factory=dict)
 
+    @property
+    def is_near(self) -> bool:
+        return isinstance(self.commands, ow.Channel)
+
     def columns(self, layout: ObservationLayout, rows: slice) -> tuple[Any, ...]:
         """Where this worker is to write its results."""
         return layout.zeros(rows.stop - rows.start)
 
     def send(self, reply: Reply) -> None:
-        if isinstance(self.commands, ow.Channel):
+        if self.is_near:
             self.replies.send(reply)
         else:
             self._send_numbered(self._count, reply)
@@ -74,7 +78,8 @@ class WorkerEnd:
         kept = self._unconfirmed = {
             n: each for n, each in self._unconfirmed.items() if n >= arrived
         }
-        if kept and time.monotonic() > kept[arrived][0] + _REPEAT_AFTER:
+        is_overdue = kept and time.monotonic() > kept[arrived][0] + _REPEAT_AFTER
+        if is_overdue and not self.replies.stats().queued:  # or they may only be slow, or unread
             for number, (_, reply) in list(kept.items()):
                 self._send_numbered(number, reply)
 
@@ -175,6 +180,11 @@ class WorkerLinks:
             timeout = 0
 
     def destroy(self) -> None:
-        for handle in (*self._channels.values(), *self._boards.values(), self.replies):
-            with contextlib.suppress(ow.Broken):
-                handle.destroy()
+        destroy([*self._channels.values(), *self._boards.values(), self.replies])
+
+
+def destroy(handles: Iterable[ow.Channel | ow.Latest]) -> None:
+    """Destroy those that are not gone yet."""
+    for handle in handles:
+        with contextlib.suppress(ow.Broken):
+            handle.destroy()

@@ -15,15 +15,15 @@ from obswire.envs._process import Worker
 class Lockstep:
     """One command at a time. A new one makes the replies to the last one void.
 
-    A pool has other commands under way too. It gets their replies through `on_other_reply`, and
-    gives a replacement their work in `resend_others`.
+    A pool or a collector has other commands under way too. It gets their replies through
+    `on_other_reply`, and gives a replacement their work in `resend_others`.
     """
 
     def __init__(
         self,
         group: WorkerGroup,
         layout: ObservationLayout,
-        on_other_reply: Callable[[Reply], None] = lambda reply: None,
+        on_other_reply: Callable[[Worker, Reply], None] = lambda worker, reply: None,
         resend_others: Callable[[Worker], None] = lambda worker: None,
     ) -> None:
         self._group, self._workers = group, group.workers
@@ -170,7 +170,7 @@ class Lockstep:
                 return False
             worker, (_, serial, first, rows, results, failure, _) = received
             if serial != self._serial:
-                self._on_other_reply(received[1])
+                self._on_other_reply(*received)
                 continue
             self._replies[worker.index] = results, failure
             if rows is not None:

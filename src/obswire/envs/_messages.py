@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
+from obswire.envs import native
 from obswire.envs._actions import select
 
 # A command's operation, and the argument that goes with it. `index` counts within the worker.
@@ -22,12 +23,14 @@ CALL = 2  # a list of (index, a pickled function of the environment)
 STEP_EACH = 3  # an array of indices, and their actions; there is a reply for each
 RESET_EACH = 4  # as RESET; there is a reply for each
 SET = 5  # as CALL, for functions that set an attribute and so need no reset before them
+COLLECT = 6  # a collector's pickled Order; there are replies for each piece of the rollout
 
 Command = tuple[int, int, Any]  # serial number, operation, argument
 # The worker's id, the command's serial number, the first environment that the reply is about,
 # its columns, the pickled infos or results, a pickled Failure, and the seconds that the work took.
 Reply = tuple[int, int, int, Any, Any, bytes | None, float]
 NO_ROWS = -1  # as the first environment, in the reply to a CALL or a SET
+UNFINISHED = -2  # the same, if further replies to its command follow
 # A row, its info, and under same-step autoreset the observation and info that ended its episode.
 Info = tuple[int, dict[Any, Any], tuple[Any, Any] | None]
 
@@ -45,6 +48,11 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _InfoPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
+
+
+def packed_infos(infos: list[Info]) -> bytes:
+    """`infos_from` is the inverse."""
+    return native.pack_numbers(infos) or dumps(infos)
 
 
 def share_of(operation: int, argument: Any, envs: range, rows: slice | list[int]) -> Any:

@@ -21,9 +21,9 @@ _OWN_CPU = "the caller's CPU"  # which its workers can use, since it waits while
 _PLACEMENTS = ("scheduling_strategy", "placement_group", "label_selector", "accelerator_type")
 
 
-def checked_count(name: str, count: Any) -> int:
-    if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
-        raise ValueError(f"{name}={count!r} must be a whole number of at least 1.")
+def checked_count(name: str, count: Any, least: int = 1) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count < least:
+        raise ValueError(f"{name}={count!r} must be a whole number of at least {least}.")
     return operator.index(count)
 
 

@@ -41,15 +41,19 @@ class Spaces:
             return batch_space(first, len(self._observing))
         if mode != "different":
             batched, self.observation = mode
+        self.check_observations()
+        return batch_differing_spaces(self._observing) if mode == "different" else batched
+
+    def check_observations(self) -> None:
+        """They may differ in their bounds."""
         single = self.observation
         self._check(
             self._observing,
-            lambda space: is_space_dtype_shape_equiv(space, single),
+            lambda space: space == single or is_space_dtype_shape_equiv(space, single),
             "observation",
             single,
             " They need a common shape and dtype.",
         )
-        return batch_differing_spaces(self._observing) if mode == "different" else batched
 
     def _check(self, spaces: list[Any], fits: Any, kind: str, wanted: Any, advice: str) -> None:
         fitting = {id(wanted)}

@@ -10,7 +10,7 @@ from obswire.envs._layout import PLAYING, ObservationLayout
 from obswire.envs.native import StepResults, snapshot
 
 OnError = Callable[[int, Exception], None]
-_RESTARTED = {"worker_restarted": True}
+RESTARTED = {"worker_restarted": True}
 
 
 def is_parallel_env(env: Any) -> bool:
@@ -89,12 +89,12 @@ class _LostEpisode:
 
     def __init__(self, observation: Any, begin: Callable[..., Any], same_step: bool) -> None:
         self._observation, self._begin, self._same_step = observation, begin, same_step
-        self._reset_info = _RESTARTED
+        self._reset_info = RESTARTED
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._same_step:  # in that mode, the caller gets this step's info from the reset
             self._reset_info = {}
-        return self._observation, 0.0, False, True, _RESTARTED
+        return self._observation, 0.0, False, True, RESTARTED
 
     def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self._begin(keywords)
@@ -181,7 +181,7 @@ class ParallelStepper(Stepper):
         self._playing[index] = False
         if not self._same_step:  # in that mode, the caller gets this step's info from the reset
             self._untold.remove(index)
-        return set(last), (last, {}, {}, dict.fromkeys(last, True), dict.fromkeys(last, _RESTARTED))
+        return set(last), (last, {}, {}, dict.fromkeys(last, True), dict.fromkeys(last, RESTARTED))
 
     def _begin(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Any]:
         if index in self._replacements:
@@ -191,7 +191,7 @@ class ParallelStepper(Stepper):
             observations, infos = self._envs[index].reset(**keywords)
         if index in self._untold:
             self._untold.remove(index)
-            infos = {**infos, **_RESTARTED}
+            infos = {**infos, **RESTARTED}
         self._is_over[index], self._ended[index] = False, set()
         self._note_players(index)
         return observations, self._agents_infos(index, infos)

@@ -9,7 +9,6 @@ or that comes while an earlier one is unfinished, goes on a `Latest`. A reply th
 than rows and small infos is a message, as from a worker on another node.
 """
 
-import contextlib
 import os
 import secrets
 import time
@@ -27,7 +26,7 @@ from obswire._ray import unpickling
 from obswire.envs import native
 from obswire.envs._idle_threads import teams_to_wait_in
 from obswire.envs._layout import ObservationLayout
-from obswire.envs._links import LONGEST_POLL
+from obswire.envs._links import LONGEST_POLL, destroy
 from obswire.envs._messages import STEP, Command, Reply, dumps, share_of
 
 _BYTES_PER_ROW = 1024  # for its action, and again for its infos
@@ -111,8 +110,7 @@ class StepTable:
     def destroy(self) -> None:
         for index in range(self._shape.workers):
             self.barrier.dismiss(index)
-        with contextlib.suppress(ow.Broken):
-            self._board.destroy()
+        destroy([self._board])
 
 
 @dataclass

@@ -16,10 +16,21 @@ from gymnasium.vector import AutoresetMode
 import obswire as ow
 from obswire._ray import unpickling
 from obswire.envs import _actions, native
+from obswire.envs._collecting import Job, RolloutWorker
 from obswire.envs._failures import Failure
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._links import WorkerEnd
-from obswire.envs._messages import CALL, NO_ROWS, RESET, SET, STEP, STEP_EACH, dumps
+from obswire.envs._messages import (
+    CALL,
+    COLLECT,
+    NO_ROWS,
+    RESET,
+    SET,
+    STEP,
+    STEP_EACH,
+    dumps,
+    packed_infos,
+)
 from obswire.envs._steppers import ParallelStepper, Stepper, is_parallel_env
 from obswire.envs._surroundings import Surroundings
 from obswire.envs._table import Seat
@@ -76,12 +87,14 @@ class EnvWorker:
             self._made = process.pid, process.create_time(), node, description, self._failure
         return self._made
 
-    def serve(self, end: WorkerEnd | Seat, pickled_assignment: bytes) -> None:
-        """Obey commands until they end."""
+    def serve(self, end: WorkerEnd | Seat, pickled_assignment: bytes, job: Job | None) -> None:
+        """Obey commands until they end. Only a collector's workers have a `job`."""
         if self._has_served:
             return
         self._has_served, self._id, self._send = True, end.id, end.send
-        self._take_up(end, unpickling.loads(pickled_assignment))
+        self._take_up(end, assignment := unpickling.loads(pickled_assignment))
+        if job is not None and isinstance(end, WorkerEnd):
+            rollouts = RolloutWorker(job, assignment.layout, self._envs, self._range, end)
         with contextlib.suppress(ow.Broken, ow.Closed):
             for serial, operation, argument in end:
                 self._began = time.perf_counter()
@@ -89,6 +102,8 @@ class EnvWorker:
                     self._step_all(serial, argument)
                 elif operation == STEP_EACH:
                     self._step_each(serial, *argument)
+                elif operation == COLLECT:
+                    rollouts.collect(serial, _loaded(argument))
                 elif operation in (CALL, SET):
                     call = self._call_when_reset if operation == CALL else self._call
                     results = [self._guarded(call, *each) for each in _loaded(argument)]
@@ -202,7 +217,7 @@ class EnvWorker:
         if infos := self._table.infos:
             self._table.infos = []
             try:
-                pickled_infos = native.pack_numbers(infos) or dumps(infos)
+                pickled_infos = packed_infos(infos)
             except Exception:  # find out whose it is
                 for info in infos:
                     index = info[0] // self._width - self._range[0]

@@ -30,6 +30,41 @@ class StepResults:
     ) -> None: ...
 
 @final
+class PolicyOutputs:
+    def __init__(
+        self, actions: ObservationLayout, initial_state: Any, rows: int, reserved: Iterable[str]
+    ) -> None: ...
+
+@final
+class RolloutLoop:
+    def __init__(
+        self,
+        envs: list[Any],
+        first_env: int,
+        layout: ObservationLayout,
+        last: tuple[Any, ...],
+        policy: Callable[..., Any],
+        outputs: PolicyOutputs,
+        first_episode: int,
+    ) -> None: ...
+    @property
+    def state(self) -> Any: ...
+    def take_env_at_work(self) -> int: ...
+    def reset(self, seeds: list[Any]) -> None: ...
+    def batched(
+        self, observations: list[tuple[int, Any]], columns: tuple[Any, ...]
+    ) -> tuple[Any, ...]: ...
+    def run(
+        self,
+        block: tuple[Any, ...],
+        most_bytes: int,
+        pack: Callable[[list[Any]], bytes],
+        poll: Callable[[], object],
+    ) -> tuple[
+        list[Any], list[tuple[int, Any]], list[tuple[int, bytes]], list[tuple[int, bytes]]
+    ]: ...
+
+@final
 class Barrier:
     @staticmethod
     def size_for(workers: int, command_bytes: int, box_bytes: int) -> int: ...

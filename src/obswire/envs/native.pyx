@@ -14,10 +14,17 @@ from libc.string cimport memcpy
 
 import _signal  # `signal` converts to enums, which takes longer than a step
 import marshal
+import sys
 import threading
 from copy import deepcopy
 
 import numpy as np
+
+from obswire import ShapeError, stack
+from obswire._tree.arrays import as_array, describe, object_array
+from obswire._tree.native import spec_of
+from obswire._tree.tree import Form, format_path, leaves, map_children, node_class
+from obswire.envs._actions import singles
 
 cdef extern from "numpy/arrayobject.h":
     """
@@ -225,6 +232,10 @@ cdef class StepResults:
             row += 1
 
 
+include "outputs.pxi"
+include "rollouts.pxi"
+
+
 def empty_like(tuple columns):
     """New columns of the same shapes, with no values in them."""
     return [new_like(column) if is_array(column) else [None] * len(column) for column in columns]
@@ -253,7 +264,8 @@ def place(columns, Py_ssize_t row, tuple parts):
         if size >= 0:
             memcpy(data_of(column) + row * size, data_of(part), count * size)
         else:
-            column[row : row + count] = [snapshot(item) for item in part]
+            for offset, item in enumerate(part):
+                column[row + offset] = snapshot(item)
 
 
 def merge_infos(list infos, Py_ssize_t rows, add_info, on_error):

@@ -1,19 +1,17 @@
-"""IMPALA (Espeholt et al., 2018) with central inference, as in SEED RL.
+"""IMPALA (Espeholt et al., 2018), on CartPole or an Atari game.
 
-Actors only step environments. One thread of the driver picks all their actions through a Service,
-and another learns from their rollouts, which come through a Channel and are stacked time-major.
+By default a Collector runs the policy beside the environments, a rollout ahead of the learner.
+With `--inference central`, as in SEED RL, actors only step environments. One thread of the driver
+picks all their actions through a Service, and their rollouts come through a Channel.
 
     python examples/impala.py                        # CartPole, until the mean return is 400
-    python examples/impala.py --lstm
+    python examples/impala.py --lstm --inference central
     python examples/impala.py --atari Pong --steps 10_000_000 --target 18
-    python examples/impala.py --transport ray-central   # plain Ray, with central inference
-    python examples/impala.py --transport ray-local     # plain Ray, with a policy in each actor
 """
 
 import argparse
 import contextlib
 import copy
-import itertools
 import threading
 import time
 from collections import deque
@@ -26,6 +24,7 @@ import torch
 from torch import nn
 
 import obswire as ow
+from obswire.envs import Collector
 
 GAMMA, BASELINE_COST, ENTROPY_COST = 0.99, 0.5, 0.01
 
@@ -38,7 +37,7 @@ def make_env(atari):
 
 
 class Network(nn.Module):
-    """Inputs are time-major. Without an LSTM the recurrent state has no entries."""
+    """Without an LSTM the recurrent state has no entries."""
 
     def __init__(self, env, lstm):
         super().__init__()
@@ -55,43 +54,30 @@ class Network(nn.Module):
             layers = nn.Linear(shape[0], width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
             self.torso = nn.Sequential(*layers)
         self.core = nn.LSTMCell(width, width) if lstm else None
-        self.state_size = 2 * width if lstm else 0
+        self.initial_state = np.zeros(2 * width if lstm else 0, np.float32)
         self.policy = nn.Linear(width, env.action_space.n)
         self.baseline = nn.Linear(width, 1)
 
-    def forward(self, obs, first, state):
-        """`first` marks the start of an episode, where the state is reset."""
+    def forward(self, obs, state):
+        """One step, as an actor takes it."""
+        log_probs, _, state = self.unroll(obs[None], [None], state)
+        action = torch.multinomial(log_probs[0].exp(), 1)
+        log_prob = log_probs[0].gather(1, action)
+        return {"action": action[:, 0], "log_prob": log_prob[:, 0], "state": state}
+
+    def unroll(self, obs, resets, state):
+        """Time-major. For each step, `resets` marks the rows whose state begins anew, if any."""
         flat = obs.flatten(0, 1).float()
-        features = self.torso(flat / 255 if self.is_visual else flat).unflatten(0, first.shape)
+        features = self.torso(flat / 255 if self.is_visual else flat).unflatten(0, obs.shape[:2])
         if self.core is not None:
             outputs = []
-            for step, is_first in zip(features, first, strict=True):
-                hidden, cell = self.core(step, (state * ~is_first[:, None]).chunk(2, 1))
+            for step, reset in zip(features, resets, strict=True):
+                state = state if reset is None else state * ~reset[:, None]
+                hidden, cell = self.core(step, state.chunk(2, 1))
                 state = torch.cat([hidden, cell], 1)
                 outputs.append(hidden)
             features = features + torch.stack(outputs)
         return self.policy(features).log_softmax(-1), self.baseline(features)[..., 0], state
-
-
-class Policy:
-    """The copy of the network that acts. Actors carry their own recurrent state."""
-
-    def __init__(self, network):
-        self.network, self._lock = copy.deepcopy(network), threading.Lock()
-
-    def update(self, weights):
-        with self._lock:
-            self.network.load_state_dict(weights)
-
-    @torch.inference_mode()
-    def __call__(self, request):
-        device = self.network.baseline.weight.device
-        obs, first, state = (torch.as_tensor(leaf, device=device) for leaf in request)
-        with self._lock:
-            log_probs, _, state = self.network(obs[None], first[None], state)
-        action = torch.multinomial(log_probs[0].exp(), 1)
-        reply = action[:, 0], log_probs[0].gather(1, action)[:, 0], state
-        return tuple(leaf.cpu().numpy() for leaf in reply)
 
 
 def vtrace(ratios, rewards, discounts, values):
@@ -108,42 +94,48 @@ def vtrace(ratios, rewards, discounts, values):
 class Learner:
     def __init__(self, options):
         torch.manual_seed(options.seed)
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.network = Network(make_env(options.atari), options.lstm).to(self.device)
-        self.policy = Policy(self.network)
+        self.network = Network(make_env(options.atari), options.lstm).to(options.device)
         self._optimizer = torch.optim.Adam(
             self.network.parameters(), 3e-4 if options.atari else 2e-3
         )
         self._options, self._returns = options, deque(maxlen=20)
-        self._steps, self._start = 0, None
+        self._updates, self._steps, self._start = 0, 0, None
 
-    def learn(self, batches):
-        """Learn from time-major batches until the target or the limit on steps is reached."""
-        for number, batch in enumerate(batches):
-            self._start = self._start or time.monotonic()
-            self._update({key: torch.as_tensor(v, device=self.device) for key, v in batch.items()})
-            self.policy.update(self.network.state_dict())
-            self._steps += batch["action"].size
-            self._returns.extend(batch["score"][~np.isnan(batch["score"])])
-            mean = np.mean(self._returns) if self._returns else np.nan
-            has_won = len(self._returns) == self._returns.maxlen and mean >= self._options.target
-            is_done = has_won or self._steps >= self._options.steps
-            if is_done or number % 100 == 99:
-                rate = self._steps / (time.monotonic() - self._start)
-                print(f"{self._steps:,} steps ({rate:,.0f} a second), mean return {mean:.1f}")
-            if is_done:
-                return
+    def learn(self, steps, last_obs, first_state, returns):
+        """One update from time-major steps. Returns whether the run is over."""
+        self._start = self._start or time.monotonic()
+        self._update(*ow.to_torch((steps, last_obs, first_state), self._options.device))
+        self._updates, self._steps = self._updates + 1, self._steps + steps["action"].size
+        self._returns.extend(returns)
+        mean = np.mean(self._returns) if self._returns else np.nan
+        has_won = len(self._returns) == self._returns.maxlen and mean >= self._options.target
+        is_done = has_won or self._steps >= self._options.steps
+        if is_done or self._updates % 100 == 0:
+            rate = self._steps / (time.monotonic() - self._start)
+            print(f"{self._steps:,} steps ({rate:,.0f} a second), mean return {mean:.1f}")
+        return is_done
 
-    def _update(self, batch):
-        log_probs, values, _ = self.network(batch["obs"], batch["first"], batch["state"][0])
-        taken = log_probs[:-1].gather(2, batch["action"][..., None])[..., 0]
+    def evaluate(self, steps, last_obs, state):
+        """The log-probabilities of all actions and of those taken, and the values."""
+        obs, ended = (
+            torch.cat([steps["obs"], last_obs[None]]),
+            steps["terminated"] | steps["truncated"],
+        )
+        log_probs, values, _ = self.network.unroll(obs, [None, *ended], state)
+        return log_probs, log_probs[:-1].gather(2, steps["action"][..., None])[..., 0], values
+
+    def _update(self, steps, last_obs, state):
+        log_probs, taken, values = self.evaluate(steps, last_obs, state)
         with torch.no_grad():
+            # CartPole's rewards are scaled down, so that its values are near 1 too.
+            rewards = (
+                steps["reward"].sign() if self._options.atari else steps["reward"] / 50
+            ).float()
             # An episode that was only cut off would have gone on, worth about its last value.
-            rewards = batch["reward"] + GAMMA * batch["truncated"] * values[:-1]
-            discounts = GAMMA * ~batch["first"][1:]
-            targets, advantages = vtrace(
-                (taken - batch["log_prob"]).exp(), rewards, discounts, values
-            )
+            rewards += GAMMA * (steps["truncated"] & ~steps["terminated"]) * values[:-1]
+            discounts = GAMMA * ~(steps["terminated"] | steps["truncated"])
+            ratios = (taken - steps["log_prob"]).exp()
+            targets, advantages = vtrace(ratios, rewards, discounts, values)
         entropy = -(log_probs.exp() * log_probs).sum(-1)
         error = (values[:-1] - targets).square()
         loss = -(taken * advantages).mean() + BASELINE_COST * error.mean()
@@ -153,149 +145,86 @@ class Learner:
         self._optimizer.step()
 
 
-class Player:
-    """One environment, and the rollout that it is filling."""
-
-    def __init__(self, options, index, state_size):
-        self._env, self._options = make_env(options.atari), options
-        obs, _ = self._env.reset(seed=1000 * options.seed + index)
-        self.request = obs, True, np.zeros(state_size, np.float32)
-        self._requests, self._steps, self._score = [self.request], [], 0.0
-
-    def step(self, reply):
-        """Act on the policy's reply to `request`. Returns a rollout whenever one is full."""
-        action, log_prob, state = reply
-        obs, reward, terminated, truncated, _ = self._env.step(action)
-        self._score += reward
-        score, has_ended = np.nan, terminated or truncated
-        if has_ended:
-            score, self._score, obs = self._score, 0.0, self._env.reset()[0]
-        self.request = obs, has_ended, state
-        self._requests.append(self.request)
-        self._steps.append(
-            {
-                "action": action,
-                "log_prob": log_prob,
-                # CartPole's rewards are scaled down, so that its values are near 1 too.
-                "reward": np.float32(np.sign(reward) if self._options.atari else reward / 50),
-                "truncated": truncated and not terminated,
-                "score": score,
-            }
-        )
-        if len(self._steps) < self._options.unroll:
-            return None
-        obs, first, states = ow.stack(self._requests)
-        rollout = {**ow.stack(self._steps), "obs": obs, "first": first, "state": states[:1]}
-        self._requests, self._steps = [self.request], []
-        return rollout
+def with_local_inference(options, learner):
+    env_fns, network = [lambda: make_env(options.atari)] * options.envs, learner.network
+    settings = {"lag": 1, "seed": options.seed, "initial_state": network.initial_state}
+    with Collector(env_fns, network, options.unroll, **settings) as collector:
+        for rollout in collector:
+            if learner.learn(rollout.steps, rollout.last_obs, rollout.first_state, rollout.returns):
+                break
 
 
-# ---- On obswire ----
+def play(options, index, initial_state, policy):
+    """One environment's rollouts, without end. `policy` answers an observation and a state."""
+    env, state, score = make_env(options.atari), initial_state, 0.0
+    obs, _ = env.reset(seed=options.seed + index)
+    while True:
+        steps, first_state = [], state
+        for _ in range(options.unroll):
+            step = policy((obs, state)) | {"obs": obs}
+            obs, reward, terminated, truncated, _ = env.step(step["action"])
+            state, score = step.pop("state"), score + reward
+            step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
+            steps.append(step | {"score": score})
+            if terminated or truncated:
+                obs, state, score = env.reset()[0], initial_state, 0.0
+        yield ow.stack(steps), obs[None], first_state[None]
 
 
 @ray.remote(num_cpus=0)
-class Actor(Player):
-    def run(self, policy, rollouts):
-        with contextlib.suppress(ow.Closed):
-            while True:
-                if rollout := self.step(policy.call(self.request)):
-                    rollouts.send(rollout)
+def act(options, index, initial_state, policy, rollouts):
+    with contextlib.suppress(ow.Closed):
+        for rollout in play(options, index, initial_state, policy.call):
+            rollouts.send(rollout)
 
 
-def on_obswire(options, learner, players):
+def with_central_inference(options, learner):
+    acting, lock = copy.deepcopy(learner.network), threading.Lock()
+
+    @torch.inference_mode()
     def infer():
-        for requests in policy.requests(options.actors, wait=0.001):
-            requests.reply(learner.policy(requests.value))
+        for requests in policy.requests(options.envs, wait=0.001):
+            with lock:
+                reply = acting(*ow.to_torch(requests.value, options.device))
+            requests.reply({key: column.numpy(force=True) for key, column in reply.items()})
 
     # A short queue of rollouts keeps them close to the policy that is being learned.
-    rollouts = ow.Channel(maxsize=options.batch)
+    rollouts = ow.Channel(maxsize=options.envs)
     with ThreadPoolExecutor(1) as thread, ow.Service() as policy, rollouts:
-        actors = [Actor.remote(*player) for player in players]
-        playing = [actor.run.remote(policy, rollouts) for actor in actors]
+        shared = acting.initial_state, policy, rollouts
+        playing = [act.remote(options, index, *shared) for index in range(options.envs)]
         rollouts.close_after(playing)
         serving = thread.submit(infer)
         serving.add_done_callback(lambda _: policy.close())  # so that an error ends the run
-        learner.learn(rollouts.stacked(options.batch, axis=1))
+        for steps, last_obs, state in rollouts.stacked(options.envs, axis=1):
+            returns = steps["score"][steps["terminated"] | steps["truncated"]]
+            if learner.learn(steps, last_obs[0], state[0], returns):
+                break
+            with lock:
+                acting.load_state_dict(learner.network.state_dict())
         rollouts.close()
         policy.close()
         serving.result()
         ray.get(playing)
 
 
-# ---- On plain Ray, for comparison ----
-
-
-@ray.remote(num_cpus=0)
-class RayPlayer(Player):
-    def exchange(self, reply):
-        rollout = None if reply is None else self.step(reply)
-        return self.request, rollout
-
-    def play(self, weights):
-        """A rollout, by a policy of this actor's own."""
-        if not hasattr(self, "_policy"):
-            torch.set_num_threads(1)
-            self._policy = Policy(Network(self._env, self._options.lstm))
-        self._policy.update({name: torch.tensor(array) for name, array in weights.items()})
-        while not (rollout := self.step([x[0] for x in self._policy(ow.stack([self.request]))])):
-            pass
-        return rollout
-
-
-def central_rollouts(actors, learner):
-    replies = [None] * len(actors)
-    while True:
-        results = ray.get([a.exchange.remote(r) for a, r in zip(actors, replies, strict=True)])
-        requests, rollouts = zip(*results, strict=True)
-        yield from filter(None, rollouts)
-        replies = list(zip(*learner.policy(ow.stack(requests)), strict=True))
-
-
-def local_rollouts(actors, learner):
-    def start(actor):
-        weights = {k: v.cpu().numpy() for k, v in learner.network.state_dict().items()}
-        playing[actor.play.remote(weights)] = actor
-
-    playing = {}
-    for actor in actors:
-        start(actor)
-    while True:
-        (done,), _ = ray.wait(list(playing))
-        start(playing.pop(done))
-        yield ray.get(done)
-
-
-def on_plain_ray(options, learner, players):
-    actors = [RayPlayer.remote(*player) for player in players]
-    source = central_rollouts if options.transport == "ray-central" else local_rollouts
-    rollouts = source(actors, learner)
-    learner.learn(
-        ow.stack(itertools.islice(rollouts, options.batch), axis=1) for _ in itertools.count()
-    )
-    for actor in actors:
-        ray.kill(actor)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--transport", choices=["obswire", "ray-central", "ray-local"], default="obswire"
-    )
+    parser.add_argument("--inference", choices=["local", "central"], default="local")
     parser.add_argument("--atari", metavar="GAME", help="play this game instead of CartPole")
     parser.add_argument("--lstm", action="store_true")
-    parser.add_argument("--actors", type=int, default=8)
+    parser.add_argument("--envs", type=int, default=8, help="environments")
     parser.add_argument("--unroll", type=int, default=32, help="steps in a rollout")
-    parser.add_argument("--batch", type=int, default=8, help="rollouts in an update")
     parser.add_argument("--steps", type=int, default=500_000)
     parser.add_argument("--target", type=float, default=400, help="mean return of 20 episodes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="of the learner, such as cuda")
     options = parser.parse_args()
 
     ray.init("local", object_store_memory=400 * 2**20)
     torch.set_num_threads(1)  # the cores are the actors'
-    learner = Learner(options)
-    players = [(options, index, learner.network.state_size) for index in range(options.actors)]
-    (on_obswire if options.transport == "obswire" else on_plain_ray)(options, learner, players)
+    run = with_local_inference if options.inference == "local" else with_central_inference
+    run(options, Learner(options))
 
 
 if __name__ == "__main__":

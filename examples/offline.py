@@ -18,45 +18,34 @@ from torch import nn
 from tqdm import tqdm
 
 import obswire as ow
+from obswire.envs import Collector
 
 ENVS, BATCH, DISCOUNT = 8, 256, 0.98
+PERIOD = 50  # updates between fresh rollouts, which have as many steps, and between new targets
 SUMMARY = """
     SELECT count(*), avg(total), max(total)
     FROM (SELECT sum(reward) AS total FROM steps GROUP BY episode
-          HAVING bool_or(terminated OR truncated))
+          HAVING min(t) = 0 AND bool_or(terminated OR truncated))
 """
 
 
-def rollouts(policy, length, seed):
-    """Endless rollouts of `length` steps in each environment, as flat rows."""
-    envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": "Disabled"})
-    obs, episode = envs.reset(seed=seed)[0], np.arange(ENVS)
-    while True:
-        steps = []
-        for _ in range(length):
-            action = policy(obs)
-            next_obs, reward, terminated, truncated, _ = envs.step(action)
-            step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-            steps.append(
-                step | {"terminated": terminated, "truncated": truncated, "episode": episode}
-            )
-            ended = terminated | truncated
-            obs = envs.reset(options={"reset_mask": ended})[0] if ended.any() else next_obs
-            episode = episode + ENVS * ended
-        yield ow.concat(steps)
+def collector(policy, length, seed):
+    return Collector([lambda: gym.make("CartPole-v1")] * ENVS, policy, length, seed=seed)
 
 
 def with_noise(policy, epsilon, random):
     def act(obs):
-        return np.where(random.random(ENVS) < epsilon, random.integers(2, size=ENVS), policy(obs))
+        explores = random.random(len(obs)) < epsilon
+        return np.where(explores, random.integers(2, size=len(obs)), policy(obs))
 
     return act
 
 
 def record(folder, files, random):
     rule = with_noise(lambda obs: (obs[:, 2] + obs[:, 3] > 0).astype(int), 0.7, random)
-    for number, rollout in enumerate(itertools.islice(rollouts(rule, 256, seed=0), files)):
-        pq.write_table(ow.to_arrow(rollout), folder / f"{number:05}.parquet")
+    with collector(rule, 256, seed=0) as rollouts:
+        for number, rollout in enumerate(itertools.islice(rollouts, files)):
+            pq.write_table(ow.to_arrow(rollout.transitions()), folder / f"{number:05}.parquet")
 
 
 def summarize(name, steps):
@@ -76,29 +65,34 @@ def load(folder):
     return replay
 
 
-def train(recorded, updates, random):
-    """Return the greedy policy."""
+def learn(q, target, optimizer, batch):
+    with torch.no_grad():
+        future = ~batch["terminated"] * target(batch["next_obs"]).amax(1)
+    values = q(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+    loss = nn.functional.smooth_l1_loss(values, batch["reward"].float() + DISCOUNT * future)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def train(recorded, args, random):
+    """Return 1,000 steps in each environment, by the greedy policy that has been learned."""
     q = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
-    target, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), 1e-3)
+    target = copy.deepcopy(q.to(args.device))
+    optimizer, fresh = torch.optim.Adam(q.parameters(), 1e-3), ow.ReplayBuffer(steps=50_000, seed=1)
 
     def greedy(obs):
         return q(torch.as_tensor(obs)).argmax(1).numpy()
 
-    fresh = ow.ReplayBuffer(steps=50_000, seed=1)
-    playing = rollouts(with_noise(greedy, 0.1, random), 1, seed=ENVS)
-    for update in range(updates):
-        fresh.extend(next(playing))
-        batch = ow.to_torch(ow.concat([recorded.sample(BATCH // 2), fresh.sample(BATCH // 2)]))
-        with torch.no_grad():
-            future = ~batch["terminated"] * target(batch["next_obs"]).amax(1)
-        values = q(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
-        loss = nn.functional.smooth_l1_loss(values, batch["reward"].float() + DISCOUNT * future)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if update % 50 == 0:
-            target.load_state_dict(q.state_dict())
-    return greedy
+    with collector(with_noise(greedy, 0.1, random), PERIOD, seed=ENVS) as rollouts:
+        for update in range(args.updates):
+            if update % PERIOD == 0:
+                target.load_state_dict(q.state_dict())
+                fresh.extend(next(rollouts).transitions())
+            batch = ow.concat([recorded.sample(BATCH // 2), fresh.sample(BATCH // 2)])
+            learn(q, target, optimizer, ow.to_torch(batch, args.device))
+        rollouts.policy = greedy
+        return ow.concat(each.transitions() for each in itertools.islice(rollouts, 1000 // PERIOD))
 
 
 def main(folder, args):
@@ -111,8 +105,7 @@ def main(folder, args):
     summarize("recorded", duckdb.read_parquet(str(folder / "*.parquet")))
     recorded = load(folder)
     print(recorded)
-    policy = train(recorded, args.updates, random)
-    summarize("trained", ow.to_arrow(next(rollouts(policy, 1000, seed=2 * ENVS))))
+    summarize("trained", ow.to_arrow(train(recorded, args, random)))
 
 
 if __name__ == "__main__":
@@ -120,6 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, help="keep the files here, or use those it has")
     parser.add_argument("--files", type=int, default=16, help="to record, of 2,048 steps each")
     parser.add_argument("--updates", type=int, default=3000)
+    parser.add_argument("--device", default="cpu", help="of the learner, such as cuda")
     args = parser.parse_args()
     if args.files < 1:
         parser.error("--files must be at least 1")

@@ -27,7 +27,7 @@ RUN_AND_LOOK_FOR_LEFTOVERS = """
         # The driver's keeper stays for its next channel, but must have none now.
         return {actor["State"] for actor in actors if actor["ActorClassName"] != "Keeper"}
 
-    eventually(lambda: states() == {"DEAD"} and not live_channels(), within=60)
+    eventually(lambda: states() <= {"DEAD"} and not live_channels(), within=60)
     eventually(lambda: _ray.store_counters()["bytes in use"] == 0, within=60)
 """
 

@@ -20,7 +20,8 @@ import ray
 from ray import cloudpickle
 
 from envs import samples
-from obswire.envs import RayEnvPool, RayVectorEnv
+from envs.policies import assert_replays
+from obswire.envs import Collector, RayEnvPool, RayVectorEnv
 
 ENV_FNS = [lambda: gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"))] * 8
 RESET = "tcp dport 10002-19999 reject with tcp reset"
@@ -91,18 +92,39 @@ def soak_pool(workers, seconds, link):
     print(f"pool: {list(map(len, streams))} steps, {len(resets)} resets")
 
 
+def soak_collector(workers, seconds, link):
+    env_fns, level, rollouts = [lambda: gym.make("CartPole-v1")] * 8, np.zeros(1), []
+
+    def policy(obs):
+        return {"action": np.random.randint(2, size=len(obs)), "level": level.repeat(len(obs))}
+
+    with Collector(env_fns, policy, 16, lag=1, seed=0, num_workers=workers) as collector:
+        assert len({worker.node_id for worker in collector.stats().workers}) > 1
+        with resets_on(link) as resets:
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                level[0] = len(rollouts)
+                rollouts.append(next(collector))
+    for number, rollout in enumerate(rollouts):
+        assert (rollout.steps["level"] == rollout.version).all()
+        assert rollout.version == max(number - 1, 0)
+    assert_replays(rollouts, env_fns, 0)
+    print(f"collector: {len(rollouts)} rollouts, {len(resets)} resets")
+
+
 def soak(seconds, link=None):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     workers = 2 * len(ray.nodes())
     soak_vector_env(workers, seconds, link)
     soak_pool(workers, seconds, link)
+    soak_collector(workers, seconds, link)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--address", default="auto")
     parser.add_argument("--link", help="the network interface to the other nodes")
-    parser.add_argument("--seconds", type=float, default=20, help="for each of the two classes")
+    parser.add_argument("--seconds", type=float, default=20, help="for each of the three classes")
     args = parser.parse_args()
     ray.init(args.address)
     soak(args.seconds, args.link)

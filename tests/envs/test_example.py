@@ -29,6 +29,17 @@ def test_the_weights_depend_on_the_seed_and_not_on_the_vector_env(ppo):
     assert ppo(f"{brief} --vector sync") != ppo(f"{brief} --vector sync --seed 2")
 
 
+def test_a_run_with_the_collector_repeats(ppo):
+    brief = "--vector collector --env Pendulum-v1 --envs 3 --length 70 --steps 630"
+    first = ppo(brief)
+    assert first == ppo(brief) and float(first[0]) < 0
+
+
+@pytest.mark.exhaustive
+def test_it_solves_cartpole_with_the_collector(ppo):
+    assert float(ppo("--vector collector")[0]) >= 475
+
+
 @pytest.mark.exhaustive
 def test_it_solves_cartpole_with_the_weights_that_sync_gives(ppo):
     mean_return, weights = ppo("--vector ray")

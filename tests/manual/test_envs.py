@@ -55,6 +55,14 @@ def test_state_is_carried_over_a_restart(block):
         assert envs.get_attr("obs_rms")[0].count > 200
 
 
+@with_block("collector", "import Collector")
+def test_the_collector_learns(block, capsys):
+    pytest.importorskip("torch")
+    run(block)
+    returns = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(returns) == 21 and returns[-1] > 2 * returns[0]
+
+
 @with_block("envs", "import RayEnvPool")
 def test_the_pool(block):
     import gymnasium as gym

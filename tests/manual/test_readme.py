@@ -5,11 +5,11 @@ from manual.blocks import with_block
 
 
 @pytest.mark.own_ray
-@with_block("README", "RayVectorEnv")
-def test_the_vector_environment(block, monkeypatch):
+@with_block("README", "Collector")
+def test_the_collector(block, monkeypatch):
     pytest.importorskip("gymnasium")
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    assert run_program(block + "print(obs.shape)").splitlines()[-1] == "(64, 4)"
+    assert run_program(block).splitlines()[-1].startswith("(128, 64, 4) 4")
 
 
 @pytest.mark.own_ray

@@ -3,6 +3,7 @@
 import argparse
 import re
 import runpy
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -24,18 +25,19 @@ def test_vtrace_cuts_traces_at_low_ratios_and_at_episode_ends(impala):
 
 
 def test_the_learner_recomputes_the_actors_recurrent_states_across_episode_ends(impala):
-    options = argparse.Namespace(atari=None, lstm=True, seed=0, unroll=100)
-    learner = impala.Learner(options)
-    player, rollouts = impala.Player(options, 0, learner.network.state_size), []
-    while len(rollouts) < 2:
-        reply = learner.policy(impala.ow.stack([player.request]))
-        rollouts += filter(None, [player.step([column[0] for column in reply])])
-    batch = impala.ow.stack(rollouts, axis=1)
-    assert batch["first"][1:].any() and batch["state"][0, 1].any()
-    inputs = (batch["obs"], batch["first"], batch["state"][0])
-    log_probs = learner.network.cpu()(*map(impala.torch.as_tensor, inputs))[0].detach().numpy()
-    taken = np.take_along_axis(log_probs[:-1], batch["action"][..., None], 2)[..., 0]
-    np.testing.assert_allclose(taken, batch["log_prob"], atol=1e-5)
+    options = argparse.Namespace(atari=None, lstm=True, seed=0, unroll=100, device="cpu")
+    learner, ow = impala.Learner(options), impala.ow
+
+    @impala.torch.no_grad()
+    def policy(request):
+        reply = learner.network(*ow.to_torch(ow.stack([request])))
+        return {key: column[0].numpy() for key, column in reply.items()}
+
+    rollouts = impala.play(options, 0, learner.network.initial_state, policy)
+    steps, last_obs, state = ow.to_torch(ow.stack(islice(rollouts, 2), axis=1))
+    assert steps["terminated"].any() and state[0, 1].any()
+    taken = learner.evaluate(steps, last_obs[0], state[0])[1]
+    np.testing.assert_allclose(taken.detach(), steps["log_prob"], atol=1e-5)
 
 
 @pytest.mark.slow
@@ -43,13 +45,12 @@ def test_the_learner_recomputes_the_actors_recurrent_states_across_episode_ends(
 @pytest.mark.parametrize(
     "options",
     [
-        "--lstm",
-        pytest.param("--transport ray-central", marks=pytest.mark.exhaustive),
-        pytest.param("--transport ray-local", marks=pytest.mark.exhaustive),
+        "--lstm --inference central",
+        pytest.param("--lstm --inference local", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_short_run(options):
     printed = run_example(
-        "impala.py", "--actors", 2, "--steps", 1024, *options.split(), needs=["torch"]
+        "impala.py", "--envs", 2, "--steps", 1024, *options.split(), needs=["torch"]
     )
     assert re.search(r"^1,024 steps .* mean return [1-9]", printed, re.M)

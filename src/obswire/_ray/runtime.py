@@ -1,5 +1,6 @@
 """What Ray knows of this process, its cluster and its actors."""
 
+import atexit
 import functools
 import os
 import signal
@@ -16,6 +17,7 @@ import ray._private.services
 import ray._private.state
 import ray._private.worker
 import ray.util.client
+from ray._private.node import Node
 
 _TERMINATE = getattr(signal, "SIGBREAK", signal.SIGTERM)  # Ray uses SIGBREAK on Windows
 _PRESTART = "RAY_enable_worker_prestart"
@@ -45,16 +47,21 @@ def ensure_started(*, lean: bool = False) -> None:
 
 
 def _start_lean() -> None:
-    """A variable, unlike `_system_config`, does no harm if Ray finds a cluster to join."""
+    """Private: even with no dashboard, Ray starts a server that reports usage, and waits for it."""
     if ray.is_initialized():
         return
+    # A variable, unlike `_system_config`, does no harm if Ray finds a cluster to join.
     is_ours = _PRESTART not in os.environ
     os.environ.setdefault(_PRESTART, "0")
+    start_api_server, Node.start_api_server = Node.start_api_server, lambda *_, **__: None
     try:
         ray.init(include_dashboard=False)
     finally:
+        Node.start_api_server = start_api_server
         if is_ours:
             del os.environ[_PRESTART]
+    # Ray's own exit handler, which runs after this one, would wait a second for its autoscaler.
+    atexit.register(ray._private.worker._global_node.kill_monitor, check_alive=False)
 
 
 def is_client() -> bool:

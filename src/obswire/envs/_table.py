@@ -32,6 +32,7 @@ from obswire.envs._messages import STEP, Command, Reply, dumps, share_of
 _BYTES_PER_ROW = 1024  # for its action, and again for its infos
 _LEAST_COMMAND_BYTES = 64 * 1024
 _ALIGNMENT = 64
+_LAST_SERIALS = (2**63, 2**63 + 1)  # odd and even commands ring different bells
 _LONGEST_SLEEP = 1.0  # seconds, after which a worker looks whether it has been dismissed
 
 
@@ -110,6 +111,8 @@ class StepTable:
     def destroy(self) -> None:
         for index in range(self._shape.workers):
             self.barrier.dismiss(index)
+        for serial in _LAST_SERIALS:  # a worker that is polling sees nothing but a new command
+            self.barrier.post(serial)
         destroy([self._board])
 
 
@@ -146,8 +149,11 @@ class Seat:
     def __iter__(self) -> Iterator[Command]:
         barrier, rows = self._barrier, self._rows
         serial, poll = barrier.finished(self.index) + 1, 0.0
-        while barrier.is_seated(self.index, self.id):
-            if not barrier.wait_for_command(serial, poll, _LONGEST_SLEEP):
+        while True:
+            has_command = barrier.wait_for_command(serial, poll, _LONGEST_SLEEP)
+            if not barrier.is_seated(self.index, self.id):
+                return
+            if not has_command:
                 poll = 0.0
                 continue
             start = time.perf_counter()

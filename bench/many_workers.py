@@ -31,7 +31,7 @@ class Threads:
         if method == "make":
             self._workers[worker] = _worker.EnvWorker(worker.envs)
             return ray.put(self._workers[worker].make(*args))
-        arguments = Gated(args[0], self), args[1]
+        arguments = Gated(args[0], self), *args[1:]
         return threading.Thread(None, self._workers[worker].serve, None, arguments).start()
 
 

@@ -131,6 +131,20 @@ def test_a_module_gets_tensors_and_its_changes_arrive(lent):
             agent.train(number == 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["scripted", "parametrized"])
+def test_modules_that_pickle_refuses(lent, kind):
+    torch = pytest.importorskip("torch")
+    wrap = torch.jit.script if kind == "scripted" else torch.nn.utils.parametrizations.weight_norm
+    agent = torch.nn.Sequential(wrap(torch.nn.Linear(1, 1)))
+    with Collector([Counter] * 2, agent, 3, num_workers=1) as collector, torch.no_grad():
+        for rollout in islice(collector, 3):
+            steps = rollout.to_torch().steps
+            torch.testing.assert_close(steps["action"], agent(steps["obs"]))
+            for parameter in agent.parameters():
+                parameter += 1
+
+
 class Noisy:
     def __init__(self):
         self.space = spaces.Box(0, 1, (), np.float64)

@@ -48,6 +48,14 @@ def test_an_error_of_the_policy_reaches_the_caller_and_new_episodes_follow(lent,
             assert_replays(list(islice(collector, 2)), [LONG] * 4, 0)
 
 
+def test_stop_iteration_in_the_policy_does_not_end_the_loop(lent):
+    with (
+        Collector([LONG], lambda obs: next(iter(())), 3) as collector,
+        pytest.raises(RuntimeError, match="raised StopIteration"),
+    ):
+        list(collector)
+
+
 def test_a_wrong_state_is_named(lent):
     initial = {"h": np.zeros(3)}
     wrong = {

@@ -136,9 +136,11 @@ class Collector(BetweenSteps):
             if oldest.error is not None:
                 raise oldest.error
             rollout = oldest.rollout(self._initial_state)
-        except Exception:
+        except Exception as error:
             self._seeds = oldest.seeds or [None] * self.num_envs
             pending.clear()
+            if isinstance(error, StopIteration):  # which would end the caller's loop in silence
+                raise RuntimeError("The policy or an environment raised StopIteration.") from error
             raise
         group.turns.undo = lambda: pending.appendleft(oldest)
         pending.popleft()

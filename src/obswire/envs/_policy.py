@@ -58,25 +58,35 @@ class _PolicyPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind, torch = type(value), self._torch
         if kind is np.ndarray and value.dtype.kind in "biufc":
-            return _array, self._set_aside(value)
-        if torch is not None:
-            is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
-            if is_plain and is_dense(value) and not dtype_of(value).hasobject:
-                flags = kind is not torch.Tensor, value.requires_grad
-                return _tensor, (*self._set_aside(as_array(value)), *flags), vars(value) or None
-            if kind is torch.device and value.type != "cpu":
-                return _device, ()
-            if kind is torch.Generator:
-                self.generators.append(value)
-                return torch.Generator, (value.device,)
+            return _array, (self._set_aside(value),)
+        if torch is not None and (reduced := self._reduce_for_torch(value, torch)) is not None:
+            return reduced
         # A space that has never been seeded has no generator yet.
         if isinstance(value, _GENERATORS) or (Space in kind.__mro__ and value._np_random is None):
             self.generators.append(value)
         return super().reducer_override(value)
 
-    def _set_aside(self, array: NDArray[Any]) -> tuple[int]:
+    def _reduce_for_torch(self, value: Any, torch: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if is_dense(value) and not dtype_of(value).hasobject:
+                flags = kind is not torch.Tensor, value.requires_grad
+                return _tensor, (self._set_aside(as_array(value)), *flags), vars(value) or None
+        elif kind is torch.device and value.type != "cpu":
+            return _device, ()
+        elif kind is torch.Generator:
+            self.generators.append(value)
+            return torch.Generator, (value.device,)
+        # These two kinds of module refuse to be pickled.
+        elif isinstance(value, torch.jit.ScriptModule):
+            return _script_module, (value.save_to_buffer(),)
+        elif isinstance(value, torch.nn.Module) and "parametrizations" in value._modules:
+            return object.__new__, (kind,), vars(value)
+        return None
+
+    def _set_aside(self, array: NDArray[Any]) -> int:
         self.arrays.append(array)
-        return (len(self.arrays) - 1,)
+        return len(self.arrays) - 1
 
 
 def _array(index: int) -> NDArray[Any]:
@@ -95,9 +105,17 @@ def _tensor(index: int, is_parameter: bool, requires_grad: bool) -> Any:
     return tensor.requires_grad_(requires_grad)
 
 
+def _script_module(saved: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(saved), _device())
+
+
 def _device() -> Any:
     """An accelerator of the learner's stands for the workers' device."""
-    return sys.modules["torch"].device(_loading.get().device)
+    import torch
+
+    return torch.device(_loading.get().device)
 
 
 class PolicyCopy:

@@ -42,14 +42,20 @@ SENT, SENDER, REPLICA, APPENDED, FLUSHED, DRAWS, COLUMNS = 0, 1, 3, 5, 6, 7, 8
 
 
 def break_connections():
-    """Break every connection on which this process is being called, but for its own raylet's."""
-    raylet = {each.laddr.port for each in psutil.Process().parent().net_connections("tcp")}
+    """Break every connection on which this process is being called, but for its own raylet's.
+
+    Connections to different places may start at the same port, so each is known by both its ends.
+    """
+    raylets = psutil.Process().parent().net_connections("tcp")
+    spared = {(each.raddr.port, each.laddr.port) for each in raylets if each.raddr}
     connections = psutil.Process().net_connections("tcp")
     ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
     for each in connections:
-        is_incoming = each.status == psutil.CONN_ESTABLISHED and each.laddr.port in ports
-        if is_incoming and each.raddr.port not in raylet:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as connection:
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as connection:
+            # Ask the socket itself, since its number may have been given to another by now.
+            here, there = connection.getsockname(), connection.getpeername()
+            is_incoming = connection.family != socket.AF_UNIX and here[1] in ports
+            if is_incoming and (here[1], there[1]) not in spared:
                 connection.shutdown(socket.SHUT_RDWR)
 
 

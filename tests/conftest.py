@@ -77,11 +77,27 @@ def offline():
         ray.shutdown()
 
 
+HAS_FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.stash[HAS_FAILED] = item.stash.get(HAS_FAILED, False) or report.failed
+    return report
+
+
 @pytest.fixture
-def cluster():
+def has_failed(request):
+    """Tells a fixture's teardown whether its test has failed."""
+    return lambda: request.node.stash[HAS_FAILED]
+
+
+@pytest.fixture
+def cluster(has_failed):
     """The shared one-node cluster: four CPUs and a 100 MiB store. A test must leave it clean."""
     start_shared_ray()
-    with no_channel_left_alive():
+    with no_channel_left_alive(has_failed):
         yield
 
 

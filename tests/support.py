@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -12,7 +13,11 @@ import numpy as np
 import pytest
 import ray
 
-from obswire._keepers.pool import live_channels
+from obswire._client.keeper_calls import OwnerCalls
+from obswire._client.rpc import KeeperClient
+from obswire._errors import Broken
+from obswire._keepers.pool import keepers, live_channels
+from obswire._shm.waiting import Expired, run
 
 MiB = 2**20
 STORE_SIZE = 100 * MiB
@@ -36,8 +41,12 @@ def start_shared_ray():
 
 
 @contextlib.contextmanager
-def no_channel_left_alive():
-    """Fail if a channel, a `Latest` or a service that the block has made outlives it."""
+def no_channel_left_alive(has_failed):
+    """Fail if a channel, a `Latest` or a service that the block has made outlives it.
+
+    Those are then destroyed, so that the next test has the store to itself. A test that
+    `has_failed()` is not failed again, since its traceback keeps its handles.
+    """
 
     def left():
         return set(live_channels() if ray.is_initialized() else ()) - before
@@ -46,10 +55,13 @@ def no_channel_left_alive():
     before = left()
     yield
     deadline = time.monotonic() + 20
-    while alive := left():
-        assert time.monotonic() < deadline, f"the test has left these alive: {alive}"
+    while (alive := left()) and not has_failed() and time.monotonic() < deadline:
         gc.collect()  # a traceback that the test looked at may refer to a handle
         time.sleep(0.05)
+    for title, keeper in itertools.product(alive, keepers() if alive else ()):
+        with contextlib.suppress(Broken, Expired):
+            run(KeeperClient(keeper, title.split()[0]).ask(OwnerCalls.destroy).result(20))
+    assert has_failed() or not alive, f"the test has left these alive: {alive}"
 
 
 def run_python(*args, timeout=240):

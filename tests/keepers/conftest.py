@@ -24,10 +24,12 @@ def one_ray_at_a_time(request, shared_nodes):
 
 
 @pytest.fixture
-def nodes(shared_nodes):
+def nodes(shared_nodes, has_failed):
     shared_nodes.start()
-    with no_channel_left_alive():
+    with no_channel_left_alive(has_failed):
         yield shared_nodes
+        if has_failed():  # it may have left a fault in a keeper, or an agent at work
+            shared_nodes.stop()
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def send_as_the_replica_retires(handle, value):
 
 
 def _sabotage(keeper, seed):
-    if hasattr(keeper, "faults"):
+    if "_deliver" in vars(keeper):  # Ray repeats a call whose response was lost
         return
     keeper.faults, dice = [], random.Random(seed)
 
@@ -164,7 +164,8 @@ def _sabotage(keeper, seed):
                 raise AssertionError("this response is lost with the connection")
             return await work()
         finally:
-            break_connections()
+            if "_deliver" in vars(keeper):  # a long poll may outlast the test
+                break_connections()
 
     deliver, open_hosted = keeper._deliver, keeper._open
     keeper._deliver = lambda rpc, *rest: failing(rpc.method, lambda: deliver(rpc, *rest))
@@ -174,7 +175,7 @@ def _sabotage(keeper, seed):
 def _mend(keeper):
     vars(keeper).pop("_deliver", None)
     vars(keeper).pop("_open", None)
-    return set(vars(keeper).pop("faults", ()))
+    return set(keeper.faults)  # which stay, since this call too may be repeated
 
 
 @contextlib.contextmanager

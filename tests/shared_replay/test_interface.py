@@ -338,6 +338,7 @@ def test_shards_agree_on_the_default_priority_and_on_what_is_too_large_to_draw()
             replay.update_priorities([highest % 2], [highest])
             for _ in range(2):
                 replay.append({"x": highest, "obs": np.zeros(2**14, np.uint8)})
+            replay.flush()  # Or a shard that lags could hear of the next priority first.
         drawn = replay.draw(400)
         is_new = (x := drawn.value["x"]) > 0
         np.testing.assert_allclose(drawn.weights[is_new], 2 / x[is_new], rtol=1e-6)

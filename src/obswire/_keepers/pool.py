@@ -77,11 +77,16 @@ def find(name: str) -> Any | None:
         return None
 
 
+def keepers() -> list[Any]:
+    """The living keepers of the whole cluster."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    found = [find(actor["name"]) for actor in actors if actor["namespace"] == NAMESPACE]
+    return [keeper for keeper in found if keeper is not None]
+
+
 def live_channels(timeout: float = 5.0) -> dict[str, Stats]:
     """The figures of every channel on the cluster whose keeper answers in time."""
-    actors = ray.util.list_named_actors(all_namespaces=True)
-    keepers = [find(actor["name"]) for actor in actors if actor["namespace"] == NAMESPACE]
-    asked = [keeper.all_stats.remote() for keeper in keepers if keeper is not None]
+    asked = [keeper.all_stats.remote() for keeper in keepers()]
     found: dict[str, Stats] = {}
     for ref in ray.wait(asked, num_returns=len(asked), timeout=timeout)[0] if asked else ():
         if ref.future().exception() is None:

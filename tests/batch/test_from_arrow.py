@@ -2,6 +2,8 @@
 
 import datetime
 import decimal
+import json
+import re
 import uuid
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from hypothesis.extra import numpy as npst
 from samples import assert_same
 
 import obswire as ow
+from obswire._batch.tables import shortcuts
+from obswire._batch.tables.reading import read_table
 from obswire._tree.arrays import object_array as objects
 
 DATA = Path(__file__).parents[1] / "data"
@@ -30,7 +34,22 @@ def assert_comes_back(value):
     table = ow.to_arrow(value)
     table.validate(full=True)
     assert_same(ow.from_arrow(table), value)
-    assert_same(ow.from_arrow(through_parquet(table)), value)
+    assert_same(ow.from_arrow(stored := through_parquet(table)), value)
+    for batch in table.to_batches() + stored.to_batches():
+        assert_read_alike(batch, batch, batch[1:])
+
+
+def assert_read_alike(*batches):
+    """What was learnt from the first batch changes nothing in how the others are read."""
+    shortcuts._recent = ()
+    for batch in filter(len, batches):
+        try:
+            expected = read_table(batch, as_steps=True)
+        except ow.ShapeError as error:
+            with pytest.raises(ow.ShapeError, match=re.escape(str(error))):
+                shortcuts.read_batch(batch)
+        else:
+            assert_same(shortcuts.read_batch(batch), expected)
 
 
 DTYPES = st.one_of(
@@ -235,6 +254,44 @@ def test_any_column_is_read_whole_sliced_or_in_chunks(column, expected):
         assert_same(ow.from_arrow(pa.table({"a.b": form})), {"a.b": expected})
     (empty,) = ow.from_arrow(pa.table({"x": pa.chunked_array([], column.type)})).values()
     assert empty is None or len(empty["x"] if isinstance(empty, dict) else empty) == 0
+    batch = pa.record_batch({"a": longer})
+    assert_read_alike(batch[:1], batch, batch[9:], batch[4:5])
+
+
+def floats(values, **note):
+    field = pa.field("x", F32, metadata={"obswire": json.dumps({"version": 1} | note)})
+    return pa.record_batch([pa.array(values, F32)], pa.schema([field]))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ([1, 2], [1, None], [3]),
+        ([[1, 2], [3, 4]], [[1], [2, 3, 4]], [[1, 2, 3]], [[1, 2], None], [[1, None]], [[], []]),
+        ([[[1, 2, 3], [4, 5, 6]]], [[[1, 2], [3, 4], [5, 6]]], [[[1, 2], [3, 4, 5, 6]]]),
+        ([{"a": [True]}], [{"a": [False]}, None], [{"a": [False]}, {"a": [True, True]}]),
+    ],
+)
+def test_a_batch_that_is_unlike_the_first_of_its_schema_is_read_as_it_is(columns):
+    kind = pa.array(columns[0]).type
+    assert_read_alike(*(pa.record_batch({"x": pa.array(each, kind)}) for each in columns))
+
+
+def test_notes_and_shapes_of_tensors_hold_for_each_batch():
+    assert_read_alike(floats([0.1], dtype="<f2"), floats([0.5], dtype="<f2"))
+    assert_read_alike(floats([1]), floats([1], masked=True), floats([1], shape=[1]))
+    values = ({"a": {"x": np.zeros(shape)}} for shape in [(1, 2, 3), (1, 3, 2)])
+    assert_read_alike(*(ow.to_arrow(value).to_batches()[0] for value in values))
+
+
+def test_a_later_batch_with_too_short_a_buffer_is_refused():
+    batch, size = pa.record_batch({"x": np.arange(77)}), np.int64(77 * 8).tobytes()
+    data = batch.serialize().to_pybytes()
+    head, _, rest = data.rpartition(size)
+    damaged = pa.ipc.read_record_batch(head + np.int64(8).tobytes() + rest, batch.schema)
+    assert_read_alike(batch)
+    with pytest.raises(ow.ShapeError, match=r"table\['x'\]"):
+        shortcuts.read_batch(damaged)
 
 
 def test_a_pandas_frame_keeps_nan_and_a_named_index_and_may_have_images():

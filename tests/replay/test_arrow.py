@@ -12,6 +12,8 @@ from samples import assert_same
 from support import run_program
 
 import obswire as ow
+from obswire._batch.tables import shortcuts
+from obswire._batch.tables.reading import read_table
 
 ORDER = ("episode", "t")
 
@@ -162,6 +164,25 @@ def test_a_stream_is_read_piece_by_piece_and_leaves_the_newest_steps():
     replay.extend(pa.RecordBatchReader.from_batches(ow.to_arrow(steps(1)).schema, batches()))
     assert_same(held(replay), steps(1000, 9000))
     assert 0 < most < replay.nbytes / 2
+
+
+@pytest.mark.parametrize("lists", [None, pa.list_, pa.large_list])
+def test_the_schema_of_many_pieces_is_read_once(lists, monkeypatch):
+    table, reads = ow.to_arrow({"step": steps(100)}), []
+    if lists is not None:
+        obs = pa.array(steps(100)["obs"].tolist(), lists(pa.float32()))
+        table = pa.table({"step": pa.table(steps(100) | {"obs": obs}).to_struct_array()})
+
+    def counted(batch, **options):
+        reads.append(len(batch))
+        return read_table(batch, **options)
+
+    monkeypatch.setattr(shortcuts, "_recent", ())
+    monkeypatch.setattr(shortcuts, "read_table", counted)
+    replay = ow.ReplayBuffer(steps=100)
+    replay.extend(table.to_reader(max_chunksize=7))
+    assert_same(held(replay), {"step": steps(100)})
+    assert reads == [7]
 
 
 def test_no_rows_add_nothing_and_sequences_without_state_are_steps():

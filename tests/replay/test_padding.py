@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import obswire as ow
@@ -39,6 +40,22 @@ def test_every_step_begins_a_window(store, alpha, n_step):
         model.add(step, priority)
     model.keep(11)
     model.check_draw(replay, 400, n_step, 4, pad=True)
+
+
+def test_large_draws_reuse_memory_once_it_is_free_and_are_padded_afresh():
+    replay = ow.ReplayBuffer(steps=20, seed=0, order=ORDER)
+    replay.extend(episodes(3, 1, 6, 2))
+    kept = replay.draw(64, length=4, pad=True)
+    obs = kept.value["obs"].copy()
+    for _ in range(5):
+        drawn = replay.draw(64, length=4, pad=True)
+        assert (drawn.value["obs"].all(axis=(2, 3, 4)) == drawn.mask).all()
+        assert not drawn.value["obs"][~drawn.mask].any()
+        drawn.value["obs"][:] = 255
+    assert (kept.value["obs"] == obs).all()
+    taken = pa.total_allocated_bytes()
+    del kept
+    assert taken - pa.total_allocated_bytes() >= 2 * obs.nbytes  # They go back to Arrow's pool.
 
 
 def test_a_mask_becomes_a_tensor_and_no_windows_are_none():

@@ -4,7 +4,10 @@ from typing import Any, final
 from typing_extensions import disjoint_base
 
 from obswire._batch.chained import Context
+from obswire._batch.tables.shortcuts import Place
 from obswire._tree.optional import KeyTree
+
+def arrays_at(batch: Any, places: tuple[Place, ...], /) -> list[Any] | None: ...
 
 @disjoint_base
 class Stacker:

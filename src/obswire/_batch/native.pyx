@@ -12,7 +12,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memmove
 
 from obswire._memory.native cimport (
-    UNLOCKED_COPY_FROM, Buffer, copy_bytes, defer_copy, extend, finish_copies, pooled_buffer,
+    POOLED_FROM, UNLOCKED_COPY_FROM, Buffer, copy_bytes, defer_copy, extend, finish_copies,
+    pooled_buffer,
 )
 from obswire._tree.native cimport *
 from obswire._tree.python_api cimport *
@@ -27,6 +28,7 @@ from obswire._batch import branches, chained, collectors, lists
 from obswire._batch import ragged as ragged_parts
 from obswire._batch.lent import Lent
 from obswire._batch.sequences import Sequences
+from obswire._batch.tables.leaves import unpack_bits
 from obswire._batch.written import Written
 from obswire._errors import NoItems, ShapeError
 from obswire._tree import leaf_kinds
@@ -41,3 +43,4 @@ include "column.pxi"
 include "branch.pxi"
 include "binding.pxi"
 include "stacker.pxi"
+include "tables/arrays_at.pxi"

@@ -4,7 +4,6 @@ cdef enum:
     GROWTH = 8
     DOUBLING_FROM = 16 * 1024 * 1024  # A larger column only doubles, to ask for little too much.
     GUESS_LIMIT = 256 * 1024 * 1024  # The most bytes that a column of `concat` takes on a guess.
-    POOLED_FROM = 128 * 1024  # Touching new pages costs more than a copy, and a pool reuses them.
     DEFERRED_FROM = 16 * 1024
 
 

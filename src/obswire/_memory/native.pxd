@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 cdef enum:
     ALIGNMENT = 64
     UNLOCKED_COPY_FROM = 512 * 1024  # Shorter copies are not worth giving up the GIL for.
+    POOLED_FROM = 128 * 1024  # Touching new pages costs more than a copy, and a pool reuses them.
 
 # `no_gc` must stand here too, or the collector would clear a subclass before its `__dealloc__` ran.
 @cython.no_gc

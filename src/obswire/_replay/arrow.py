@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from obswire._batch.lent import Lent
-from obswire._batch.tables.reading import read_table
+from obswire._batch.tables.shortcuts import read_batch
 from obswire._batch.tables.sources import is_in_memory, is_table, pieces_of
 from obswire._errors import ShapeError
 from obswire._replay.adding import Priorities
@@ -45,7 +45,7 @@ class ArrowSteps:
         return isinstance(self.sources, list) and len(self.sources) == 1 and is_in_memory(source)
 
     def _columns(self, batch: Any) -> Any:
-        return _nested_like(read_table(batch, as_steps=True), self.like)
+        return _nested_like(read_batch(batch), self.like)
 
 
 def peek_for_tables(steps: Iterable[Any], like: Any) -> Iterable[Any] | ArrowSteps:
@@ -68,10 +68,14 @@ def _miscounted(count: int, relation: str) -> ShapeError:
 
 def _nested_like(value: Any, like: Any) -> Any:
     """`value` in the containers of `like`, such as dataclasses, wherever the names are the same."""
-    if type(value) is not dict or (node := node_of(like)) is None:
+    if type(value) is not dict:
         return value
     if type(like) is dict and value.keys() == like.keys():
+        if dict not in map(type, value.values()):
+            return value
         return {key: _nested_like(part, like[key]) for key, part in value.items()}
+    if (node := node_of(like)) is None:
+        return value
     parts = {str(name): part for name, part in value.items()}
     models = dict(zip(map(str, node.names), (part for _, part in node.pairs(like)), strict=True))
     if node.is_batch or parts.keys() != models.keys():

@@ -157,9 +157,8 @@ def _take_n_steps(
     longest = int(lengths.max(initial=1))
     steps = links.windows(indices, longest, ends)
     last = steps[..., -1]
-    columns = storage.read(
-        storage.columns, [last if i in plan.lasts else indices for i in range(len(layout.fields))]
-    )
+    rows = [last if i in plan.lasts else indices for i in range(len(layout.fields))]
+    columns = storage.read(storage.columns, rows, is_draw=True)
     powers = n_step.gamma ** np.arange(longest + 1)
     is_inside = np.arange(longest)[:, np.newaxis] < lengths.reshape(-1, 1, 1)
     for index in plan.rewards:

@@ -179,7 +179,7 @@ cdef class Column:
     cdef cnp.ndarray stage_array(self, leaf, bint batched)
     cdef void write(self, Py_ssize_t position, Py_ssize_t first, Py_ssize_t count) noexcept
     cdef const char* staged_frames(self, Py_ssize_t index) noexcept
-    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions)
+    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions, bint is_draw=*)
     cdef void prefetch(self, const uint32_t* slots, Py_ssize_t ahead) noexcept nogil
     cdef bint assemble(self, char* leaf, const uint32_t* slots) noexcept nogil
 
@@ -204,7 +204,7 @@ cdef class Storage:
     cdef void write(self, Py_ssize_t first, Py_ssize_t count) noexcept
     cdef void write_frames(self, Column column, const char* frame, uint32_t* slots) noexcept
     cdef void evict(self, Py_ssize_t count) noexcept
-    cdef list gather(self, tuple columns, list positions)
+    cdef list gather(self, tuple columns, list positions, bint is_draw)
     cdef evict_to_fit(self, Py_ssize_t capacity, limits)
     cdef limit_pool(self, Pool pool, Py_ssize_t limit)
     cdef resize(self, Py_ssize_t capacity)

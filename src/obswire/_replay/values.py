@@ -22,12 +22,12 @@ def take(table: Table, indices: NDArray[np.int64], lengths: Lengths = None) -> A
     """A batch of the steps at `indices`."""
     if table.layout.is_dense:
         return table.storage.take(indices, lengths)
-    return as_batch(table.layout, read(table, indices), indices.shape, (), lengths)
+    return as_batch(table.layout, read(table, indices, is_draw=True), indices.shape, (), lengths)
 
 
-def read(table: Table, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
+def read(table: Table, indices: NDArray[np.int64], *, is_draw: bool = False) -> list[NDArray[Any]]:
     columns = table.storage.columns
-    return table.storage.read(columns, [indices] * len(columns))
+    return table.storage.read(columns, [indices] * len(columns), is_draw)
 
 
 def as_batch(

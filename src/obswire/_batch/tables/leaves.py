@@ -17,7 +17,7 @@ _IN_PLACE_OF_VIEWS = {
     pa.string_view().id: pa.large_string(),
     pa.binary_view().id: pa.large_binary(),
 }
-_NUMBERS = {
+NUMBERS = {
     pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code)
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
@@ -76,11 +76,15 @@ def _view(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(len(array), dtype, data, array.offset * dtype.itemsize if len(array) else 0)
 
 
+def unpack_bits(packed: NDArray[np.uint8], start: int, count: int) -> NDArray[np.bool_]:
+    """numpy does this several times as fast as pyarrow."""
+    first, skipped = divmod(start, 8)
+    bits = np.unpackbits(packed[first:], count=skipped + count, bitorder="little")
+    return bits[skipped:].view(np.bool_)
+
+
 def _bools(array: pa.BooleanArray) -> NDArray[np.bool_]:
-    """numpy unpacks bits several times as fast as pyarrow does."""
-    first, skipped = divmod(array.offset, 8)
-    packed = np.frombuffer(array.buffers()[1] or b"", np.uint8)[first:]
-    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+    return unpack_bits(np.frombuffer(array.buffers()[1] or b"", np.uint8), array.offset, len(array))
 
 
 def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
@@ -92,8 +96,8 @@ def _values(array: pa.Array, dtype: np.dtype[Any] | None) -> NDArray[Any]:
         stored = widen(dtype).newbyteorder("=")
         if stored.itemsize == kind.byte_width:
             return _view(array, stored).astype(dtype, copy=False)
-    if kind.id in _NUMBERS:
-        values = _view(array, _NUMBERS[kind.id])
+    if kind.id in NUMBERS:
+        values = _view(array, NUMBERS[kind.id])
     elif pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
         values = array.to_numpy(zero_copy_only=False)
     else:

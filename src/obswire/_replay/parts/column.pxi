@@ -1,5 +1,8 @@
 # One leaf of every step.
 
+from obswire._memory.native cimport POOLED_FROM, pooled_buffer
+from obswire._tree.python_api cimport array_over, set_base
+
 cdef object BOOL = np.bool_, INT64 = np.int64, FLOAT32 = np.float32, FLOAT64 = np.float64
 cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 
@@ -156,13 +159,22 @@ cdef class Column:
         )
         return self.unstacked.base
 
-    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions):
-        """An array with room for a leaf in the place of each position."""
+    cdef cnp.ndarray new_leaves(self, cnp.ndarray positions, bint is_draw=False):
+        """An array with room for a leaf in the place of each position.
+
+        Draws come again and again, so a large one reuses the memory of those before it.
+        """
         cdef cnp.npy_intp[128] shape  # Each of the two arrays has at most 64 axes.
         cdef int outer = cnp.PyArray_NDIM(positions), inner = cnp.PyArray_NDIM(self.like) - 1
         memcpy(shape, cnp.PyArray_DIMS(positions), outer * sizeof(cnp.npy_intp))
         memcpy(shape + outer, cnp.PyArray_DIMS(self.like) + 1, inner * sizeof(cnp.npy_intp))
         dtype = self.like.descr
+        cdef Py_ssize_t nbytes = cnp.PyArray_SIZE(positions) * self.leaf_bytes
+        if is_draw and nbytes >= POOLED_FROM:
+            memory = pooled_buffer(nbytes)
+            array = array_over(memory.data, dtype, outer + inner, <Py_ssize_t*>shape, True)
+            set_base(array, <PyObject*>memory)
+            return array
         Py_INCREF(dtype)  # PyArray_Empty steals a reference.
         return PyArray_Empty(outer + inner, shape, <cnp.PyArray_Descr*>dtype, 0)
 

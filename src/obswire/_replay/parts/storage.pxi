@@ -152,16 +152,16 @@ cdef class Storage:
 
         With `lengths`, only so many of each row of `indices` count, and the rest give zeros.
         """
-        arrays = self.gather(self.columns, [self.ring.positions(indices)] * len(self.columns))
+        arrays = self.gather(self.columns, [self.ring.positions(indices)] * len(self.columns), True)
         if lengths is not None:
             clear_padding(arrays, lengths)
         return self.structure.assemble(iter(arrays))
 
-    def read(self, columns, indices):
+    def read(self, columns, indices, bint is_draw=False):
         """New arrays: for each of `columns`, its leaves at that column's item of `indices`."""
-        return self.gather(tuple(columns), [self.ring.positions(each) for each in indices])
+        return self.gather(tuple(columns), [self.ring.positions(each) for each in indices], is_draw)
 
-    cdef list gather(self, tuple columns, list positions):
+    cdef list gather(self, tuple columns, list positions, bint is_draw):
         cdef list arrays = [], pooled = []
         cdef Column column
         cdef cnp.ndarray at, leaves, cells
@@ -171,7 +171,7 @@ cdef class Storage:
             if i > 0 and cnp.PyArray_SIZE(at) != count:
                 raise ValueError("each column must be read at the same number of steps")
             count = cnp.PyArray_SIZE(at)
-            cells = leaves = column.new_leaves(at)
+            cells = leaves = column.new_leaves(at, is_draw)
             arrays.append(leaves)
             if column.pool is not None:
                 cells = new_vector(count * column.frames, cnp.NPY_UINT32)

@@ -26,27 +26,19 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-# With `-n`, each of these goes to one process, where its tests share a Ray. The longest come first.
-PARTS = (
-    "keepers/test_(faults|service)",
-    "keepers",
-    "api",
-    "envs",
-    "rllib",
-    "shm",
-    "service|shared_replay|memory",
-    "manual|replay|batch|wire",
-    "",
-)
+# With `-n`, each of these goes to one process, since its tests share nodes, actors or a slow start.
+TOGETHER = ("keepers/test_(faults|overflow|service|shrinking)", "keepers", "envs", "rllib")
+# Any other file goes to whichever is free. The slow come first, so that all end at about one time.
+IN_ORDER = (*TOGETHER, "test_", "cli", "ext", "api", "shm", "service", "shared_replay", "")
 
 
-def part_of(nodeid):
-    return next(n for n, part in enumerate(PARTS) if re.match(f"(tests/)?({part})", nodeid))
+def rank_of(nodeid):
+    return next(n for n, start in enumerate(IN_ORDER) if re.match(f"(tests/)?({start})", nodeid))
 
 
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
-        items.sort(key=lambda item: part_of(item.nodeid))
+        items.sort(key=lambda item: rank_of(item.nodeid))
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -55,7 +47,8 @@ def pytest_xdist_make_scheduler(config, log):
 
     class ByPart(LoadScopeScheduling):
         def _split_scope(self, nodeid):
-            return part_of(nodeid)
+            rank = rank_of(nodeid)
+            return TOGETHER[rank] if rank < len(TOGETHER) else nodeid.partition("::")[0]
 
     config.option.loadscopereorder = False
     return ByPart(config, log)
@@ -72,6 +65,8 @@ def offline():
     """Keep every Ray that the tests start on this machine, and let workers import the tests."""
     with pytest.MonkeyPatch.context() as patch, offline_environment():
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        # OpenBLAS's threads would spin for 0.1 s in each process that starts, and there are many.
+        patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
         ray.shutdown()

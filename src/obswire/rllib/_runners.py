@@ -244,22 +244,26 @@ class RemoteRunners(Runners):
         )
 
 
-def _take_order(runner: Any, orders: Latest, seen: int) -> tuple[int, Order]:
-    """Load the next order's weights, and keep no view of them. Returns its version and the rest."""
-    with orders.receive(newer_than=seen) as batch:
-        order = batch.value
+class _OrderReader:
+    """Loads the weights of each order into a runner, and keeps the rest of the order."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self.order = Order(None, is_pause=True)
+
+    def load_state_dict(self, order: Order) -> None:
         if order.weights is not None:
-            runner.set_state(order.weights)
-        return batch.version or 0, order._replace(weights=None)
+            self._runner.set_state(order.weights)
+        self.order = order._replace(weights=None)
 
 
 def _serve(runner: Any, *, orders: Latest, reports: Channel, seen: int, verified: Parts) -> None:
     """Carry out orders in a remote runner until one is a pause."""
     # `Broken` means that the algorithm was stopped.
     with _shortcuts.for_runner(runner, verified), contextlib.suppress(Broken):
-        report = None
+        report, reader = None, _OrderReader(runner)
         while True:
-            seen, order = _take_order(runner, orders, seen)
+            seen, order = orders.load_into(reader, newer_than=seen), reader.order
             if order.is_pause:
                 break
             if report is not None and report.version == order.repeats:

@@ -18,7 +18,7 @@ from libc.float cimport DBL_MIN, FLT_MAX
 from libc.math cimport INFINITY, fabs, pow
 from libc.string cimport memcmp, memcpy, memmove, memset
 
-from obswire._memory.native cimport copy_bytes
+from obswire._memory.native cimport UNLOCKED_COPY_FROM, copy_bytes
 from obswire._tree.native cimport MISSING, child_in
 
 from math import prod
@@ -33,6 +33,9 @@ cdef extern from "Python.h":
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, const cnp.npy_intp*, cnp.PyArray_Descr*, int)
+
+cdef extern from "replay/lz4_decode.h" nogil:
+    bint ow_lz4_decode(char* target, size_t size, const char* source, size_t stored)
 
 cdef extern from "replay/prefetch.h" nogil:
     void ow_prefetch(const void* address)

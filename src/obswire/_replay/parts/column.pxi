@@ -6,6 +6,7 @@ cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 cdef enum:
     PREFETCH_AHEAD = 8
     MOST_KEPT_FILL = 4096
+    DECODING_COST = 4  # About how many times longer decoding takes than copying.
 
 
 @cython.final
@@ -214,7 +215,7 @@ cdef assemble_together(list pooled, Py_ssize_t count):
         work[i].slots = <uint32_t*>cnp.PyArray_DATA(slots)
         nbytes += cnp.PyArray_NBYTES(leaves)
         is_compressed |= type(column.pool) is CompressedPool
-    if nbytes < RELEASE_GIL_FROM or is_compressed:  # LZ4 releases the GIL by itself.
+    if nbytes * (DECODING_COST if is_compressed else 1) < UNLOCKED_COPY_FROM:
         is_whole = assemble_rows(work, columns, count)
     else:
         with nogil:

@@ -8,12 +8,13 @@ cdef enum:
     BLOCK = 256
     PAYLOAD = BLOCK - 4
     HEADER = 4
-    MARGIN = HEADER + BLOCK + 32  # Beyond a frame in the scratch, as records move in whole blocks.
+    # Beyond a frame in the scratch: records move in whole blocks, and the decoder needs its slack.
+    MARGIN = HEADER + BLOCK + 32
     # A chain's first block counts its uses. The others have this count, which is never shared.
     CONTINUATION = 255
 
-# This LZ4 draws Pong twice as fast as pyarrow's does.
-cdef object lz4_compress = lz4.block.compress, lz4_decompress = lz4.block.decompress
+# This LZ4's frames of Pong are drawn twice as fast as those of pyarrow's.
+cdef object lz4_compress = lz4.block.compress
 
 
 @cython.final
@@ -83,7 +84,7 @@ cdef class CompressedPool(Pool):
         i = self.claim(slot, size)
         if stored == size:
             memcpy(self.scratch.row(i), self.record + HEADER, size)
-        elif not decompress(self.scratch.row(i), size, self.record + HEADER, stored):
+        elif not ow_lz4_decode(self.scratch.row(i), size, self.record + HEADER, stored):
             self.decoded[i].size = 0
             return NULL
         return self.scratch.row(i)
@@ -145,20 +146,6 @@ cdef Py_ssize_t compress(char* target, const char* frame, Py_ssize_t size) noexc
         frame, size = PyBytes_AsString(packed), len(packed)
     memcpy(target, frame, size)
     return size
-
-
-cdef bint decompress(
-    char* frame, Py_ssize_t size, char* packed, Py_ssize_t stored
-) noexcept with gil:
-    """Return whether `packed` decodes to exactly `size` bytes."""
-    try:
-        data = lz4_decompress(PyMemoryView_FromMemory(packed, stored, PyBUF_READ), size)
-    except (lz4.block.LZ4BlockError, MemoryError):
-        return False
-    if len(data) != size:
-        return False
-    memcpy(frame, PyBytes_AsString(data), size)
-    return True
 
 
 cdef inline Py_ssize_t blocks_for(Py_ssize_t stored) noexcept nogil:

@@ -1,9 +1,5 @@
 # An array seen as rows of bytes, and the copies in and out of it.
 
-# Smaller copies end sooner than it takes to get the GIL back from a busy thread.
-cdef enum:
-    RELEASE_GIL_FROM = 1 << 22
-
 
 @cython.final
 cdef class Rows:
@@ -41,7 +37,7 @@ cdef class Rows:
 
     cdef void gather(self, char* target, const int64_t* indices, Py_ssize_t count) noexcept:
         """Copy out the rows at `indices`."""
-        if count * self.width < RELEASE_GIL_FROM:
+        if count * self.width < UNLOCKED_COPY_FROM:
             gather_rows(target, self.base, self.width, indices, count)
         else:
             with nogil:

@@ -15,7 +15,7 @@ EXPORTED = """
     Released ReplayBuffer ReplayStats SharedReplay
     RetentionWarning Sequences Service ShapeError Slot Stats TooLarge
     Unanswered
-    concat from_arrow safe_capacity safe_store_size stack to_arrow to_torch wait
+    concat from_arrow prefetch safe_capacity safe_store_size stack to_arrow to_torch wait
 """.split()  # noqa: SIM905
 
 

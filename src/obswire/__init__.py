@@ -4,6 +4,7 @@ import importlib as _importlib
 
 from obswire._api.channel import Channel
 from obswire._api.latest import Latest
+from obswire._api.prefetch import prefetch
 from obswire._api.service import Service
 from obswire._api.slot import Slot
 from obswire._api.wait import wait
@@ -60,6 +61,7 @@ __all__ = [
     "Unanswered",
     "concat",
     "from_arrow",
+    "prefetch",
     "safe_capacity",
     "safe_store_size",
     "stack",

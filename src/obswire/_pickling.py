@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._tree.arrays import array_as_tensor
+from obswire._tree.devices import receiving_device
 from obswire._tree.loans import current_loan
 
 
@@ -48,13 +49,33 @@ def restore_table(stream: Any, is_table: bool) -> pa.Table | pa.RecordBatch:
     return table
 
 
-def restore_tensor(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
-    source, loan = current.get(), current_loan.get()
-    is_shared = source is not None and source.is_shared
+def restore_tensor(
+    array: NDArray[Any], dtype: str, requires_grad: bool, device: str = "cpu"
+) -> Any:
+    """`device` is the kind that it was sent from."""
+    source, loan, device = current.get(), current_loan.get(), receiving_device(device)
+    is_shared = source is not None and source.is_shared and device == "cpu"
     tensor = array_as_tensor(array.copy() if is_shared and loan is None else array)
-    tensor = tensor.view(getattr(sys.modules["torch"], dtype)).detach()
+    tensor = tensor.view(getattr(sys.modules["torch"], dtype)).to(device).detach()
     tensor.requires_grad_(requires_grad)
     return loan.lend(tensor) if is_shared and loan else tensor
+
+
+def restore_tied(tensor: Any, requires_grad: bool) -> Any:
+    """A tensor that was the same view of one storage as `tensor`, which came before it."""
+    is_alike = tensor.requires_grad == requires_grad
+    return tensor if is_alike else tensor.detach().requires_grad_(requires_grad)
+
+
+def restore_subclass(cls: type, tensor: Any, requires_grad: bool, state: dict[str, Any]) -> Any:
+    made = tensor.detach().as_subclass(cls).requires_grad_(requires_grad)
+    vars(made).update(state)
+    return made
+
+
+def restore_tensordict(entries: Any, device: str) -> Any:
+    """A TensorDict whose `device` says where its entries have arrived."""
+    return entries.to(receiving_device(device))
 
 
 def restore_handle(index: int) -> Any:

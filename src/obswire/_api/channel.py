@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from obswire._api.queued_handle import QueuedHandle
 from obswire._api.reservation import Reservation
 from obswire._api.slot import Slot
-from obswire._api.stacking import Grouping, Stacking, Stacks
+from obswire._api.stacking import Grouping, Stacks, receive_stacked
 from obswire._errors import Broken, Closed, Empty, Full
 from obswire._shm import native, yielding
 from obswire._shm.messages import Message
@@ -182,9 +182,8 @@ class Channel(native.ChannelBase, QueuedHandle):
             ShapeError: The messages do not stack. Those that were taken are in its `consumed`.
             Empty, Closed, Broken: As `receive` does, for the first message.
         """
-        return run(
-            self._receive_stacked(Grouping.checked(n, wait, axis, out, optional, ragged), timeout)
-        )
+        grouping = Grouping.checked(n, wait, axis, out, optional, ragged)
+        return run(receive_stacked(self, grouping, timeout))
 
     async def receive_stacked_async(
         self,
@@ -198,9 +197,8 @@ class Channel(native.ChannelBase, QueuedHandle):
         ragged: Any = None,
     ) -> Any:
         """`receive_stacked`, without blocking the event loop."""
-        steps = self._receive_stacked(
-            Grouping.checked(n, wait, axis, out, optional, ragged), timeout
-        )
+        grouping = Grouping.checked(n, wait, axis, out, optional, ragged)
+        steps = receive_stacked(self, grouping, timeout)
         await asyncio.sleep(0)
         return await run_async(steps)
 
@@ -220,12 +218,7 @@ class Channel(native.ChannelBase, QueuedHandle):
             >>> for steps in channel.stacked(64):
             ...     replay.extend(steps)
         """
-        grouping = Grouping.checked(n, wait, axis, out, optional, ragged)
-        return Stacks(lambda: self._receive_stacked(grouping, None))
-
-    def _receive_stacked(self, grouping: Grouping, timeout: float | None) -> Steps[Any]:
-        deadline = Deadline(timeout)
-        return self._read(deadline, lambda port: Stacking(grouping).receive(port, deadline))
+        return Stacks(self, Grouping.checked(n, wait, axis, out, optional, ragged))
 
     def _receive(self, deadline: Deadline, writable: bool) -> Steps[Batch]:
         received = yield from self._read(deadline, lambda port: port.receive(deadline))

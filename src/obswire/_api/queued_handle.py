@@ -1,5 +1,6 @@
 """What `Channel` and `Service` have in common."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeVar
 
@@ -8,6 +9,7 @@ import ray
 from obswire._api.handle import Handle
 from obswire._client.keeper_calls import OwnerCalls
 from obswire._errors import Broken, Closed, Empty
+from obswire._shm.messages import Received
 from obswire._shm.port import ServicePort
 from obswire._shm.replies import unpickled_error
 from obswire._shm.waiting import Deadline, Expired, Steps, run
@@ -42,6 +44,17 @@ class QueuedHandle(Handle):
                 )
         if not run(self._owner.ask(OwnerCalls.close_after, tasks, on_failure == "ignore").result()):
             raise RuntimeError("`close_after` was already called. Give it all the tasks at once.")
+
+    def _unreceive(self, messages: list[Received]) -> None:
+        """Return messages that nobody has seen, oldest first, to the front of the queue."""
+
+        def give_back(port: ServicePort) -> Steps[None]:
+            yield from ()
+            port.unreceive(messages)
+
+        if messages:
+            with contextlib.suppress(Broken):
+                run(self._reading(give_back, Deadline(None)))
 
     def _read(self, deadline: Deadline, work: Callable[[ServicePort], Steps[T]]) -> Steps[T]:
         try:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from obswire._api.queued_handle import QueuedHandle
 from obswire._batch.joining import checked_axis
 from obswire._errors import Closed, ShapeError
 from obswire._shm import native
@@ -58,6 +59,7 @@ class Stacking:
             grouping.limit, grouping.axis, grouping.out, grouping.optional, grouping.ragged
         )
         self._pending: list[Received] = []  # received, but not yet in the stacker
+        self._used = 0  # the messages that went into the result, or into a ShapeError
 
     def receive(self, port: Port, deadline: Deadline) -> Steps[Any]:
         """`deadline` is for the first message. After an error, no message is missing."""
@@ -69,16 +71,21 @@ class Stacking:
                     yield from self._receive_some(port, rest)
                 except (Expired, Closed):
                     break
+            self._used = self._stacker.count
             return self._stacker.result()
         except BaseException as error:
             # A ShapeError carries copies of the messages that it has used up.
-            used = len(error.consumed) if isinstance(error, ShapeError) else 0
-            stacked = [
-                each if isinstance(each, Received) else Received(each)
-                for each in self._stacker.messages()
-            ]
-            port.unreceive([*stacked, *self._pending][used:])
+            self._used = len(error.consumed) if isinstance(error, ShapeError) else 0
+            port.unreceive([*self._stacked(), *self._pending][self._used :])
             raise
+
+    def used_messages(self) -> list[Received]:
+        """The messages that `receive` has used up. Its result must not have been changed."""
+        return self._stacked()[: self._used] if self._used else []
+
+    def _stacked(self) -> list[Received]:
+        messages = self._stacker.messages()
+        return [each if isinstance(each, Received) else Received(each) for each in messages]
 
     def _receive_some(self, port: Port, deadline: Deadline) -> Steps[None]:
         stacker, pending = self._stacker, self._pending
@@ -95,18 +102,32 @@ class Stacking:
             del pending[0]
 
 
+def receive_stacked(
+    channel: QueuedHandle,
+    grouping: Grouping,
+    timeout: float | None,
+    begin: Callable[[Grouping], Stacking] = Stacking,
+) -> Steps[Any]:
+    deadline = Deadline(timeout)
+    return channel._read(deadline, lambda port: begin(grouping).receive(port, deadline))
+
+
 class Stacks:
     """What `Channel.stacked` returns. It serves both `for` and `async for`."""
 
-    def __init__(self, receive: Callable[[], Steps[Any]]) -> None:
-        self._receive = receive
+    def __init__(self, channel: QueuedHandle, grouping: Grouping) -> None:
+        self.channel, self.grouping = channel, grouping
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        return self.next_with(Stacking)
+
+    def next_with(self, begin: Callable[[Grouping], Stacking]) -> Any:
+        """`next`, for a caller that makes the `Stacking` of each attempt itself."""
         try:
-            return run(self._receive())
+            return run(receive_stacked(self.channel, self.grouping, None, begin))
         except Closed:
             raise StopIteration from None
 
@@ -116,6 +137,6 @@ class Stacks:
     async def __anext__(self) -> Any:
         await asyncio.sleep(0)
         try:
-            return await run_async(self._receive())
+            return await run_async(receive_stacked(self.channel, self.grouping, None))
         except Closed:
             raise StopAsyncIteration from None

@@ -13,6 +13,7 @@ cdef class Job:
     cdef bint is_concat, has_out
     cdef bint lacks_ragged  # `ragged` was given, and has named no part so far.
     cdef bint borrows  # The items stay valid and unchanged until the end.
+    cdef bint defers  # The caller keeps this item alive until it has called `finish_copies`.
     cdef bint may_refuse_late  # A value that `out` cannot hold may be found only at the end.
     cdef Py_ssize_t expected  # How many items there will be, or a guess.
     cdef dict expected_rows  # For `concat`: the rows of each leaf's spec, if they were added up.

@@ -66,8 +66,9 @@ cdef class DenseRows:
         """Copy in rows for which there is room. `owner` keeps `source` alive."""
         cdef char* target = self.data + self.filled * self.run_bytes
         cdef Py_ssize_t size = rows * self.run_bytes
-        if size >= DEFERRED_FROM and self.runs == 1 and job.borrows:
-            job.sources.append(<object>owner)
+        if size >= DEFERRED_FROM and self.runs == 1 and (job.borrows or job.defers):
+            if job.borrows:
+                job.sources.append(<object>owner)
             defer_copy(&job.deferred, target, source, size)
         else:
             copy_runs(target, self.capacity * self.run_bytes, source, size, self.runs, size)

@@ -7,6 +7,7 @@ from numpy import generic, ndarray
 
 from obswire._batch.lent import Lent
 from obswire._batch.sequences import Sequences
+from obswire._batch.uploads import current_upload
 from obswire._tree.arrays import (
     SCALARS,
     as_tensor,
@@ -84,6 +85,8 @@ def _convert_leaf(leaf: Any, device: Any, copy_read_only: bool) -> Any:
         tensor = as_tensor(array)
     except TypeError:
         return leaf
+    if (upload := current_upload.get()) is not None and upload.takes(tensor, device):
+        return upload.start(tensor)
     if copy_read_only and isinstance(array, ndarray) and not array.flags.writeable:
         return tensor.to(device, copy=True)
     return tensor if device is None else tensor.to(device)

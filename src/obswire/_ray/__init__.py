@@ -14,6 +14,7 @@ from obswire._ray.runtime import (
     is_task_worker,
     is_worker,
     node_id,
+    offer_task_cpu,
     running_clusters,
     session_dir,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "is_worker",
     "node_id",
     "node_near",
+    "offer_task_cpu",
     "running_clusters",
     "session_dir",
     "store_counters",

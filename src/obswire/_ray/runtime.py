@@ -76,6 +76,17 @@ def holds_task_cpu() -> bool:
     return threading.current_thread() is threading.main_thread() and is_task_worker()
 
 
+def offer_task_cpu() -> None:
+    """If this thread holds a task's CPU, give that up for a moment, so that another task starts."""
+    if holds_task_cpu():
+        ray.wait([_nothing().remote()], timeout=5)  # Only the first waits, for a worker to start.
+
+
+@functools.cache
+def _nothing() -> Any:
+    return ray.remote(num_cpus=0)(lambda: None)
+
+
 def is_worker() -> bool:
     """Whether this process runs tasks or an actor, rather than being a driver."""
     # Private: the public `get_task_id` logs a warning when a driver calls it.

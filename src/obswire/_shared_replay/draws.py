@@ -13,6 +13,7 @@ import numpy as np
 from obswire._api.service import Call
 from obswire._batch.joining import concat_columns
 from obswire._errors import Broken, Closed, Empty, ShapeError
+from obswire._prefetching import raise_if_abandoned
 from obswire._replay.adding import batch_rows
 from obswire._replay.draws import Draw, NStep
 from obswire._replay.shards import Masses, join_unlike
@@ -78,6 +79,7 @@ class Draws:
         while not isinstance(outcome := self._try(deadline, start, caller), Draw):
             if isinstance(outcome, Closed):
                 raise StopIteration
+            raise_if_abandoned()
             if deadline.left() <= 0:
                 raise _no_draw(deadline, outcome)
         return outcome

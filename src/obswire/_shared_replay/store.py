@@ -15,6 +15,7 @@ from obswire._shared_replay.coordinator import Coordinator
 from obswire._shared_replay.messages import Parts, ReplyKind, opened, pickled, reply
 from obswire._shared_replay.shard import ShardBuffer
 from obswire._shm.waiting import threads
+from obswire._tree.devices import keep_tensors_on_cpu
 
 _TICK = 0.02  # Seconds between looks at the clock and at `closing`.
 _PATIENCE = 2.0  # Seconds for the news of a death to reach every channel.
@@ -35,6 +36,7 @@ class ReplayStore:
                 Store(parts, index, options, saved).run()
 
         sys.setswitchinterval(_SWITCH_INTERVAL)
+        keep_tensors_on_cpu()
         self._serving = threads.submit(serve)
 
     def ended(self) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from obswire._batch.lent import Lent
 from obswire._errors import Broken, Closed, Full, ShapeError
+from obswire._prefetching import acting_thread
 from obswire._ray import unpickling
 from obswire._replay.adding import Priorities, batch_rows
 from obswire._replay.arrow import ArrowSteps
@@ -96,7 +97,7 @@ class Writer:
         self._own.sole_thread = threading.get_ident() if is_alone else None
 
     def caller(self, deadline: Deadline) -> Caller:
-        own, thread = self._own, threading.get_ident()
+        own, thread = self._own, acting_thread()
         return Caller(own.id ^ thread, own.sole_thread == thread, deadline.timeout > PATIENCE)
 
     def new_number(self) -> int:

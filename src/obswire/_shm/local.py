@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from obswire import _prefetching
 from obswire._errors import Broken
 from obswire._memory.native import Buffer, private_buffer
 from obswire._shm import native
@@ -177,7 +178,8 @@ class LocalPort:
     ) -> Steps[list[Received]]:
         def work(arena: native.Arena) -> Steps[list[Received]]:
             unfit: list[native.Lease] = []
-            attempt = partial(native.take_into, arena, stacker, unfit)
+            is_prefetching = _prefetching.consumer.get() is not None
+            attempt = partial(native.take_into, arena, stacker, unfit, is_prefetching)
             if stacker.count and deadline.left() > 0:
                 native.let_gather(arena, limit)
             try:
@@ -260,7 +262,7 @@ class LocalPort:
                     leftovers.insert(0, each)
 
     def unreceive(self, messages: Sequence[Received]) -> None:
-        self.put_back(messages)
+        self.put_back([m.buffer if isinstance(m.buffer, native.Lease) else m for m in messages])
 
     def _requeue(self, taken: Leftover) -> bool:
         if isinstance(taken, native.Lease):

@@ -57,7 +57,7 @@ class Port(Protocol):
         """Take copies of the `count` oldest messages if there are that many, and otherwise none."""
 
     def unreceive(self, messages: Sequence[Received]) -> None:
-        """Return copies that were taken, oldest first, so that they are the next to be received."""
+        """Return unused messages, oldest first, so that they are the next to be received."""
 
     def newest(self, newer_than: int, deadline: Deadline) -> Steps[Received]:
         """A copy of the newest message, which stays where it is."""

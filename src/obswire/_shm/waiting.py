@@ -15,6 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import ray
 
+from obswire._prefetching import raise_if_abandoned
 from obswire._ray import unpickling
 from obswire._shm import native
 
@@ -149,6 +150,7 @@ def run(steps: Steps[T]) -> T:
         step = next(steps)
         while True:
             try:
+                raise_if_abandoned()
                 result = step.block()
             except BaseException as error:
                 step = steps.throw(error)

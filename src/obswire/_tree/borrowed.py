@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+_PROPERTIES = "shape", "ndim", "dtype", "device", "is_meta", "requires_grad"
 _INSPECTIONS = frozenset(
-    [getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_meta")]
+    [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES]
     + [torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.data_ptr]
 )
 

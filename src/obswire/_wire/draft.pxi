@@ -48,6 +48,8 @@ cdef class Draft:
             self.cells.size -= sizeof(Cell)
             Py_XDECREF((<Cell*>(self.cells.data + self.cells.size)).column)
         forget(&self.memo)
+        if self.tensors is not None:
+            self.tensors = None
         if self.flags:
             self.pooled = self.to_pickle = self.handles = None
         self.signature.size = self.table.size = self.pool.size = self.size = self.flags = 0
@@ -95,7 +97,12 @@ cdef class Draft:
 
     cdef bint pickle_the_rest(self, value) except -1:
         """False if they refer to a packed part, which would then arrive as two objects."""
-        payload, sizes, buffers, self.handles, contents = pickling.dumps(self.to_pickle, value)
+        payload, sizes, buffers, self.handles, contents, views = pickling.dumps(self.to_pickle,
+                                                                                value)
+        if views and self.tensors is not None:
+            for tensor in self.tensors.values():
+                if view_key(tensor) in views:
+                    return False
         if self.memo.count:
             for address in contents():
                 if number_in(&self.memo, <void*><size_t>address) >= 0:

@@ -93,6 +93,7 @@ cdef class Draft:
     cdef Scratch signature, table, leaves, pool
     cdef Memo memo
     cdef dict pooled  # The number of each text in the pool.
+    cdef dict tensors  # The packed ones, by address, and also by `view_key` where two share one.
     cdef list to_pickle  # The parts that are left to pickle, or None.
     cdef size_t leaf_count, column_count, text_count
     cdef uint16_t flags
@@ -162,7 +163,8 @@ cdef class MessageStacker(Stacker):
     cdef object error
 
     cdef Py_ssize_t room_left(self) noexcept
-    cdef bint add_message(self, const char* message, uint64_t size) except -1
+    cdef bint add_message(self, const char* message, uint64_t size, bint defers=*) except -1
+    cdef void finish_deferred(self) noexcept
     cdef bint add_laid_out(self, const char* message, uint64_t size) except -1
     cpdef add_decoded(self, value, message)
     cpdef object result(self)

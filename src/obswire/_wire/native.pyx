@@ -15,7 +15,8 @@ from libc.string cimport memcmp, memcpy, memmove, memset
 
 from obswire._batch.native cimport Binding, Job
 from obswire._memory.native cimport (
-    ALIGNMENT, UNLOCKED_COPY_FROM, copy_bytes, extend, padded, pooled_buffer, private_buffer,
+    ALIGNMENT, UNLOCKED_COPY_FROM, copy_bytes, extend, finish_copies, padded, pooled_buffer,
+    private_buffer,
 )
 from obswire._tree.native cimport *
 from obswire._tree.python_api cimport *
@@ -29,6 +30,7 @@ from obswire._errors import Released, ShapeError, TooLarge
 from obswire._ray.serializers import registered_reducers
 from obswire._tree import leaf_kinds
 from obswire._tree.arrays import is_tensor
+from obswire._tree.devices import view_key
 from obswire._tree.loans import current_loan
 from obswire._wire import classes, header, pickling
 from obswire._wire.replies import split_reply

@@ -172,12 +172,29 @@ cdef int add_tensor(Draft draft, tensor) except -1:
         array = classes.detached_array(tensor)
         requires_grad = True
     if array is not None and not tensor.__dict__:
+        twin = earlier_twin(draft, tensor, array)
+        if twin is not tensor and twin.requires_grad == requires_grad and is_known(draft, twin):
+            return 0
+        draft.cannot_pack |= twin is not tensor  # Only a pickle can tie these two.
         put_u8(&draft.signature, TENSOR)
         put_u8(&draft.signature, requires_grad)
         if add_array(draft, array, True):
             return note(draft, tensor)
         draft.signature.size = start
     return leave_to_pickle(draft, tensor)
+
+
+cdef object earlier_twin(Draft draft, tensor, array):
+    """The first tensor that is the same view of one storage, which is usually `tensor` itself."""
+    if not draft.merges_repeats or draft.rows:
+        return tensor
+    if draft.tensors is None:
+        draft.tensors = {}
+    first = draft.tensors.setdefault(<size_t>PyArray_BYTES(<PyArrayObject*>array), tensor)
+    if first is tensor:
+        return tensor
+    draft.tensors.setdefault(view_key(first), first)
+    return draft.tensors.setdefault(view_key(tensor), tensor)
 
 
 cdef inline int add_leaf(Draft draft, source, uint64_t rows, uint64_t items, uint64_t size,

@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,15 @@ from obswire import _pickling, _ray
 from obswire._batch.sequences import is_received
 from obswire._errors import ShapeError, TooLarge
 from obswire._ray import unpickling
+from obswire._tree.arrays import is_dense, is_tensor
+from obswire._tree.devices import view_key
+from obswire._tree.libraries import is_tensordict
 from obswire._tree.tree import Attribute, KeyPath, children, format_path
 from obswire._wire.header import damaged
 
 _CHECKSUM_SIZE = 4
 _ARRAY_HOOKS = ("__reduce_ex__", "__reduce__", "__setstate__")
+_TENSOR_HOOKS = (*_ARRAY_HOOKS, "__getstate__", "__torch_dispatch__")
 
 
 class Pickled(NamedTuple):
@@ -34,6 +38,8 @@ class Pickled(NamedTuple):
     """The object refs and actor handles that it refers to."""
     contents: Callable[[], Iterable[int]]
     """Gives the ids of the objects in the pickle, all of which it keeps alive."""
+    views: dict[Hashable, Any]
+    """Its tensors, by their `view_key`."""
 
 
 def dumps(parts: list[Any], value: Any) -> Pickled:
@@ -93,6 +99,7 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._handles: list[Any] = []
         self._sources: list[Any] = []
+        self._views: dict[Hashable, Any] = {}
         self._stand_ins: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
         # A bound method would make a cycle, which keeps the arrays until the next collection.
         sources, stand_ins = self._sources, self._stand_ins
@@ -108,7 +115,8 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
         pickled = self._file.getvalue()
         sizes = np.array([source.nbytes for source in self._sources], np.int64)
         payload = pickled + _checksum(pickled, sizes)
-        return Pickled(payload, sizes, self._sources, self._handles or None, self.memo.copy)
+        handles = self._handles or None
+        return Pickled(payload, sizes, self._sources, handles, self.memo.copy, self._views)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -121,9 +129,25 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
             return _pickling.restore_handle, (len(self._handles) - 1,)
         if issubclass(kind, np.ndarray) and kind not in self.dispatch:
             return self._reduce_array(value)
-        if _is_plain_tensor(value) and kind not in self.dispatch:
-            return _reduce_tensor(value)
+        if is_tensor(value) and kind not in self.dispatch and _has_plain_data(value):
+            return self._reduce_tensor(value)
+        if is_tensordict(kind) and getattr(value.device, "type", "cpu") not in ("cpu", "meta"):
+            return _pickling.restore_tensordict, (value.copy().clear_device_(), value.device.type)
         return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        """Torch's own pickle has the whole storage, and opens only where its device is."""
+        kind, plain = type(tensor), sys.modules["torch"].Tensor
+        if kind is not plain or vars(tensor):
+            if tensor.is_cpu or not _is_simple_subclass(kind):
+                return NotImplemented
+            data = tensor.as_subclass(plain).detach()
+            return _pickling.restore_subclass, (kind, data, tensor.requires_grad, vars(tensor))
+        if (first := self._views.setdefault(view_key(tensor), tensor)) is not tensor:
+            return _pickling.restore_tied, (first, tensor.requires_grad)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        device = () if tensor.is_cpu else (tensor.device.type,)
+        return _pickling.restore_tensor, (_host_array(tensor), dtype, tensor.requires_grad, *device)
 
     def _reduce_array(self, array: Any) -> Any:
         kind = type(array)
@@ -163,29 +187,25 @@ class _ArrowStream:
             writer.write(self._table)
 
 
-def _is_plain_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and not (value.is_quantized or value.is_nested or vars(value))
-    )
+def _has_plain_data(tensor: Any) -> bool:
+    return is_dense(tensor) and not (tensor.is_quantized or tensor.is_meta)
 
 
-def _reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    torch = sys.modules["torch"]
-    data = tensor.detach().resolve_conj().resolve_neg()
+def _is_simple_subclass(kind: Any) -> bool:
+    """Whether an instance of this kind of tensor is its elements and its `__dict__`."""
+    base = sys.modules["torch"].Tensor
+    is_usual = all(getattr(kind, hook, None) is getattr(base, hook, None) for hook in _TENSOR_HOOKS)
+    return is_usual and not hasattr(kind, "__slots__")
+
+
+def _host_array(tensor: Any) -> NDArray[Any]:
+    """Its own elements. A device's are copied now, in the order of the caller's stream."""
+    data = tensor.detach().cpu().resolve_conj().resolve_neg()
     try:
-        array = data.numpy()
+        return np.asarray(data.numpy())
     except TypeError:  # numpy lacks the dtype, so it carries the bits as integers
-        array = data.view(getattr(torch, f"int{8 * data.element_size()}")).numpy()
-    return _pickling.restore_tensor, (
-        array,
-        str(tensor.dtype).removeprefix("torch."),
-        tensor.requires_grad,
-    )
+        bits = getattr(sys.modules["torch"], f"int{8 * data.element_size()}")
+        return np.asarray(data.view(bits).numpy())
 
 
 def _find_unpicklable(value: Any) -> tuple[KeyPath, Any]:

@@ -21,10 +21,17 @@ cdef class MessageStacker(Stacker):
     cdef Py_ssize_t room_left(self) noexcept:
         return self.job.limit - self.job.count if self.error is None else 0
 
-    cdef bint add_message(self, const char* message, uint64_t size) except -1:
-        """Copy a message in. False if it cannot be read without running a pickle."""
-        if self.add_laid_out(message, size):
-            return True
+    cdef bint add_message(self, const char* message, uint64_t size, bint defers=False) except -1:
+        """Copy a message in. False if it cannot be read without running a pickle.
+
+        With `defers`, its large arrays may be copied only by `finish_deferred`.
+        """
+        self.job.defers = defers
+        try:
+            if self.add_laid_out(message, size):
+                return True
+        finally:
+            self.job.defers = False
         if size < sizeof(Preamble) or not self.room_left() or has_pickle(<const Preamble*>message):
             return False
         cdef Buffer copy = private_buffer(size)
@@ -35,6 +42,11 @@ cdef class MessageStacker(Stacker):
             return False
         self.add_decoded(value, copy)
         return True
+
+    cdef void finish_deferred(self) noexcept:
+        """Make the deferred copies at once, without the GIL."""
+        if self.job.deferred.size:
+            finish_copies(&self.job.deferred)
 
     cdef bint add_laid_out(self, const char* message, uint64_t size) except -1:
         """Copy a message in with no object made. If that cannot be done, nothing has changed."""

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from obswire._memory.loans import current_loan
 from obswire._tree.arrays import array_as_tensor
 from obswire._tree.devices import receiving_device
-from obswire._tree.loans import current_loan
 
 
 class Unpickling(NamedTuple):
@@ -53,7 +53,7 @@ def restore_tensor(
     array: NDArray[Any], dtype: str, requires_grad: bool, device: str = "cpu"
 ) -> Any:
     """`device` is the kind that it was sent from."""
-    source, loan, device = current.get(), current_loan.get(), receiving_device(device)
+    source, loan, device = current.get(), current_loan.get(), _device_for(device)
     is_shared = source is not None and source.is_shared and device == "cpu"
     tensor = array_as_tensor(array.copy() if is_shared and loan is None else array)
     tensor = tensor.view(getattr(sys.modules["torch"], dtype)).to(device).detach()
@@ -75,7 +75,7 @@ def restore_subclass(cls: type, tensor: Any, requires_grad: bool, state: dict[st
 
 def restore_tensordict(entries: Any, device: str) -> Any:
     """A TensorDict whose `device` says where its entries have arrived."""
-    return entries.to(receiving_device(device))
+    return entries.to(_device_for(device))
 
 
 def restore_handle(index: int) -> Any:
@@ -87,3 +87,8 @@ def restore_handle(index: int) -> Any:
             "To save a value, put the object itself in it."
         )
     return handles[index]
+
+
+def _device_for(kind: str) -> str:
+    """What is lent stays on the CPU, since its borrower copies it to where it belongs."""
+    return receiving_device(kind) if current_loan.get() is None else "cpu"

@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,23 @@ def test_a_module_loads_from_shared_memory(latest, torch, dtype):
     assert metadata == source.state_dict()._metadata
     memory = np.frombuffer(latest.receive().buffer, np.uint8)
     assert 0 < address - memory.ctypes.data < memory.size
+
+
+def test_large_weights_are_loaded_as_torch_would(cluster, torch, request):
+    def layers():
+        return torch.nn.ParameterList(torch.rand(512, 512) for _ in range(3))
+
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as in a Ray worker
+    source, target = layers(), layers()
+    target[1], target[2] = target[1].detach().t(), target[2].detach().double()
+    loss = target[0].square().sum()
+    with ow.Latest() as latest:
+        latest.publish(source.state_dict())
+        latest.load_into(target)
+    assert all(new.float().equal(old) for new, old in zip(target, source, strict=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_the_errors_are_those_of_load_state_dict(latest, torch):

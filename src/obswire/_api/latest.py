@@ -7,12 +7,12 @@ from typing import Any, Literal, Protocol
 
 from obswire._api.handle import Handle
 from obswire._errors import Broken, Closed, Empty
+from obswire._memory.loans import Loan
 from obswire._shm.messages import Received
 from obswire._shm.native import Lease
 from obswire._shm.port import Port
 from obswire._shm.states import EndReason, Pattern
 from obswire._shm.waiting import Deadline, Expired, Steps, run, run_async
-from obswire._tree.loans import Loan
 from obswire._wire.batch import Batch
 from obswire._wire.native import batch_of, decode, pack
 
@@ -149,12 +149,12 @@ class Latest(Handle):
         memory, handles = newest.buffer, newest.handles
         if isinstance(memory, Lease):
             references = sys.getrefcount(memory)  # Each view of the memory adds to these.
-            with Loan() as loan:
+            with Loan(memory.size) as loan:
                 load(loan.read(lambda: batch_of(memory, handles, False, shared=True).value))
             if sys.getrefcount(memory) == references:
                 return newest.order
             memory = Received.copy_of(memoryview(memory)).buffer
-        load(Loan().read(lambda: decode(memory, handles, _DETACH_BELOW)))
+        load(Loan(memory.size).read(lambda: decode(memory, handles, _DETACH_BELOW)))
         return newest.order
 
     def _get(self, newer_than: int, deadline: Deadline) -> Steps[tuple[int, Any]]:

@@ -18,7 +18,7 @@ from obswire._api.channel import Channel
 from obswire._api.queued_handle import QueuedHandle
 from obswire._api.stacking import Grouping, Stacking, Stacks
 from obswire._batch.tensors import to_torch
-from obswire._batch.uploads import Streams, Upload, current_upload
+from obswire._batch.uploads import Streams, Upload, current_upload, stream_setter
 from obswire._errors import Closed
 from obswire._replay.options import checked_int
 from obswire._shm.messages import Received
@@ -114,7 +114,7 @@ class _Fetcher:
             self._next = _items_of(iter(source))
         self._streams = Streams.of(device)
         self._device = device if self._streams is None else self._streams.device
-        self._depth = depth
+        self._set_stream, self._depth = stream_setter(self._streams), depth
         self._credits: SimpleQueue[int] = SimpleQueue()
         self._ready: SimpleQueue[_Item] = SimpleQueue()
         self._consumer = _prefetching.Consumer()
@@ -125,7 +125,7 @@ class _Fetcher:
 
     def take(self) -> Any:
         if self._thread is None:
-            self._consumer.thread = threading.get_ident()
+            self._consumer.thread = _prefetching.acting_thread()
             work = contextvars.copy_context().run
             self._thread = threading.Thread(
                 target=work, args=[self._work], name="obswire-prefetch", daemon=True
@@ -173,8 +173,7 @@ class _Fetcher:
 
     def _work(self) -> None:
         _prefetching.consumer.set(self._consumer)
-        if self._streams is not None:
-            self._streams.adopt_thread()
+        self._set_stream()
         self._fetch_until_left()
         self._consumer.is_told = True
         if self._channel is not None:

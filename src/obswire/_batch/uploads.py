@@ -6,6 +6,7 @@ learner's stream waits for an event behind them. No copy ever reads the caller's
 """
 
 import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -45,9 +46,16 @@ class Streams:
         """None for a device to which copies block."""
         return cls(device) if device is not None and device.type in _WITH_STREAMS else None
 
-    def adopt_thread(self) -> None:
-        """Order this thread's other work on the device, such as a source's, with the learner's."""
-        self.backend.set_stream(self.main)
+
+def stream_setter(streams: Streams | None) -> Callable[[], None]:
+    """A function that gives another thread this one's GPU and stream, for a source's own work."""
+    import torch
+
+    if streams is not None:
+        return functools.partial(streams.backend.set_stream, streams.main)
+    if torch.cuda.is_initialized():
+        return functools.partial(torch.cuda.set_stream, torch.cuda.current_stream())
+    return lambda: None
 
 
 class Upload:

@@ -26,6 +26,11 @@ cdef void copy_bytes(char* target, const char* source, size_t size, uint64_t bac
             ow_copy(target, source, size, backlog)
 
 
+def copy_memory(size_t target, size_t source, size_t size, uint64_t backlog):
+    """`copy_bytes` by address. Precondition: both have `size` bytes, and do not overlap."""
+    copy_bytes(<char*>target, <const char*>source, size, backlog)
+
+
 cdef int defer_copy(Scratch* deferred, char* target, const char* source, size_t size) except -1:
     """Note a copy for `finish_copies`. The caller keeps both sides alive until then."""
     cdef size_t at = 0

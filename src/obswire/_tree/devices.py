@@ -4,8 +4,6 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
-from obswire._tree.loans import current_loan
-
 _uses_devices = True
 
 
@@ -17,7 +15,7 @@ def keep_tensors_on_cpu() -> None:
 
 def receiving_device(kind: str) -> str:
     """Where a tensor arrives that was sent from this kind of device, such as "cuda"."""
-    if kind == "cpu" or not _uses_devices or current_loan.get() is not None:
+    if kind == "cpu" or not _uses_devices:
         return "cpu"
     import torch
 

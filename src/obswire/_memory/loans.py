@@ -11,7 +11,8 @@ T = TypeVar("T")
 class Loan:
     """A `with` block, at whose end each lent tensor that is still alive becomes a private copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, message_bytes: int) -> None:
+        self._message_bytes = message_bytes
         self._lent: list[weakref.ref[Any]] = []
 
     def read(self, decode: Callable[[], T]) -> T:
@@ -24,9 +25,9 @@ class Loan:
 
     def lend(self, tensor: Any) -> Any:
         """Make a new tensor over shared memory into a `BorrowedTensor`, and return it."""
-        from obswire._tree.borrowed import BorrowedTensor
+        from obswire._memory.borrowed import BorrowedTensor
 
-        tensor.__class__ = BorrowedTensor
+        tensor.__class__, tensor.backlog = BorrowedTensor, self._message_bytes
         self._lent.append(weakref.ref(tensor))
         return tensor
 
@@ -35,7 +36,7 @@ class Loan:
 
     def __exit__(self, *exception: object) -> None:
         if self._lent:
-            from obswire._tree.borrowed import make_private
+            from obswire._memory.borrowed import make_private
 
             make_private([tensor() for tensor in self._lent])
 

@@ -55,3 +55,11 @@ def test_the_core_passes_the_stress_test(name, sanitize, tmp_path):
 
     done = run(program, SEED, MESSAGES)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+
+
+def test_the_lz4_decoder_stays_within_its_buffers(tmp_path):
+    program, compiler = tmp_path / "decode", compiler_with("address,undefined", tmp_path)
+    built = run(*compiler, *WARNINGS, STRESS / "lz4_decode.c", "-o", program)
+    assert built.returncode == 0, built.stderr
+    done = run(program, SEED, MESSAGES)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr

@@ -45,6 +45,21 @@ def test_a_far_node_loads_and_publishes_versions_of_its_own(far):
         assert latest.get() == (70, "far") and latest.stats().sent == 2
 
 
+@pytest.mark.exhaustive
+def test_a_far_receiver_keeps_what_its_prefetch_fetched_ahead(far):
+    def receive_all(channel):
+        with ow.prefetch(channel, depth=8) as items:
+            first = next(items)
+            eventually(lambda: channel.stats().received == 5)
+        return [first, *(channel.receive(timeout=5).value for _ in range(4))]
+
+    pytest.importorskip("torch")
+    with ow.Channel() as channel:
+        for number in range(5):
+            channel.send(number)
+        assert ray.get(far(receive_all, channel)) == list(range(5))
+
+
 def test_a_slow_link_is_named(far):
     def delay_frames(hosted):
         (link,) = hosted._links.living()

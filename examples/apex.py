@@ -39,12 +39,13 @@ class QNetwork(nn.Module):
         super().__init__()
         shape, actions = envs.single_observation_space.shape, envs.single_action_space.n
         if len(shape) == 1:
-            self.scale = torch.tensor([2.0, 2.0, 15.0, 2.0])  # The pole's angle is small.
+            scale = [2.0, 2.0, 15.0, 2.0]  # The pole's angle is small.
             layers = [nn.Linear(shape[0], 128), nn.ReLU(), nn.Linear(128, 128)]
         else:
-            self.scale = 1 / 255
+            scale = 1 / 255
             layers = [nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
             layers += [nn.Flatten(), nn.Linear(32 * 9 * 9, 128)]
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
         self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Linear(128, 1 + actions))
 
     def forward(self, obs):
@@ -66,10 +67,7 @@ def act(index, args, replay, latest, scores):
     with contextlib.suppress(ow.Closed), torch.no_grad():
         while True:
             with contextlib.suppress(ow.Empty):
-                weights = latest.receive(newer_than=version, timeout=0)
-                network.load_state_dict(weights.value)
-                version = weights.version
-                weights.release()
+                version = latest.load_into(network, newer_than=version, timeout=0)
             explores = rng.random(ENVS_PER_ACTOR) < epsilons
             random = rng.integers(envs.single_action_space.n, size=ENVS_PER_ACTOR)
             action = np.where(explores, random, network(obs).argmax(dim=1))
@@ -88,13 +86,13 @@ def act(index, args, replay, latest, scores):
 @ray.remote(num_cpus=0)
 def learn(args, replay, latest):
     """Double Q-learning. Every 10 updates, it averages its weights with another learner's."""
-    network = QNetwork(make_envs(args.atari))
-    version, weights = latest.get()
-    network.load_state_dict(weights)
+    network = QNetwork(make_envs(args.atari)).to(args.device)
+    version = latest.load_into(network)
     target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), 1e-4 if args.atari else 1e-3)
-    for update, drawn in enumerate(replay.draws(args.batch, beta=0.4, n_step=N_STEP), 1):
-        step = (drawn := drawn.to_torch()).value
+    draws = replay.draws(args.batch, beta=0.4, n_step=N_STEP, prefetch=1)
+    for update, drawn in enumerate(ow.prefetch(draws, args.device, depth=1), 1):
+        step = drawn.value
         with torch.no_grad():
             best = network(step["next_obs"]).argmax(dim=1, keepdim=True)
             ahead = target(step["next_obs"]).gather(1, best)[:, 0] * ~step["terminated"]
@@ -109,8 +107,8 @@ def learn(args, replay, latest):
             with contextlib.suppress(ow.Empty):
                 _, weights = latest.get(newer_than=version, timeout=0)
                 for key, own in network.state_dict().items():
-                    own.lerp_(weights[key], 0.5)
-            version = latest.publish(dict(network.state_dict()))
+                    own.lerp_(weights[key].to(own), 0.5)
+            version = latest.publish(network.state_dict())
         if update % (500 if args.atari else 25) == 0:
             target.load_state_dict(network.state_dict())
 
@@ -119,11 +117,11 @@ def start(args):
     """The replay and the first weights."""
     if args.resume:
         replay = ow.SharedReplay.load(args.checkpoint / "replay", shards=args.shards)
-        return replay, torch.load(args.checkpoint / "weights")
+        return replay, torch.load(args.checkpoint / "weights", map_location="cpu")
     options = {"steps": args.replay, "alpha": 0.6, "order": (["life", "episode"], "t")}
     options |= {"frames": {"obs": 0, "next_obs": 0}, "compress": True} if args.atari else {}
     options |= {"min_steps": args.warm_up, "samples_per_insert": 8, "shards": args.shards or 1}
-    return ow.SharedReplay(**options), dict(QNetwork(make_envs(args.atari)).state_dict())
+    return ow.SharedReplay(**options), QNetwork(make_envs(args.atari)).state_dict()
 
 
 def main(args):
@@ -132,7 +130,8 @@ def main(args):
     with replay, ow.Latest() as latest, ow.Channel() as scores:
         latest.publish(weights)
         tasks = [act.remote(index, args, replay, latest, scores) for index in range(args.actors)]
-        tasks += [learn.remote(args, replay, latest) for _ in range(args.learners)]
+        learner = learn.options(num_gpus=(args.device == "cuda") / args.learners)
+        tasks += [learner.remote(args, replay, latest) for _ in range(args.learners)]
         scores.close_after(tasks)
         recent, is_done = collections.deque(maxlen=20), False
         while not is_done:
@@ -155,6 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--atari", metavar="GAME", help="such as pong or ms_pacman")
     parser.add_argument("--actors", type=int, default=2, help=f"of {ENVS_PER_ACTOR} environments")
     parser.add_argument("--learners", type=int, default=1)
+    parser.add_argument("--device", default="cpu", help="of the learners, such as cuda")
     parser.add_argument("--shards", type=int, help="of the replay; 1, or as in the checkpoint")
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="where to save")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")

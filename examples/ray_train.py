@@ -4,6 +4,7 @@ Two actors play CartPole at random. Each step goes to one of the workers, which 
 of the dynamics. A worker on another node than the channel fetches its batch in one Ray call.
 """
 
+import argparse
 import tempfile
 
 import gymnasium as gym
@@ -32,14 +33,15 @@ def play(channel, steps):
 def train(config):
     model = ray.train.torch.prepare_model(torch.nn.Linear(5, 4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    batches = config["channel"].stacked(BATCH)
-    nothing = {"before": np.empty((0, 5), "f4"), "change": np.empty((0, 4), "f4")}
+    device = ray.train.torch.get_device()
+    batches = ow.prefetch(config["channel"].stacked(BATCH), device)
+    nothing = ow.to_torch({"before": torch.empty(0, 5), "change": torch.empty(0, 4)}, device)
     updates = seen = 0
     while True:
         # The stream ends for one worker before another. If it left the loop, the others would wait
         # for its gradients for ever. So it goes on with empty batches, until all are empty.
-        batch = {key: torch.from_numpy(rows) for key, rows in next(batches, nothing).items()}
-        rows = torch.tensor(len(batch["before"]))
+        batch = next(batches, nothing)
+        rows = torch.tensor(len(batch["before"]), device=device)
         torch.distributed.all_reduce(rows)
         if rows == 0:
             break
@@ -51,13 +53,13 @@ def train(config):
     config["results"].send((ray.train.get_context().get_world_rank(), updates, seen))
 
 
-def main():
+def main(device):
     with ow.Channel() as channel, ow.Channel() as results, tempfile.TemporaryDirectory() as folder:
         channel.close_after([play.remote(channel, 2010) for _ in range(2)])
         ray.train.torch.TorchTrainer(
             train,
             train_loop_config={"channel": channel, "results": results},
-            scaling_config=ray.train.ScalingConfig(num_workers=WORKERS),
+            scaling_config=ray.train.ScalingConfig(num_workers=WORKERS, use_gpu=device == "cuda"),
             run_config=ray.train.RunConfig(storage_path=folder),
         ).fit()
         results.close()
@@ -66,5 +68,8 @@ def main():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: a GPU each")
+    args = parser.parse_args()
     ray.init("local", num_cpus=WORKERS + 1, object_store_memory=100 * 2**20)
-    main()
+    main(args.device)

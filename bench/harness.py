@@ -18,6 +18,7 @@ CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 CORES = len(CPUS) or os.cpu_count()
 ONE_CPU = "obswire, on one CPU"
 _MODULES = "envs forms streams weights inference replay tables shared_replay calls nodes rllib"
+_MODULES += " accelerators"
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def with_infos(method):
 
 
 @functools.cache
-def _atari():
+def recorded_atari():
     """Turns of sixteen environments of Ms. Pac-Man, whose frames are hard to compress."""
     with tempfile.TemporaryDirectory() as folder:
         record("ms_pacman", 2048, path := Path(folder, "steps"))
@@ -123,7 +123,7 @@ def _atari():
 @contextlib.contextmanager
 def with_frames(method, options):
     # The buffer holds less than the recording, so the frames of its last round have left it.
-    atari, turns = _atari(), itertools.count()
+    atari, turns = recorded_atari(), itertools.count()
     replay = ow.ReplayBuffer(steps=4 * len(atari), alpha=ALPHA, order=("episode", "t"), **options)
 
     def add(steps):

@@ -18,7 +18,6 @@ CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 CORES = len(CPUS) or os.cpu_count()
 ONE_CPU = "obswire, on one CPU"
 _MODULES = "envs forms streams weights inference replay tables shared_replay calls nodes rllib"
-_MODULES += " accelerators"
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,8 @@ class Case:
 
 
 def all_cases():
-    modules = (importlib.import_module(f"cases.{name}") for name in _MODULES.split())
+    names = [*_MODULES.split(), "accelerators"]
+    modules = (importlib.import_module(f"cases.{name}") for name in names)
     return [case for module in modules for case in module.cases()]
 
 

@@ -30,7 +30,8 @@ BATCH_BYTES = 30 * 10**6
 def work_like(draws):
     """A learner's step: hashing, outside the GIL, for as long as a draw takes in a plain loop."""
     data, size = memoryview(np.ones(2**27, np.uint8)), 2**20
-    for _ in range(3):
+    next(draws).to_torch()  # This imports torch.
+    for _ in range(4):
         drawing, working, start = [], [], time.process_time()
         for drawn in itertools.islice(draws, 30):
             drawn.to_torch()
@@ -43,6 +44,9 @@ def work_like(draws):
 
 @contextlib.contextmanager
 def learning(size, is_prefetched):
+    # Once glibc has freed so large a block, it keeps freed memory. Until then the plain loop alone
+    # pays for new pages at each draw, which would flatter `prefetch`.
+    np.empty(30 * 2**20, np.uint8)
     atari = recorded_atari()
     options = {"alpha": ALPHA, "order": ("episode", "t"), **STORES["`compress`"]}
     replay = ow.ReplayBuffer(steps=16 * len(atari), **options)

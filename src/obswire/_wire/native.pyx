@@ -27,11 +27,11 @@ import numpy as np
 
 from obswire._batch.sequences import Sequences, set_quick_check
 from obswire._errors import Released, ShapeError, TooLarge
+from obswire._memory import loans
 from obswire._ray.serializers import registered_reducers
 from obswire._tree import leaf_kinds
 from obswire._tree.arrays import is_tensor
 from obswire._tree.devices import view_key
-from obswire._memory.loans import current_loan
 from obswire._wire import classes, header, pickling
 from obswire._wire.replies import split_reply
 

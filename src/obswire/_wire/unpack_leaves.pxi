@@ -66,7 +66,7 @@ cdef object read_tensor(Reader* reader, TreeSpec spec):
     cdef bint writable = reader.writable
     reader.writable = True  # Torch has no read-only tensors, and warns of a read-only array.
     cdef uint64_t detach_below = reader.detach_below
-    loan = current_loan.get() if reader.is_shared else None
+    loan = loans.current_loan.get() if reader.is_shared else None
     if reader.is_shared and loan is None:
         reader.detach_below = DETACH_ALL
     array = read_array(reader, spec)

@@ -62,7 +62,8 @@ class Case:
 
 
 def all_cases():
-    modules = (importlib.import_module(f"cases.{name}") for name in _MODULES.split())
+    names = [*_MODULES.split(), "accelerators"]
+    modules = (importlib.import_module(f"cases.{name}") for name in names)
     return [case for module in modules for case in module.cases()]
 
 

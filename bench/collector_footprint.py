@@ -1,4 +1,4 @@
-"""What a Collector costs beside its workers: the learner's share of a core, and memory over time."""
+"""What a Collector costs: the learner's share of a core, and memory over time."""
 
 import argparse
 import time

@@ -13,6 +13,10 @@ class Abandoned(KeyboardInterrupt):
     """Nobody wants this thread's next item. Code that is safe under Ctrl-C is safe under this."""
 
 
+class OnDemand:
+    """A source that reads what the loop changes, and so is asked only while the loop waits."""
+
+
 @dataclass
 class Consumer:
     """The loop that a prefetching thread works for."""

@@ -299,6 +299,22 @@ def test_a_rollout_larger_than_a_message_comes_in_pieces(lent, large):
     assert all((each.steps["wide"][..., -1] == each.steps["t"]).all() for each in rollouts)
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_prefetch_takes_the_policy_only_when_the_loop_asks_and_loses_no_step(lent, lag):
+    torch = pytest.importorskip("torch")
+    policy, rollouts = Levels(), []
+    with Collector([Counter] * 2, policy, 2, lag=lag, seed=0) as collector:
+        for rollout in islice(ow.prefetch(collector, "cpu"), 4):
+            assert torch.is_tensor(rollout.steps["obs"])
+            assert collector.get_attr("length") == (3, 3)
+            rollouts.append(rollout)
+            policy.plain += 1
+        rollouts.append(next(collector).to_torch())
+    assert [each.version for each in rollouts] == [max(n - lag, 0) for n in range(5)]
+    assert all((each.steps["told"][..., 0] == each.version).all() for each in rollouts)
+    assert joined(rollouts)["t"][:, 0].tolist() == [n % 3 for n in range(10)]
+
+
 def test_calls_run_between_rollouts_and_lose_no_step(lent):
     with Collector(CARTPOLES, push, 9, lag=2, seed=3) as collector:
         rollouts = []

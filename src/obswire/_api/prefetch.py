@@ -45,7 +45,8 @@ def prefetch(source: Iterable[Any], device: Any = None, *, depth: int = 2) -> "P
     Args:
         source: A channel, `stacked`, `draws`, a collector, or any other iterable.
         device: Where the tensors go. With None, arrays become tensors on the CPU.
-        depth: The most items that are fetched before the loop has asked for them.
+        depth: The most items that are fetched before the loop has asked for them. A collector
+            works ahead only by its own `lag`.
     """
     import torch
 
@@ -114,7 +115,9 @@ class _Fetcher:
             self._next = _items_of(iter(source))
         self._streams = Streams.of(device)
         self._device = device if self._streams is None else self._streams.device
-        self._set_stream, self._depth = stream_setter(self._streams), depth
+        self._is_on_demand, self._owes_credit = isinstance(source, _prefetching.OnDemand), False
+        self._set_stream = stream_setter(self._streams)
+        self._depth = 1 if self._is_on_demand else depth
         self._credits: SimpleQueue[int] = SimpleQueue()
         self._ready: SimpleQueue[_Item] = SimpleQueue()
         self._consumer = _prefetching.Consumer()
@@ -131,6 +134,9 @@ class _Fetcher:
                 target=work, args=[self._work], name="obswire-prefetch", daemon=True
             )
             self._thread.start()
+        if self._owes_credit:
+            self._owes_credit = False
+            self._credits.put(1)
         if self._is_paused:
             self._is_paused = False
             self._credits.put(0)
@@ -141,7 +147,10 @@ class _Fetcher:
                 raise item.error
             finally:
                 item.error = None  # Its traceback has this frame, which would make a cycle.
-        self._credits.put(1)
+        if self._is_on_demand:
+            self._owes_credit = True
+        else:
+            self._credits.put(1)
         return item.handed_over()
 
     def _wait(self, thread: threading.Thread) -> _Item:

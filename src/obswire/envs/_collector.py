@@ -1,5 +1,6 @@
 """Whole rollouts, from a policy that runs beside the environments."""
 
+import contextvars
 import math
 import operator
 from collections import deque
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 import obswire as ow
+from obswire._prefetching import OnDemand
 from obswire._tree.arrays import as_array
 from obswire._tree.dtypes import list_as_array
 from obswire._tree.tree import children, map_children
@@ -31,7 +33,7 @@ from obswire.envs._turns import in_turn
 from obswire.envs._vector_env import seeds_for
 
 
-class Collector(BetweenSteps):
+class Collector(BetweenSteps, OnDemand):
     """Runs a policy in the workers that step the environments, and yields endless `Rollout`s.
 
     Example:
@@ -122,7 +124,7 @@ class Collector(BetweenSteps):
         self._require_open()
         group, pending = self._group, self._pending
         if len(pending) <= self._lag:
-            self._request()
+            contextvars.Context().run(self._request)  # in which no `prefetch` can interrupt it
         oldest = pending[0]
         for until in group.waits(math.inf, self._late, self._resend):
             while not oldest.is_over() and (received := group.receive(until)):

@@ -99,7 +99,9 @@ def _tensor(index: int, is_parameter: bool, requires_grad: bool) -> Any:
     tensor = as_tensor(_array(index))
     copy = _loading.get()
     if copy.device != "cpu":
-        tensor = copy.moved.setdefault(index, tensor.to(copy.device)).detach()
+        if index not in copy.moved:
+            copy.moved[index] = tensor.to(copy.device)
+        tensor = copy.moved[index].detach()
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -10,6 +10,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium.spaces import Text
 
@@ -263,6 +264,24 @@ def test_waiting_in_the_teams_of_torch_and_numpy_changes_no_result_and_no_settin
             assert envs.step(ones(2))[0].tolist() == [[count]] * 2
             assert values.sum() == total and (matrix @ matrix == square).all()
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers move only on Linux")
+def test_a_second_worker_on_one_cpu_moves_and_keeps_its_affinity():
+    if len(allowed := os.sched_getaffinity(0)) == 1:
+        pytest.skip("there is no other CPU")
+    memory = np.zeros(native.Barrier.size_for(2, 64, 64), np.uint8)
+    barrier, cpu = native.Barrier(memory, 2, 64, 64, 0, True), min(allowed)
+    os.sched_setaffinity(0, {cpu})
+    try:
+        assert barrier.claim_cpu(5) and barrier.claim_cpu(5)  # the caller waits in no team
+        barrier.wait_for_all(0, 0, run_in_team=1)  # which is not called, since nobody is seated
+        assert [barrier.claim_cpu(serial) for serial in (5, 5, 6)] == [True, False, True]
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert barrier.claimed_cpus(7) == {cpu} and barrier.claimed_cpus(8) == set()
+    _idle_threads.move_away_from({cpu})
+    assert psutil.Process().cpu_num() != cpu and os.sched_getaffinity(0) == allowed
 
 
 def test_infos_of_numbers_keep_their_types_and_bits_and_others_are_left_to_pickle():

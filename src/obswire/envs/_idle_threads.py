@@ -12,6 +12,7 @@ process are busy, and kept for a while if it has made the program's loop quicker
 import ctypes
 import functools
 import itertools
+import os
 import statistics
 import sys
 import time
@@ -51,6 +52,17 @@ def teams_to_wait_in() -> Iterator[Team]:
         else:
             yield from itertools.repeat(_NO_TEAM, waits * pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def move_away_from(cpus: set[int]) -> None:
+    """Move this worker to another CPU, and leave its affinity as it was.
+
+    The waiting team makes every CPU look busy, so Linux may wake two workers on one, and keep them
+    there while another CPU only waits.
+    """
+    if sys.platform == "linux" and (others := (allowed := os.sched_getaffinity(0)) - cpus):
+        os.sched_setaffinity(0, others)
+        os.sched_setaffinity(0, allowed)
 
 
 def _trial(team: Team) -> Generator[Team, None, tuple[float, int]]:

@@ -24,7 +24,7 @@ from obswire._memory import admission
 from obswire._memory.machine import usable_cpus
 from obswire._ray import unpickling
 from obswire.envs import native
-from obswire.envs._idle_threads import teams_to_wait_in
+from obswire.envs._idle_threads import move_away_from, teams_to_wait_in
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._links import LONGEST_POLL, destroy
 from obswire.envs._messages import STEP, Command, Reply, dumps, share_of
@@ -156,6 +156,8 @@ class Seat:
             if not has_command:
                 poll = 0.0
                 continue
+            if self.polls and not barrier.claim_cpu(serial):
+                move_away_from(barrier.claimed_cpus(serial))
             start = time.perf_counter()
             command = barrier.read(serial, rows.start, rows.stop - rows.start)
             if type(command) is np.ndarray:

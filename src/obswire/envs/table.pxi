@@ -23,8 +23,19 @@ cdef extern from "region/os.h" nogil:
     void ow_os_gate_wait(const ow_os_gate*, uint32_t seen, uint64_t nanoseconds)
     void ow_os_gate_wake_all(const ow_os_gate*, uint32_t sleepers)
 
+cdef extern from *:
+    """
+    #ifdef __linux__
+    #include <sched.h>
+    #else
+    #define sched_getcpu() (-1)
+    #endif
+    """
+    int sched_getcpu()
+
 cdef enum:
     CACHE_LINE = 64
+    MOST_CPUS = 1024
     MOST_AXES = 8
     PICKLED = -1  # as the type of a command
     BY_MESSAGE = -1  # as the size of a worker's infos
@@ -45,6 +56,8 @@ cdef struct Header:
     uint64_t held  # that of the command which lies in the table
     Py_ssize_t size_bytes, ndim, type  # of that command, which is an array of actions or a pickle
     Py_ssize_t shape[MOST_AXES]
+    uint64_t is_in_team  # whether the caller has last waited in a team: see _idle_threads.py
+    uint64_t claims[MOST_CPUS]  # for each CPU, the last command that a worker began on it
 
 cdef struct Place:
     uint64_t finished  # a serial number; UINT64_MAX if no worker sits here
@@ -227,6 +240,7 @@ cdef class Barrier:
         The last two arguments name a team of threads that is to wait too: see _idle_threads.py.
         """
         cdef Waiting waiting = self.waiting(ALL_FINISHED, self.header.posted, poll, seconds)
+        ow_store64(&self.header.is_in_team, run_in_team != 0)
         with nogil:
             if not run_in_team or is_over(&waiting):
                 wait_once(&waiting)
@@ -271,6 +285,15 @@ cdef class Barrier:
         with nogil:
             wait_once(&waiting)
         return is_over(&waiting)  # [posted]
+
+    def claim_cpu(self, uint64_t serial):
+        """False if the caller's team fills the CPUs, and a worker has begun this command on ours."""
+        cdef int cpu = sched_getcpu() if ow_load64(&self.header.is_in_team) else -1
+        return not 0 <= cpu < MOST_CPUS or ow_swap64(&self.header.claims[cpu], serial) != serial
+
+    def claimed_cpus(self, uint64_t serial):
+        """Those on which workers have begun this command, or the one before."""
+        return {cpu for cpu in range(MOST_CPUS) if ow_load64(&self.header.claims[cpu]) + 1 >= serial}
 
     def is_seated(self, Py_ssize_t index, uint64_t worker_id):
         return ow_load64(&self.place(index).occupant) == worker_id + 1

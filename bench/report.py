@@ -20,7 +20,7 @@ PAGE = BENCH.parent / "docs" / "benchmarks.md"
 # that is marked "apart" takes a run of its own, so alternate.py leaves it out unless it is asked.
 _BLOCK = re.compile(r"(<!-- (?:table )?(\w+)( apart)? -->\n).*?(<!-- end -->)", re.S)
 _PACKAGES = "ray numpy torch gymnasium stable-baselines3 pufferlib-core ale-py iceoryx2"
-_PACKAGES += " faster-fifo cpprb"
+_PACKAGES += " faster-fifo cpprb torchrl"
 
 
 @dataclass(frozen=True)

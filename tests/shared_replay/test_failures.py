@@ -39,7 +39,7 @@ def test_a_dead_store_is_broken_with_rays_cause(cluster, tmp_path, shards, dies)
             replay.flush,
             replay.stats,
         ):
-            with pytest.raises(ow.Broken, match=r"store of this shared replay has died") as raised:
+            with pytest.raises(ow.Broken, match=r"shard of this shared replay has died") as raised:
                 call()
             assert "Actor" in type(raised.value.__cause__).__name__
     with pytest.raises(ow.Broken, match="is gone"):

@@ -94,7 +94,7 @@ class Latest(Handle):
         """The newest `(version, value)`, once its version is above `newer_than`.
 
         The value is private and writable, and never a mix of versions. With `timeout=0`, finding
-        that there is nothing newer takes no Ray call.
+        that there is nothing newer usually takes no Ray call.
 
         Raises:
             Empty: No such version came within `timeout` seconds. None waits, and 0 does not.
@@ -186,5 +186,5 @@ class Latest(Handle):
 
     @property
     def version(self) -> int:
-        """The newest version that has reached this node, or 0. Asking takes no Ray call."""
+        """The newest version that has reached this node, or 0. Asking usually takes no Ray call."""
         return self._counts().sent

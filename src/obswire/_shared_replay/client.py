@@ -74,7 +74,7 @@ class Client:
         try:
             outcome, value = call.result(None if deadline is None else _with_grace(deadline))
         except Empty:
-            raise NotYet("a store that does not answer, as during a save") from None
+            raise NotYet("a shard that does not answer, as during a save") from None
         except Unanswered as error:  # If the store has died, the next call finds that out.
             raise Lost("an answer, since the call was lost on its way") from error
         except GONE as error:
@@ -126,7 +126,7 @@ class Client:
         if cause is None:
             raise Broken(f"This shared replay is gone. {error}") from error
         raise Broken(
-            "A store of this shared replay has died, with all its steps. Make a new one, as by "
+            "A shard of this shared replay has died, with all its steps. Make a new one, as by "
             f"`SharedReplay.load`. Ray's error:\n{cause}"
         ) from cause
 

@@ -126,7 +126,7 @@ class Coordinator:
             # However short its timeout, a call waits a little for the steps that came before it.
             if is_late := now >= max(held.until, held.since + GRACE / 2):
                 reply(
-                    held.call, ReplyKind.LATER, "time: the stores are working through their queues"
+                    held.call, ReplyKind.LATER, "time: the shards are working through their queues"
                 )
             return is_late
         try:

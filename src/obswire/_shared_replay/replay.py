@@ -53,8 +53,8 @@ class SharedReplay(Tabular):
         slack: In drawn steps. A larger call than this goes when its side is not ahead. The default
             is 64 times `samples_per_insert`, plus the larger of the two sides' latest calls. With
             the default, a thread that both adds and draws never waits for itself.
-        shards: The number of stores, which are spread over the nodes. An episode stays in one.
-        near: A node id or an actor: where the first store is. The default is this process's node.
+        shards: How many actors hold the steps, spread over the nodes. An episode stays in one.
+        near: A node id or an actor: where the first shard is. The default is this process's node.
         name: Lets any task or driver in this Ray namespace find it with `SharedReplay.named`.
         options: Those of `ReplayBuffer`. Each shard gets an equal part of the limits.
 
@@ -173,14 +173,14 @@ class SharedReplay(Tabular):
     ) -> None:
         """Queue a copy of one step, as `ReplayBuffer.append` takes it.
 
-        A refusal that only the store can make, such as of a repeated episode and time, is raised
+        A refusal that only a shard can make, such as of a repeated episode and time, is raised
         by a later call of this process instead of that call's own work; at the latest by `flush`.
 
         Raises:
             ShapeError, TypeError, ValueError: As `ReplayBuffer.append` does.
             Full: The limiter or a full queue held it for `timeout` seconds. Nothing was added.
             Closed: The replay was closed.
-            Broken: The replay is gone, or one of its stores has died.
+            Broken: The replay is gone, or one of its shards has died.
         """
         if type(step) is not dict and isinstance(step, Lent):
             step = step.value
@@ -286,7 +286,7 @@ class SharedReplay(Tabular):
         return all_steps(self._client), {}
 
     def export_metrics(self, name: str, *, interval: float = 5.0) -> None:
-        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from a store.
+        """Publish `stats()` through `ray.util.metrics` every `interval` seconds, from a shard.
 
         Each number is a gauge `obswire_replay_<field>`, whose tag `replay` is `name`.
         """

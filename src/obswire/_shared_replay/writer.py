@@ -189,7 +189,7 @@ class Writer:
             self._own.refusals_fetched += 1
             error = unpickling.loads(refusal)
             error.add_note(
-                "A store refused this from an earlier call of this process to the shared replay. "
+                "A shard refused this from an earlier call of this process to the shared replay. "
                 "The call that raises it has done nothing."
             )
             raise error
@@ -323,7 +323,7 @@ class Writer:
             with own.credit_lock:
                 own.credit += count  # Or the limiter would go on expecting these steps.
             if isinstance(error, Full):
-                reason = "room in the store's queue"
+                reason = "room in the shard's queue"
                 raise Full(_NOT_ADDED.format(timeout, reason)) from None
             raise
         own.sent = next(own.numbers)
@@ -348,7 +348,7 @@ class Writer:
             try:
                 self._post(shard, message, max(deadline.left(), 0))
             except Full:
-                raise NotYet("room in a store's queue") from None
+                raise NotYet("room in a shard's queue") from None
             except Closed:
                 if outbox is not None:
                     outbox.send_after_close(self._client, message)

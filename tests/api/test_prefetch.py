@@ -73,6 +73,13 @@ def test_errors_arrive_in_their_place_and_the_source_may_go_on():
     assert drawn.value.tolist() == [1.5, 1.5] and type(drawn.ids) is np.ndarray
 
 
+def test_an_error_that_the_program_keeps_does_not_keep_the_thread():
+    with pytest.raises(ZeroDivisionError) as kept:
+        for _ in ow.prefetch(1 // n for n in [1, 0]):
+            pass
+    assert kept.tb is not None and not threads()
+
+
 def test_a_channel_is_read_to_its_end_without_copies(channel):
     fill(channel, range(10))
     channel.close()
@@ -121,7 +128,7 @@ def test_a_full_channel_loses_nothing_over_many_loops(cluster):
         sender = threading.Thread(target=fill, args=[channel, range(60), 4000])
         sender.start()
         seen = []
-        for source in [channel, channel.stacked(1)] * 6:
+        for source in [channel, channel.stacked(1), iter(channel)] * 4:
             seen += [int(v["x"].ravel()[-1]) for v in itertools.islice(ow.prefetch(source), 4)]
         seen += [int(channel.receive()["x"][0]) for _ in range(12)]
         sender.join()

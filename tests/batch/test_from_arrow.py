@@ -25,6 +25,13 @@ from obswire._tree.arrays import object_array as objects
 DATA = Path(__file__).parents[1] / "data"
 
 
+def decimals(*digits):
+    return [None if each is None else decimal.Decimal(each) for each in digits]
+
+
+TOO_EXACT = decimals("0.10000000000000000001") * 3
+
+
 def through_parquet(table):
     pq.write_table(table, file := pa.BufferOutputStream())
     return pq.read_table(pa.BufferReader(file.getvalue()))
@@ -158,6 +165,19 @@ def test_numbers_are_read_only_views():
     assert found["inner"]["t"].tolist() == [1, 2]
 
 
+def test_several_tables_keep_what_the_schema_of_the_first_would_lose():
+    parts = [ow.Sequences(np.int32([7] * n), {"r": [n / 2]}, [n]) for n in (1, 0, 2)]
+    assert_same(ow.from_arrow(through_parquet(ow.to_arrow(p)) for p in parts), ow.concat(parts))
+    with pytest.raises(ow.ShapeError, match="lives"):
+        ow.from_arrow([ow.to_arrow({"t": [0], "info": info}) for info in ({}, {"lives": [3]})])
+    with pytest.raises(TypeError, match=r"table\[0\] is .* Parquet files"):
+        ow.from_arrow(["a.parquet"])
+
+
+def test_decimals_that_were_written_as_such_come_back():
+    assert_comes_back({"x": objects(decimals("0.1", "0.2"))})
+
+
 def test_tables_of_sequences_join_and_filter():
     def made(lengths, name):
         names = [f"{name}{index}" for index in range(len(lengths))]
@@ -241,7 +261,10 @@ TENSORS = np.arange(18).reshape(3, 2, 3).transpose(0, 2, 1)
         ),
         (pa.array([0, 1, 2], pa.timestamp("us", "UTC")), np.array([0, 1, 2], "M8[us]")),
         (pa.array([datetime.time(1)] * 3), objects([datetime.time(1)] * 3)),
-        (pa.array([decimal.Decimal("0.1")] * 3), objects([decimal.Decimal("0.1")] * 3)),
+        (pa.array(decimals("0.1", "0.3", "1")), np.array([0.1, 0.3, 1])),
+        (pa.array(decimals("1", "2", None), pa.decimal128(38)), objects([1, 2, None])),
+        (pa.array(TOO_EXACT), objects(TOO_EXACT)),
+        (pa.array(decimals("1", "2", 2**70)), objects(decimals("1", "2", 2**70))),
         (pa.array([0, 1, 2], pa.int8()).view(pa.bool8()), np.array([False, True, True])),
         (pa.FixedShapeTensorArray.from_numpy_ndarray(TENSORS), TENSORS),
         (pa.nulls(3), None),

@@ -187,6 +187,13 @@ def test_arrow_data_passes_through():
         ({"info": {"env": object()}}, r"value\['info'\]\['env'\] is an object, which Arrow cannot"),
         ({"x": [1, "a"]}, r"value\['x'\] is a list of length 2, which Arrow cannot"),
         ({"x": [2**70, 0.5]}, r"value\['x'\] is a list of length 2, which Arrow cannot"),
+        *(
+            (
+                ow.stack([{"tok": [1] * n, "r": 1.0}, {"tok": [], "r": 2.0}], ragged="tok"),
+                r"value\['r'\] has a row for each of the sequences in value\['tok'\]",
+            )
+            for n in (1, 2, 3)
+        ),
         ({1: ONE, "1": ONE}, "2 keys that read '1'"),
         (ow.Sequences({"sequence_state": ONE}, None, [1]), r"steps has the keys \['sequence_state"),
         ({"sequence_id": ONE, "sequence_step": ONE}, "value has the keys .* rename them"),

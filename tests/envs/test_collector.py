@@ -257,9 +257,9 @@ def test_a_rollout_is_writable_and_goes_into_channels_replays_and_tables(lent, c
     assert type(received) is Rollout and repr(received) == repr(rollout)
     assert_same(received.infos, rollout.infos)
     assert_same(received.transitions(), flat := rollout.transitions())
-    assert_same(ow.from_arrow(ow.to_arrow(flat))["next_obs"].tolist(), flat["next_obs"].tolist())
+    assert_same(ow.from_arrow(ow.to_arrow(rollout))["next_obs"].tolist(), flat["next_obs"].tolist())
     replay = ow.ReplayBuffer(steps=999, order=("episode", "t"), next_of={"next_obs": "obs"})
-    replay.extend(flat)
+    replay.extend(rollout)
     assert (replay.draw(9, length=4).value["reward"] == 2).all()
 
 

@@ -140,6 +140,12 @@ def listed(*rows):
         (in_chunks(steps(2, 5), steps(1, 0)), "two steps have episode 0 and time 0"),
         (in_chunks(steps(2, 5)).drop_columns("done"), r"lacks the keys \['done'\]"),
         (ow.to_arrow(ow.Sequences(steps(1), np.ones(1), [1])), r"table\['sequence_state'\]"),
+        (listed(*[[1.0, None, 1.0]] * 4), r"steps\['obs'\] has None, or a table's null"),
+        ("steps.parquet", "If it names Parquet files"),
+        (
+            ow.stack([{"obs": [1, 2], "t": 0}, {"obs": [], "t": 1}], ragged="obs"),
+            r"steps\['obs'\] is Sequences",
+        ),
     ],
 )
 def test_a_bad_table_is_named_and_changes_nothing(table, message):
@@ -149,6 +155,34 @@ def test_a_bad_table_is_named_and_changes_nothing(table, message):
     with pytest.raises((ValueError, TypeError), match=message):
         replay.extend(table)
     assert_same(held(replay), before)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "scanner", "file", "lazy"])
+def test_what_has_yet_to_read_its_files_is_a_table_too(kind, tmp_path):
+    from pyarrow import dataset
+
+    pq.write_table(ow.to_arrow(steps(20)), path := tmp_path / "steps.parquet", row_group_size=3)
+    source = {
+        "dataset": lambda: dataset.dataset(tmp_path),
+        "scanner": lambda: dataset.dataset(tmp_path).scanner(),
+        "file": lambda: pq.ParquetFile(path),
+        "lazy": lambda: pytest.importorskip("polars").scan_parquet(path),
+    }[kind]
+    replay = ow.ReplayBuffer(steps=99)
+    replay.extend(source())
+    assert_same(held(replay), steps(20))
+    assert_same(ow.from_arrow(source()), steps(20))
+
+
+@pytest.mark.parametrize(
+    ("reward", "end"), [("next.reward", "next.done"), ("rewards", "timeouts")], ids=str
+)
+def test_an_n_step_draw_has_the_last_flag_of_a_data_sets_window(reward, end):
+    replay = ow.ReplayBuffer(steps=9, order=ORDER, seed=0)
+    replay.extend(pa.table({"episode": [0] * 3, "t": range(3), reward: [1.0] * 3, end: [0, 0, 1]}))
+    drawn = replay.draw(30, n_step=ow.NStep(2, 0.5, reward=reward)).value
+    found = set(zip(drawn["t"], drawn[reward], drawn[end], strict=True))
+    assert found == {(0, 1.5, 0), (1, 1.5, 1), (2, 1, 1)}
 
 
 def test_a_stream_is_read_piece_by_piece_and_leaves_the_newest_steps():

@@ -22,7 +22,7 @@ from obswire._batch.uploads import Streams, Upload, current_upload, stream_sette
 from obswire._errors import Closed
 from obswire._replay.options import checked_int
 from obswire._shm.messages import Received
-from obswire._shm.native import Lease
+from obswire._shm.native import Batches, Lease
 from obswire._shm.waiting import SLICE, Deadline, run
 from obswire._wire.native import batch_of
 
@@ -72,6 +72,8 @@ class Prefetch:
         except StopIteration:
             self._stop()
             raise
+        finally:
+            del self  # A kept traceback, as in a notebook, would keep the thread going.
 
     def close(self) -> list[Any]:
         """End the thread. Returns the items that were fetched ahead, unless a channel has them."""
@@ -107,6 +109,7 @@ class _Fetcher:
 
     def __init__(self, source: Iterable[Any], device: Any, depth: int) -> None:
         self._channel: QueuedHandle | None = None
+        source = source.channel if isinstance(source, Batches) else source
         if isinstance(source, Channel):
             self._channel, self._next = source, _batches_of(source)
         elif isinstance(source, Stacks):

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from obswire._batch import lists
 from obswire._batch.lent import Lent
 from obswire._batch.lists import is_list
-from obswire._batch.tables.sources import is_table
+from obswire._batch.sequences import Sequences, replace_sequences
+from obswire._batch.tables.sources import is_table, refuse_path
+from obswire._batch.tables.writing import HasTransitions
+from obswire._errors import ShapeError
 from obswire._replay.arrow import ArrowSteps, peek_for_tables
 from obswire._tree.arrays import has_rows, object_array, unwrap
 from obswire._tree.dtypes import list_as_array
@@ -46,16 +49,21 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
             What else is wrong with the steps is left for the buffer to find.
     """
     steps = steps.value if isinstance(steps, Lent) else steps
+    if isinstance(steps, HasTransitions):
+        return Steps(steps.transitions(), is_columns=True)
     if is_table(steps):
         return Steps(ArrowSteps([steps], like), is_columns=False)
     if node_class(steps.__class__) is None:
         if hasattr(steps, "shape") or has_rows(steps):
             return Steps(steps, is_columns=True)
+        refuse_path(steps, "steps")
         return Steps(peek_for_tables(steps, like) if isinstance(steps, Iterable) else steps, False)
     if is_list(steps) and steps and is_table(steps[0]):
         return Steps(ArrowSteps(list(steps), like), is_columns=False)
     if is_list(steps) and _are_plainly_steps(steps, like):
         return Steps(list(steps), is_columns=False)
+    if not is_list(steps) or not _are_containers(steps):
+        replace_sequences(_refuse_sequences, steps)
     reader = _StepReader("steps", () if lists.is_zipped(steps) else None, like=like)
     reading = reader.read(steps, None)
     is_listed = isinstance(steps, list) and _are_containers(steps) and reader.zipped_at is None
@@ -143,6 +151,13 @@ class _StepReader(lists.Reader):
             "For rows, write ow.stack(entries). For columns, write a namedtuple or a dict. "
             "Appending one step first settles it too."
         )
+
+
+def _refuse_sequences(path: KeyPath, _: Sequences) -> None:
+    raise ShapeError(
+        f"{format_path(path, 'steps')} is Sequences, but a replay holds steps of one shape: give "
+        "it their `steps`, or what `padded(length=...)` gives"
+    )
 
 
 def _are_plainly_steps(items: Sequence[Any], like: Any) -> bool:

@@ -172,6 +172,11 @@ def _chunks(
                 f"{where} has dtype {leaf.dtype}, which no array can hold: convert it, as with "
                 "dequantize"
             )
+        if array is None and isinstance(piece, np.ndarray) and any(e is None for e in piece.flat):
+            raise TypeError(
+                f"{where} has None, or a table's null, inside a step's array: fill in a number. "
+                "pandas writes NaN as null, and its own `read_parquet` gives NaN again"
+            )
         if array is None:
             raise TypeError(
                 f"{where} is {describe(leaf)} that is not plain data of a fixed size, so it cannot "

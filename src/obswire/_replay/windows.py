@@ -1,5 +1,6 @@
 """`NStep`, and which columns of a layout it sums, takes from the last step, or stops at."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -15,7 +16,7 @@ from obswire._tree.narrow_floats import widen
 _PLURAL_ENDS = ("terminateds", "truncateds", "terminations", "truncations", "dones")
 ENDS = ("terminated", "truncated", "done", *_PLURAL_ENDS)
 _OTHER_ENDS = ("terminal", "terminals", "is_terminal", "is_last", "TimeLimit.truncated")
-_TELL_OF_THE_END = frozenset([*ENDS, *_OTHER_ENDS])
+_TELL_OF_THE_END = frozenset([*ENDS, *_OTHER_ENDS, "timeout", "timeouts"])
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class NStep:
         gamma: The discount of one step, from 0 to 1.
         reward: The key that becomes the discounted sum over the window. None counts as 0.
         last: The keys that come from the window's last step. All others come from its first. By
-            default they are those of `ends` and of `next_of`, those named `next` or `next_*`, and
-            other flags of the end, such as `is_terminal`.
+            default they are those of `ends` and of `next_of`, those named `next`, `next_*` or
+            `next.*`, and other flags of the end, such as `is_terminal` and `timeouts`.
         ends: A window stops after a step in which one of these keys is true. The steps may lack
             the default ones.
     """
@@ -142,7 +143,7 @@ def _find_whole(layout: TableLayout, key: Any, option: str) -> Found:
 
 def _default_lasts(layout: TableLayout, n_step: NStep) -> list[Found]:
     named = list(_named_parts(Found(layout.structure, 0)))
-    nexts = [found for name, found in named if name == "next" or name.startswith("next_")]
+    nexts = [found for name, found in named if re.match(r"next($|[_.])", name)]
     nexts += [_find_whole(layout, key, "NStep(last=)") for key in layout.options.next_of]
     ends = [found for name, found in named if name in _TELL_OF_THE_END]
     ends += [_find_whole(layout, key, "NStep(last=)") for key in n_step.ends if key not in ENDS]

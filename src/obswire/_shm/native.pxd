@@ -100,7 +100,7 @@ cdef class ChannelBase:
 
 @cython.final
 cdef class Batches:
-    cdef ChannelBase channel
+    cdef readonly ChannelBase channel
     cdef BatchBase last
 
 

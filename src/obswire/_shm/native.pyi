@@ -173,6 +173,8 @@ class ChannelBase:
 
 @final
 class Batches:
+    @property
+    def channel(self) -> Any: ...  # the `Channel`
     def __iter__(self) -> Self: ...
     def __next__(self) -> Batch: ...
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import obswire as ow
 from obswire._batch.joining import concat_columns
+from obswire._batch.tables.writing import HasTransitions
 from obswire._tree.arrays import as_array
 from obswire._tree.tree import leaves, map_leaves
 from obswire.envs._failures import infos_from
@@ -35,7 +36,7 @@ class LazyInfos:
 
 
 @dataclass(eq=False, repr=False)
-class Rollout:
+class Rollout(HasTransitions):
     """The same number of steps from every environment. It is writable, and yours to keep.
 
     Attributes:

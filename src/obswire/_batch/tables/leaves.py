@@ -1,5 +1,6 @@
 """Arrow arrays that hold no lists or structs as numpy arrays, and nulls as None."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ def read_leaf(array: pa.Array, note: Note) -> Any:
     is_masked = note.get("masked", False)
     if note.get("ints"):
         return object_array([None if text is None else int(text) for text in array.to_pylist()])
+    if pa.types.is_decimal(array.type) and not note.get("objects"):
+        array = _as_numbers(array)
     if not array.null_count:
         values = _values(array, dtype)
         return np.ma.array(values, mask=False) if is_masked else values
@@ -68,6 +71,17 @@ def read_leaf(array: pa.Array, note: Note) -> Any:
         filled[:] = "NaT"
     filled[is_valid] = values
     return np.ma.array(filled, mask=~is_valid) if is_masked else filled
+
+
+def _as_numbers(decimals: pa.Array) -> pa.Array:
+    """SQL gives decimals for `1.0` and for a sum of ints. Any whose digits would change stay so."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if decimals.type.scale <= 0:
+            return decimals.cast(pa.int64())
+        floats = decimals.cast(pa.string()).cast(pa.float64())  # A direct cast rounds twice.
+        if floats.cast(pa.string()).cast(decimals.type).equals(decimals):
+            return floats
+    return decimals
 
 
 def _view(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obswire._batch.collectors import join_atoms
+from obswire._batch.joining import concat_columns
 from obswire._batch.lent import Lent
 from obswire._batch.sequences import Sequences
 from obswire._batch.tables import notes
@@ -26,7 +27,7 @@ from obswire._batch.tables.notes import (
     SEQUENCE_STEP,
     Note,
 )
-from obswire._batch.tables.sources import is_table, whole_table
+from obswire._batch.tables.sources import is_table, refuse_path, whole_table
 from obswire._batch.tables.writing import to_arrow
 from obswire._errors import ShapeError
 from obswire._tree import leaf_kinds
@@ -41,9 +42,10 @@ _ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, SyntaxError, O
 def from_arrow(table: Any) -> Any:
     """The inverse of `to_arrow`: a dict of arrays with a row for each step, or `Sequences`.
 
-    It takes a pyarrow table or record batch, a pandas or polars frame, or any Arrow stream. Lists
-    of equal length are an axis. A column with nulls, lists of several lengths or texts is an
-    object array, in which a null is None. Numbers in a single chunk are read-only views.
+    It takes a pyarrow table, record batch or data set, a pandas or polars frame, or any Arrow
+    stream; or a list or iterator of those, which it joins. Lists of equal length are an axis. A
+    column with nulls, lists of several lengths or texts is an object array, in which a null is
+    None. Numbers in a single chunk are read-only views.
 
     Example:
         >>> ow.from_arrow(pa.table({"obs": [[0.0, 1.0]] * 3}))["obs"].shape
@@ -52,9 +54,17 @@ def from_arrow(table: Any) -> Any:
     Raises:
         ShapeError: A column cannot be read. The error names it.
     """
+    refuse_path(table, "table")
+    if isinstance(table, Iterable) and not (is_table(table) or isinstance(table, Lent | Mapping)):
+        return concat_columns([_read_whole(each, f"table[{n}]") for n, each in enumerate(table)])
+    return _read_whole(table, "table")
+
+
+def _read_whole(table: Any, name: str) -> Any:
     if not (is_table(table) or isinstance(table, Lent)):
+        refuse_path(table, name)
         raise TypeError(
-            f"table is {describe(table)}: give a table, a data frame or an Arrow stream"
+            f"{name} is {describe(table)}: give a table, a data frame or an Arrow stream"
         )
     return read_table(to_arrow(table) if isinstance(table, Lent) else whole_table(table))
 

@@ -1,7 +1,8 @@
 """What counts as a table: pyarrow's own, data frames, and anything that gives an Arrow stream."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,39 @@ import pyarrow as pa
 from obswire._batch.lent import Lent
 from obswire._batch.tables.columns import NotedColumn, column_names, leaf_column, struct_of
 from obswire._errors import ShapeError
-from obswire._tree.arrays import is_array
+from obswire._tree.arrays import describe, is_array
 
 _SMALL_CHUNK_BYTES = 2**16
+# What gives its rows only by a method of its own: the class, and how to get an Arrow stream of it.
+_UNOPENED: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("pyarrow.dataset", "Dataset"): lambda dataset: dataset.scanner().to_reader(),
+    ("pyarrow.dataset", "Scanner"): lambda scanner: scanner.to_reader(),
+    ("pyarrow.parquet", "ParquetFile"): lambda file: pa.RecordBatchReader.from_batches(
+        file.schema_arrow, file.iter_batches()
+    ),
+    ("polars", "LazyFrame"): lambda frame: frame.collect(),
+}
 
 
 def is_table(value: Any) -> bool:
     """A `Batch` and a pandas series give Arrow streams too, but are read as values."""
-    has_stream = hasattr(type(value), "__arrow_c_stream__")
-    return has_stream and not (isinstance(value, Lent) or is_array(value))
+    if hasattr(type(value), "__arrow_c_stream__"):
+        return not (isinstance(value, Lent) or is_array(value))
+    return type(value) is not dict and any(_is_instance(value, *kind) for kind in _UNOPENED)
+
+
+def refuse_path(value: Any, name: str) -> None:
+    """A text is iterable, and would otherwise be read letter by letter."""
+    if isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(
+            f"{name} is {describe(value)}. If it names Parquet files, give "
+            "pyarrow.parquet.read_table(path) or pyarrow.dataset.dataset(path)"
+        )
 
 
 def is_in_memory(source: Any) -> bool:
     """Whether `source` has all its rows at hand, which a stream need not."""
-    is_frame = _is_frame(source, "pandas") or _is_frame(source, "polars")
+    is_frame = any(_is_instance(source, library, "DataFrame") for library in ("pandas", "polars"))
     return is_frame or isinstance(source, pa.Table | pa.RecordBatch)
 
 
@@ -33,9 +53,9 @@ def whole_table(source: Any) -> pa.Table:
         return source
     if isinstance(source, pa.RecordBatch):
         return pa.Table.from_batches([source])
-    if _is_frame(source, "pandas"):
+    if _is_instance(source, "pandas", "DataFrame"):
         return _from_pandas(source)
-    return pa.RecordBatchReader.from_stream(source).read_all()
+    return _reader_of(source).read_all()
 
 
 def pieces_of(source: Any) -> Iterator[list[pa.RecordBatch]]:
@@ -49,13 +69,20 @@ def pieces_of(source: Any) -> Iterator[list[pa.RecordBatch]]:
             batches = table.combine_chunks().to_batches()  # That costs less than a look at each.
         yield batches
     else:
-        is_reader = isinstance(source, pa.RecordBatchReader)  # Its errors then keep their classes.
-        for batch in source if is_reader else pa.RecordBatchReader.from_stream(source):
-            yield [batch]
+        yield from ([batch] for batch in _reader_of(source))
 
 
-def _is_frame(source: Any, library: str) -> bool:
-    return isinstance(source, getattr(sys.modules.get(library), "DataFrame", ()))
+def _reader_of(source: Any) -> pa.RecordBatchReader:
+    for kind, open_stream in _UNOPENED.items():
+        if _is_instance(source, *kind):
+            source = open_stream(source)
+    is_reader = isinstance(source, pa.RecordBatchReader)  # Its errors then keep their classes.
+    return source if is_reader else pa.RecordBatchReader.from_stream(source)
+
+
+def _is_instance(source: Any, module: str, name: str) -> bool:
+    """Without importing that module."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
 def _from_pandas(frame: Any) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Collection, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,20 @@ class Tabular:
         raise NotImplementedError
 
 
+class HasTransitions(Tabular):
+    """The base of a `Rollout`, which a table and a replay take as its `transitions()`."""
+
+    __slots__ = ()
+
+    def transitions(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _as_columns(self) -> tuple[Any, dict[str, Any]]:
+        return self.transitions(), {}
+
+
 def to_arrow(value: Any) -> pa.Table:
-    """A value, a `Batch`, a `Draw` or the steps of a replay, as a table with one row per step.
+    """A value, a `Batch`, a `Rollout`, a `Draw` or a replay, as a table with one row per step.
 
     Keys name the columns, nested containers are structs, and a lone leaf is the column "value".
     A value with a scalar leaf is a single step, and gives one row. Contiguous arrays of a dtype
@@ -105,12 +118,13 @@ def _plain_parts(part: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 def _count_rows(value: Any, row_lists: Collection[KeyPath]) -> int | None:
     """The number of steps in a batch, or None for a single step."""
     lengths: dict[KeyPath, int | None] = {}
+    sequences: dict[KeyPath, Sequences] = {}
 
     def visit(part: Any, path: KeyPath) -> None:
         if path in row_lists and part:
             lengths[path] = len(part)
         elif isinstance(part, Sequences):
-            lengths[path] = part._count_steps()
+            lengths[path], sequences[path] = part._count_steps(), part
         elif (pairs := children(part)) is not None:
             for key, child in pairs:
                 visit(child, (*path, key))
@@ -120,6 +134,14 @@ def _count_rows(value: Any, row_lists: Collection[KeyPath]) -> int | None:
     visit(value, ())
     if not lengths or None in lengths.values():
         return None
+    for (at, part), path in product(sequences.items(), lengths):
+        is_beside = path not in sequences and lengths[path] == len(part)
+        if is_beside and (as_array(part.seq_lens) != 1).any():
+            raise ShapeError(
+                f"{format_path(path)} has a row for each of the sequences in {format_path(at)}, "
+                "but a table has one for each step: make it their state, as in "
+                "Sequences(steps, state, seq_lens), or put it among their steps"
+            )
     first, rows = next(iter(lengths.items()))
     for path, length in lengths.items():
         if length != rows:

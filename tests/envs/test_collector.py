@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import sys
+import types
 from itertools import islice
 
 import gymnasium as gym
@@ -145,6 +146,74 @@ def test_modules_that_pickle_refuses(lent, kind):
                 parameter += 1
 
 
+def test_a_scripts_class_is_loaded_again_only_if_it_has_changed(lent):
+    class Game(Counter):
+        level = 0
+
+    class Settings:
+        gain, weights = 1, np.zeros(1)
+
+    class Agent:
+        loads = 0
+
+        def __call__(self, obs):
+            Agent.loads += obs[0, 0] == 0  # which is once in a rollout
+            told = Agent.loads, Game.level, Settings.gain, *Settings.weights, self.epsilon
+            return {"action": zeros(obs), "told": np.array([told])}
+
+    agent, told = Agent(), []
+    with Collector([Game], agent, 3) as collector:
+        collector.apply(lambda env: setattr(type(env), "level", 5))
+        for agent.epsilon in range(4):
+            Settings.gain, Settings.weights[0] = 1 + agent.epsilon // 2, agent.epsilon
+            told.append(next(collector).steps["told"][-1, 0].tolist())
+    assert told == [[1 + n, 5, 1 + n // 2, n, n] for n in range(4)]
+
+
+def test_a_method_of_an_agent_that_holds_its_collector_and_its_replay(lent):
+    class Agent:
+        def act(self, obs):
+            return zeros(obs)
+
+        def recall(self, obs):
+            return self.replay.sample(len(obs))["action"]
+
+    agent = Agent()
+    agent.replay = ow.ReplayBuffer(steps=9)
+    with Collector([Counter], agent.act, 3) as agent.collector:
+        for rollout in islice(agent.collector, 2):
+            agent.replay.extend(rollout)
+        assert len(agent.replay) == 6
+        agent.collector.policy = agent.recall
+        with pytest.raises(TypeError, match="ReplayBuffer in a worker"):
+            next(agent.collector)
+        agent.logger = types.SimpleNamespace(lines=(n for n in ()))
+        with pytest.raises(TypeError, match=r"Move `logger\.lines` out"):
+            next(agent.collector)
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+def test_reset_begins_new_episodes_with_the_newest_policy(lent, lag):
+    with Collector(CARTPOLES, push, 20, lag=lag) as collector:
+        for seed in (4, 9):
+            next(collector)
+            collector.policy = lambda obs, seed=seed: np.full(len(obs), seed % 2)
+            collector.reset(seed)
+            rollouts = list(islice(collector, 2))
+            assert_replays(rollouts, CARTPOLES, seed)
+            assert (joined(rollouts)["action"] == seed % 2).all()
+
+
+def test_a_module_that_meets_float64_is_told_why(lent):
+    torch = pytest.importorskip("torch")
+    space = spaces.Box(0, 1, (2,), np.float64)
+    with (
+        Collector([functools.partial(Random, space, space)], torch.nn.Linear(2, 2), 3) as collector,
+        pytest.raises(RuntimeError, match=r"call `\.float\(\)`"),
+    ):
+        next(collector)
+
+
 class Noisy:
     def __init__(self):
         self.space = spaces.Box(0, 1, (), np.float64)
@@ -231,6 +300,8 @@ def test_a_recurrent_policy_gives_its_outputs_again_over_the_sequences(lent, len
     with Collector(CARTPOLES, agent, length, seed=0, initial_state=initial) as collector:
         rollouts = list(islice(collector, 90 // length))
     assert sum(len(each.lengths) for each in rollouts) > 5
+    for rollout, following in itertools.pairwise(rollouts):
+        assert_same(rollout.last_state, following.first_state)
     for rollout in rollouts:
         assert "state" not in rollout.steps
         for batch in ow.to_torch(rollout.sequences()), rollout.to_torch().sequences():
@@ -333,10 +404,11 @@ def test_calls_run_between_rollouts_and_lose_no_step(lent):
         ({"length": 0}, ValueError, "length=0"),
         ({"lag": -1}, ValueError, "lag=-1"),
         ({"seed": [1]}, ValueError, "1 seeds for 3"),
+        ({"env_fns": CARTPOLES[0]}, TypeError, "a function for each"),
         ({"policy": 3}, TypeError, "cannot be called"),
         ({"policy": (n for n in ()).send}, TypeError, "policy cannot be pickled"),
     ],
 )
 def test_bad_arguments_are_refused_before_ray_starts(arguments, error, text):
     with pytest.raises(error, match=text):
-        Collector(CARTPOLES, **{"policy": push, "length": 4} | arguments)
+        Collector(**{"env_fns": CARTPOLES, "policy": push, "length": 4} | arguments)

@@ -20,13 +20,13 @@ from obswire.envs import Collector, WorkerDied
 LONG = functools.partial(Counter, 1000)
 WRONG = {
     "ZeroDivision": (lambda obs: 1 / 0, ZeroDivisionError),
-    "shape \\(1, 1\\), but the policy was given 2": (lambda obs: zeros(obs)[:1], ow.ShapeError),
+    "shape \\(1, 1\\), and not an .* the 2 obs": (lambda obs: zeros(obs)[:1], ow.ShapeError),
     "shape \\(2, 2\\), but 2 actions": (lambda obs: zeros(obs).repeat(2, 1), ow.ShapeError),
     "is a tuple of length 2": (lambda obs: (zeros(obs), zeros(obs)), ow.ShapeError),
     "no 'action', only \\['act'\\]": (lambda obs: {"act": zeros(obs)}, ow.ShapeError),
     "\\['value'\\] is a float": (lambda obs: {"action": zeros(obs), "value": 0.5}, ow.ShapeError),
     "column 'reward'": (lambda obs: {"action": zeros(obs), "reward": obs}, ValueError),
-    "sometimes": (
+    "sometimes.* only at some steps": (
         lambda obs: {"action": zeros(obs)} | ({"sometimes": obs} if obs[0, 0] % 2 else {}),
         ow.ShapeError,
     ),

@@ -19,18 +19,21 @@ from typing import Any
 import ray
 from ray.cloudpickle import cloudpickle
 
-_keeps_classes = ContextVar("keeps_classes", default=False)
+# Says which of the known classes to fill again. It is None outside the calls made here.
+_is_outdated: ContextVar[Callable[[type], bool] | None] = ContextVar("is_outdated", default=None)
 # The ids of classes that are still empty, because their load is under way or has failed.
 _unfilled: set[str] = set()
 
 
-def _keeping_classes(unpickle: Callable[..., Any]) -> Callable[..., Any]:
+def _keeping_classes(
+    unpickle: Callable[..., Any], is_outdated: Callable[[type], bool] = lambda cls: False
+) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        before = _keeps_classes.set(True)
+        before = _is_outdated.set(is_outdated)
         try:
             return unpickle(*args, **kwargs)
         finally:
-            _keeps_classes.reset(before)
+            _is_outdated.reset(before)
 
     return call
 
@@ -38,8 +41,11 @@ def _keeping_classes(unpickle: Callable[..., Any]) -> Callable[..., Any]:
 loads = _keeping_classes(pickle.loads)
 load = _keeping_classes(pickle.load)
 get = _keeping_classes(ray.get)
-# For a worker whose copies of a script's classes are to follow the script's own.
-loads_anew = pickle.loads
+
+
+def loads_anew(data: bytes, is_outdated: Callable[[type], bool]) -> Any:
+    """For a worker whose copies of some of a script's classes are to follow the script's own."""
+    return _keeping_classes(pickle.loads, is_outdated)(data)
 
 
 def _unless_known(make_class: Callable[..., type]) -> Callable[..., type]:
@@ -51,7 +57,7 @@ def _unless_known(make_class: Callable[..., type]) -> Callable[..., type]:
         known: type | None = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(class_id)
         if known is None:
             _unfilled.add(class_id)
-        elif _keeps_classes.get():
+        elif _is_outdated.get() is not None:
             return known
         return make_class(*args)
 
@@ -62,7 +68,8 @@ def _unless_filled(fill_class: Callable[[type, Any], type]) -> Callable[[type, A
     @functools.wraps(fill_class)
     def fill(cls: type, state: Any) -> type:
         class_id = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls)
-        if class_id in _unfilled or not _keeps_classes.get():
+        is_outdated = _is_outdated.get()
+        if class_id in _unfilled or is_outdated is None or is_outdated(cls):
             fill_class(cls, state)
             _unfilled.discard(class_id)
         return cls

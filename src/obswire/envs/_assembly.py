@@ -89,6 +89,7 @@ class Assembly:
             block[TIMES][:-1][ended] + 1,
             self.version,
             None if initial_state is None else _joined([each[0].first_state for each in shares]),
+            None if initial_state is None else _joined([each[-1].last_state for each in shares]),
             None if initial_state is None else ow.stack([initial_state]),
             LazyInfos([infos for tail in tails for infos in tail.infos] + self._restarts),
             LazyInfos([infos for tail in tails for infos in tail.reset_infos]),

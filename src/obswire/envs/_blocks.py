@@ -44,6 +44,7 @@ class Tail:
     stop: int  # the block may have rows for more steps
     columns: dict[str, Any]  # the policy's
     first_state: Any  # only at the start of a rollout
+    last_state: Any  # only at its end
     final_obs: Block  # the observations' columns, with a row for each episode that has ended
     infos: list[PackedInfos]
     reset_infos: list[PackedInfos]

@@ -77,7 +77,7 @@ class RolloutWorker:
     def _collect(self, serial: int, order: Order) -> None:
         job, start = self._job, order.start
         latest = job.latest_for(order.version)
-        latest.load_into(self._policy, newer_than=order.version)
+        latest.load_into(self._policy.loader, newer_than=order.version)
         self._policy.rebuild()
         if order.seeds is not None or not self._has_begun:
             self._loop.reset(order.seeds or [None] * len(self._indices))
@@ -106,8 +106,9 @@ class RolloutWorker:
         tail = Tail(
             start,
             stop,
-            ow.stack(outputs),
+            _stacked(outputs),
             first_state,
+            loop.state if stop == self._job.length else None,
             self._layout.leaves_in(loop.batched(finals, empty_block(self._layout, len(finals)))),
             *([(start + step, self._indices, each) for step, each in part] for part in infos),
         )
@@ -115,3 +116,13 @@ class RolloutWorker:
         parts = dumps(block) if has_objects else block, dumps(tail)
         end.send((end.id, serial, kind, None, parts, None, seconds))
         return stop
+
+
+def _stacked(outputs: list[dict[str, Any]]) -> Any:
+    for each in outputs:
+        if differing := each.keys() ^ outputs[0].keys():
+            raise ow.ShapeError(
+                f"The policy returns {sorted(differing, key=str)} only at some steps. Return the "
+                "same columns at each."
+            )
+    return ow.stack(outputs)

@@ -24,13 +24,16 @@ from obswire.envs._group import WorkerGroup
 from obswire.envs._layout import ObservationLayout
 from obswire.envs._messages import COLLECT, Reply, dumps
 from obswire.envs._placement import checked_count
-from obswire.envs._policy import state_of
+from obswire.envs._policy_state import state_of
 from obswire.envs._process import Worker
-from obswire.envs._recipe import EnvFn
+from obswire.envs._recipe import EnvFn, listed
 from obswire.envs._rollout import Rollout
 from obswire.envs._spaces import Spaces
 from obswire.envs._turns import in_turn
-from obswire.envs._vector_env import seeds_for
+from obswire.envs._vector_env import RayVectorEnv, seeds_for
+
+# A policy that is a method of the whole agent often holds these, and has no use for them.
+_LEFT_BEHIND = {BetweenSteps, RayVectorEnv, ow.ReplayBuffer}
 
 
 class Collector(BetweenSteps, OnDemand):
@@ -70,19 +73,15 @@ class Collector(BetweenSteps, OnDemand):
         actor_options: dict[str, Any] | None = None,
         restart: bool = False,
     ) -> None:
-        env_fns = list(env_fns)
+        env_fns = listed(env_fns)
         self.policy, self.num_envs = policy, len(env_fns)
         self._length, self._lag = checked_count("length", length), checked_count("lag", lag, 0)
         # The seeds of the reset that the next order begins with; None while episodes go on.
-        self._seeds: list[Any] | None = seeds_for(seed, self.num_envs)
-        if len(self._seeds) != self.num_envs:
-            raise ValueError(
-                f"There are {len(self._seeds)} seeds for {self.num_envs} environments."
-            )
+        self._seeds: list[Any] | None = self._checked_seeds(seed)
         given = [operator.index(each) for each in self._seeds if each is not None]
         entropy = np.random.SeedSequence(given or None).entropy
         self._initial_state = None if initial_state is None else _as_arrays(initial_state)
-        state_of(policy)  # to fail before anything has been started
+        state_of(policy, _LEFT_BEHIND)  # to fail before anything has been started
         self._pending: deque[Assembly] = deque()  # those that have been ordered, oldest first
         self._requests = 0
         self._untold: set[range] = set()  # the workers whose restart the next rollout must tell of
@@ -148,13 +147,29 @@ class Collector(BetweenSteps, OnDemand):
         pending.popleft()
         return rollout
 
+    @in_turn
+    def reset(self, seed: Any = None) -> None:
+        """Have the next rollout begin a new episode in every environment, as for an evaluation.
+
+        Rollouts that are under way because of `lag` are dropped.
+        """
+        self._require_open()
+        self._seeds = self._checked_seeds(seed)
+        self._pending.clear()
+
+    def _checked_seeds(self, seed: Any) -> list[Any]:
+        if len(seeds := seeds_for(seed, self.num_envs)) != self.num_envs:
+            raise ValueError(f"There are {len(seeds)} seeds for {self.num_envs} environments.")
+        return seeds
+
     def _request(self) -> None:
         """Publish the policy, and order the rollouts that it is to collect."""
         group, version = self._group, self._requests
         shares = [worker.envs for worker in group.workers]
         missing = range(self._lag + 1 - len(self._pending))
         assemblies = [Assembly(self._layout, shares, self._length, version) for _ in missing]
-        self._job.latest_for(version).publish(state_of(self.policy), version=version + 1)
+        state = state_of(self.policy, _LEFT_BEHIND)
+        self._job.latest_for(version).publish(state, version=version + 1)
         self._requests += 1
         for assembly in assemblies:
             assembly.seeds, self._seeds = self._seeds, None

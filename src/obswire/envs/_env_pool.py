@@ -16,7 +16,7 @@ from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayo
 from obswire.envs._messages import NO_ROWS, RESET_EACH, STEP_EACH, Info, Reply, dumps, portable
 from obswire.envs._placement import checked_count
 from obswire.envs._process import Worker
-from obswire.envs._recipe import EnvFn
+from obswire.envs._recipe import EnvFn, listed
 from obswire.envs._spaces import Spaces
 from obswire.envs._turns import in_turn
 from obswire.envs._vector_env import Step, seeds_for
@@ -98,7 +98,7 @@ class RayEnvPool(BetweenSteps):
         actor_options: dict[str, Any] | None = None,
         restart: bool = False,
     ) -> None:
-        env_fns, mode = list(env_fns), AutoresetMode(autoreset_mode)
+        env_fns, mode = listed(env_fns), AutoresetMode(autoreset_mode)
         self.num_envs, self.batch_size = len(env_fns), checked_count("batch_size", batch_size)
         if self.batch_size > self.num_envs:
             raise ValueError(f"batch_size={batch_size} is over the {self.num_envs} environments.")

@@ -1,7 +1,7 @@
 """The functions and specs that make environments, in a form that a worker can use."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
@@ -9,6 +9,15 @@ from gymnasium.envs.registration import load_env_creator
 from obswire.envs._messages import dumps
 
 EnvFn = Callable[[], Any]
+
+
+def listed(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    if not isinstance(env_fns, Iterable):
+        raise TypeError(
+            f"env_fns is a {type(env_fns).__name__}, and must be a list with a function for each "
+            "environment, such as `[lambda: gym.make(...)] * 8`."
+        )
+    return list(env_fns)
 
 
 def pickled_env_fns(env_fns: Sequence[EnvFn]) -> list[bytes]:

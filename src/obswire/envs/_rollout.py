@@ -49,6 +49,7 @@ class Rollout(HasTransitions):
         lengths: The number of steps in each of them.
         version: Which policy collected it: 0 for the one that the first request took, and so on.
         first_state: Each environment's recurrent state at the first step, or None.
+        last_state: The state that goes with `last_obs`, or None.
     """
 
     __module__ = "obswire.envs"
@@ -60,6 +61,7 @@ class Rollout(HasTransitions):
     lengths: Any
     version: int
     first_state: Any
+    last_state: Any
     _initial_state: Any  # as a batch of one row
     _infos: LazyInfos
     _reset_infos: LazyInfos
@@ -109,7 +111,7 @@ class Rollout(HasTransitions):
         )
 
     def __repr__(self) -> str:
-        length, count = self.steps["t"].shape
+        length, count = self.steps["t"].shape[-2:]
         return (
             f"<Rollout of {length} steps in {count} environments, by version {self.version}; "
             f"{len(self.lengths)} episodes ended>"

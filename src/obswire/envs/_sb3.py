@@ -14,7 +14,7 @@ from obswire.envs import _actions, _calls
 from obswire.envs._group import WorkerGroup
 from obswire.envs._layout import PLAYING, REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._lockstep import Lockstep
-from obswire.envs._recipe import EnvFn
+from obswire.envs._recipe import EnvFn, listed
 from obswire.envs._spaces import Spaces
 from obswire.envs._stats import EnvStats
 from obswire.envs._turns import in_turn
@@ -90,7 +90,7 @@ class RayVecEnv(VecEnv):  # type: ignore[misc]
     ) -> None:
         self._group = group = WorkerGroup(
             self,
-            list(env_fns),
+            listed(env_fns),
             num_workers=num_workers,
             actor_options=actor_options,
             restart=restart,

@@ -16,7 +16,7 @@ from obswire.envs._group import WorkerGroup
 from obswire.envs._layout import REWARDS, TERMINATED, TRUNCATED, ObservationLayout
 from obswire.envs._lockstep import Lockstep
 from obswire.envs._placement import checked_count
-from obswire.envs._recipe import EnvFn
+from obswire.envs._recipe import EnvFn, listed
 from obswire.envs._spaces import Spaces, check_observation_mode
 from obswire.envs._stats import EnvStats
 from obswire.envs._turns import in_turn
@@ -80,7 +80,7 @@ class RayVectorEnv(AsyncVectorEnv):  # type: ignore[misc]
         check_observation_mode(observation_mode)
         if max_concurrency is not None:
             checked_count("max_concurrency", max_concurrency)
-        self.env_fns = env_fns if isinstance(env_fns, Sequence) else list(env_fns)
+        self.env_fns = env_fns if isinstance(env_fns, Sequence) else listed(env_fns)
         self.shared_memory, self.copy, self.context = shared_memory, copy, context
         self.daemon, self.worker, self.max_concurrency = daemon, worker, max_concurrency
         self.observation_mode, self.autoreset_mode = observation_mode, AutoresetMode(autoreset_mode)

@@ -70,9 +70,9 @@ cdef class PolicyOutputs:
         array = value if is_array(value) else numpy_of(value)
         if ndim_of(array) == 0 or length_of(array, 0) != self.rows:
             raise ShapeError(
-                f"{named(path)} is {describe(value)}, but the policy was given {self.rows} "
-                "observations. Return an array with a row for each, or a dict of 'action' and "
-                "further such columns."
+                f"{named(path)} is {describe(value)}, and not an array with a row for each of the "
+                f"{self.rows} observations that this worker gave it. Return such an array, or a "
+                "dict of 'action' and further such columns."
             )
         self.size_bytes += bytes_in(array)
         return snapshot(array) if holds_objects(array) else new_copy(array)

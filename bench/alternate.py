@@ -41,16 +41,21 @@ class Player:
 
 
 class Match:
-    """Runs cases. It keeps its sides from one to the next, since a Ray is slow to start."""
+    """Runs cases. Those of one table share their sides, since a Ray is slow to start.
+
+    The next table gets new ones, or the memory that each side has ever used would add up.
+    """
 
     def __init__(self, rounds, quick):
         self._rounds, self._quick = rounds, quick
-        self._sides = collections.defaultdict(list)
+        self._sides, self._table = collections.defaultdict(list), None
         self.failures = []
 
     def play(self, case, contestants):
         """The result of one case, for pairs of an entry and the source of its obswire."""
-        players, taken = [], collections.Counter()
+        if case.table != self._table:
+            self.close()
+        self._table, players, taken = case.table, [], collections.Counter()
         for entry, source in contestants:
             sides = self._sides[kind := (entry.ray, source)]
             if taken[kind] == len(sides):
@@ -68,8 +73,9 @@ class Match:
         return {"table": case.table, "case": case.name, "entries": entries}
 
     def close(self):
-        for side in self._all_sides():
-            side.close()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Side.close, self._all_sides()))
+        self._sides.clear()
 
     def _all_sides(self):
         return [side for sides in self._sides.values() for side in sides if side.alive]

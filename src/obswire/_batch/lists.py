@@ -214,21 +214,22 @@ def tuple_advice(batch: Any, path: KeyPath) -> str:
 
 def split_rows(batch: Any, reading: Reading, root: str) -> list[Any]:
     """The value of each row of `batch`, made of views."""
+    return _split(batch, (), batch, reading, root)
+
+
+def _split(part: Any, path: KeyPath, batch: Any, reading: Reading, root: str) -> list[Any]:
     count = reading.rows
-
-    def split(part: Any, path: KeyPath) -> list[Any]:
-        if part is None:
-            return [None] * count
-        has_entries = path in reading.row_lists
-        if not has_entries and (node := node_of(part)) is not None:
-            columns = [split(child, (*path, key)) for key, child in node.pairs(part)]
-            return [node.build([column[row] for column in columns]) for row in range(count)]
-        if (len(part) if has_entries else count_rows(part)) != count:
-            raise ShapeError(
-                f"{format_path(path, root)} is {describe(part)}, but {count} rows are needed: give "
-                f"every leaf a first axis of that length, as `ow.stack` does"
-                + tuple_advice(batch, path)
-            )
-        return list(unwrap(part))
-
-    return split(batch, ())
+    if part is None:
+        return [None] * count
+    has_entries = path in reading.row_lists
+    if not has_entries and (node := node_of(part)) is not None:
+        pairs = node.pairs(part)
+        columns = [_split(child, (*path, key), batch, reading, root) for key, child in pairs]
+        return [node.build([column[row] for column in columns]) for row in range(count)]
+    if (len(part) if has_entries else count_rows(part)) != count:
+        raise ShapeError(
+            f"{format_path(path, root)} is {describe(part)}, but {count} rows are needed: give "
+            f"every leaf a first axis of that length, as `ow.stack` does"
+            + tuple_advice(batch, path)
+        )
+    return list(unwrap(part))

@@ -320,16 +320,17 @@ def _unmistakable(steps: Any, count: int, row_lists: set[KeyPath]) -> Any:
     with suppress(ShapeError):
         if _row_lists(steps, count) == row_lists:
             return steps
+    return _rewritten(steps, row_lists, _STEPS)
 
-    def rewrite(part: Any, path: KeyPath) -> Any:
-        if path in row_lists:
-            return object_array(list(part))
-        if children(part) is None:
-            return part
-        part = tuple(part) if isinstance(part, list) else part
-        return map_children(lambda key, child: rewrite(child, (*path, key)), part)
 
-    return rewrite(steps, _STEPS)
+def _rewritten(part: Any, row_lists: set[KeyPath], path: KeyPath) -> Any:
+    """With object arrays for the lists of rows, and tuples for all other lists."""
+    if path in row_lists:
+        return object_array(list(part))
+    if children(part) is None:
+        return part
+    part = tuple(part) if isinstance(part, list) else part
+    return map_children(lambda key, child: _rewritten(child, row_lists, (*path, key)), part)
 
 
 def _map_columns(

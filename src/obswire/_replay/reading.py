@@ -1,7 +1,6 @@
 """How `extend` reads what it was given: the rule for lists, and the nesting of the steps held."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,18 +77,7 @@ def read_steps(steps: Any, like: Any = None) -> Steps:
     reader.refuse_doubtful_tuples(steps, reading)
     if not row_lists:
         return Steps(steps, is_columns=True)
-
-    def densify(part: Any, path: KeyPath) -> Any:
-        if path in row_lists:
-            if not part or not _is_numbers(part, reader.like_at(path)):
-                return part
-            del row_lists[path]
-            return _as_column(part, path)
-        if children(part) is None:
-            return part
-        return map_children(lambda key, child: densify(child, (*path, key)), part)
-
-    columns = densify(steps, ())
+    columns = reader.densify(steps, (), row_lists)
     if not row_lists:
         return Steps(columns, is_columns=True)
     return Steps(lists.split_rows(columns, lists.Reading(count, row_lists), "steps"), False)
@@ -130,21 +118,31 @@ class _StepReader(lists.Reader):
 
     def refuse_doubtful_tuples(self, steps: Any, reading: lists.Reading) -> None:
         """A buffer keeps the nesting of its first steps, so no tuple there may look like rows."""
-
-        def check(part: Any, path: KeyPath, is_suspect: bool) -> None:
+        lengths = list(map(len, lists.tuples_in(steps)))
+        is_like_zip = len(lengths) > 1 and len(set(lengths)) == 1
+        pending: list[tuple[Any, KeyPath, bool]]
+        pending = [(steps, (), is_list(steps) and _are_containers(steps))]
+        for part, path, is_suspect in pending:
             if path in reading.row_lists:
-                return
+                continue
             is_new_tuple = is_list(part) and isinstance(part, tuple) and self.like_at(path) is None
             if is_new_tuple and (is_suspect or len(part) == reading.rows):
                 has_data = self.zipped_at is not None or lists.has_array(part)
                 if has_data and _can_stack(part, with_same_keys=True):
                     raise self.two_readings(part, path)
-            for key, child in children(part) or ():
-                check(child, (*path, key), is_like_zip and not (path and is_list(part)))
+            are_suspect = is_like_zip and not (path and is_list(part))
+            pending += [(child, (*path, key), are_suspect) for key, child in children(part) or ()]
 
-        tuples = lists.tuples_in(steps)
-        is_like_zip = len(tuples) > 1 and len(set(map(len, tuples))) == 1
-        check(steps, (), is_list(steps) and _are_containers(steps))
+    def densify(self, part: Any, path: KeyPath, row_lists: dict[KeyPath, Any]) -> Any:
+        """With arrays for the `row_lists` of numbers, which it takes out of that dict."""
+        if path in row_lists:
+            if not part or not _is_numbers(part, self.like_at(path)):
+                return part
+            del row_lists[path]
+            return _as_column(part, path)
+        if children(part) is None:
+            return part
+        return map_children(lambda key, child: self.densify(child, (*path, key), row_lists), part)
 
     def advice(self) -> str:
         return (
@@ -188,21 +186,20 @@ def _as_column(entries: Sequence[Any], path: KeyPath) -> Any:
 
 def _can_stack(entries: Sequence[Any], *, with_same_keys: bool = False) -> bool:
     """Whether `entries` are nested alike and have equal shapes, as a buffer's steps must."""
-    found: defaultdict[KeyPath, set[object]] = defaultdict(set)
+    forms = {form for entry in entries for form in _forms(entry, (), with_same_keys)}
+    return len(forms) == len({path for path, _ in forms})
 
-    def visit(part: Any, path: KeyPath) -> None:
-        if (container := node_class(part.__class__)) is not None:
-            pairs = dict(container.pairs(part))
-            has_fixed_keys = with_same_keys or container.form is Form.SEQUENCE
-            found[path].add((container.form, frozenset(pairs) if has_fixed_keys else None))
-            for key, child in pairs.items():
-                visit(child, (*path, key))
-        elif part is not None:
-            found[path].add(tuple(unwrap(part).shape) if has_rows(part) else ())
 
-    for entry in entries:
-        visit(entry, ())
-    return all(len(kinds) == 1 for kinds in found.values())
+def _forms(part: Any, path: KeyPath, with_keys: bool) -> Iterator[tuple[KeyPath, object]]:
+    """The form of each container, and the shape of each leaf."""
+    if (container := node_class(part.__class__)) is not None:
+        pairs = dict(container.pairs(part))
+        has_fixed_keys = with_keys or container.form is Form.SEQUENCE
+        yield path, (container.form, frozenset(pairs) if has_fixed_keys else None)
+        for key, child in pairs.items():
+            yield from _forms(child, (*path, key), with_keys)
+    elif part is not None:
+        yield path, tuple(unwrap(part).shape) if has_rows(part) else ()
 
 
 def _is_sequence(part: Any, length: int) -> bool:

@@ -139,10 +139,13 @@ class Copy:
                 await asyncio.wait([done])
             except asyncio.CancelledError as error:
                 cancelled = error
-        result = done.result()
-        if cancelled:
-            raise cancelled
-        return result
+        try:
+            result = done.result()
+            if cancelled:
+                raise cancelled
+            return result
+        finally:
+            del cancelled, done  # An error's traceback has this frame, and so the message.
 
 
 def run(steps: Steps[T]) -> T:

@@ -37,17 +37,17 @@ def one_chunk(column: Any) -> pa.Array:
 
 def without_views(array: pa.Array) -> pa.Array:
     """Arrow cannot choose rows of string views, which polars has for all texts."""
+    return array if (kind := _plain_type(array.type)) == array.type else array.cast(kind)
 
-    def plain(kind: pa.DataType) -> pa.DataType:
-        fields = [kind.field(index) for index in range(kind.num_fields)]
-        changed = [field.with_type(plain(field.type)) for field in fields]
-        if changed == fields:
-            return _IN_PLACE_OF_VIEWS.get(kind.id, kind)
-        if pa.types.is_fixed_size_list(kind):
-            return pa.list_(changed[0], kind.list_size)
-        return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
 
-    return array if (kind := plain(array.type)) == array.type else array.cast(kind)
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    changed = [field.with_type(_plain_type(field.type)) for field in fields]
+    if changed == fields:
+        return _IN_PLACE_OF_VIEWS.get(kind.id, kind)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(changed[0], kind.list_size)
+    return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
 
 
 def read_leaf(array: pa.Array, note: Note) -> Any:

@@ -115,23 +115,27 @@ def _plain_parts(part: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield path, part
 
 
+def _columns_of(
+    part: Any, path: KeyPath, row_lists: Collection[KeyPath]
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The parts that must have a row for each step."""
+    is_column = isinstance(part, Sequences) or (path in row_lists and part)
+    if not is_column and (pairs := children(part)) is not None:
+        for key, child in pairs:
+            yield from _columns_of(child, (*path, key), row_lists)
+    elif part is not None:
+        yield path, part
+
+
 def _count_rows(value: Any, row_lists: Collection[KeyPath]) -> int | None:
     """The number of steps in a batch, or None for a single step."""
     lengths: dict[KeyPath, int | None] = {}
     sequences: dict[KeyPath, Sequences] = {}
-
-    def visit(part: Any, path: KeyPath) -> None:
-        if path in row_lists and part:
-            lengths[path] = len(part)
-        elif isinstance(part, Sequences):
+    for path, part in _columns_of(value, (), row_lists):
+        if isinstance(part, Sequences):
             lengths[path], sequences[path] = part._count_steps(), part
-        elif (pairs := children(part)) is not None:
-            for key, child in pairs:
-                visit(child, (*path, key))
-        elif part is not None:
-            lengths[path] = count_rows(part)
-
-    visit(value, ())
+        else:
+            lengths[path] = len(part) if path in row_lists else count_rows(part)
     if not lengths or None in lengths.values():
         return None
     for (at, part), path in product(sequences.items(), lengths):

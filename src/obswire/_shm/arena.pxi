@@ -3,6 +3,7 @@
 cdef uint64_t NO_LIMIT = 0xFFFFFFFFFFFFFFFFULL
 cdef uint64_t READ_AT_ONCE = 32 * 1024 * 1024  # of the newest message, between two confirmations
 cdef uint64_t NEIGHBOURS = 64 * 1024  # blocks with less between them may share a page
+cdef uint64_t PREFETCHED = 2048  # bytes of the next message
 cdef object DONE = Outcome.DONE
 
 
@@ -11,6 +12,19 @@ cdef char* address_of(memory) except NULL:
         raise Broken("Ray did not give obswire 64-byte aligned memory. Use a Ray version "
                      "that obswire was tested with.")
     return PyArray_BYTES(<PyArrayObject*>memory)
+
+
+cdef inline void prefetch_next_body(const char* message, uint64_t size) noexcept:
+    """Start to fetch the cache lines that the next message will be written to, if it is like this.
+
+    A receiver has read them since they were last written, so they may be far away. The address is
+    only a hint to the CPU, so it need not be valid.
+    """
+    cdef uint64_t at = (<const Preamble*>message).table_offset
+    cdef uint64_t end = min(size, at + PREFETCHED)
+    while at < end:
+        ow_will_write(message + padded(size, ALIGNMENT) + at)
+        at += ALIGNMENT
 
 
 @cython.final
@@ -148,10 +162,13 @@ cdef class Arena:
         """Get a block, and write `draft` to it, or else the bytes at `data`."""
         if not self.acquire(claim, patience):
             return False
+        cdef char* block = self.base + claim.offset
         if draft is None:
-            copy_bytes(self.base + claim.offset, data, claim.size, claim.backlog)
+            copy_message(block, data, claim.size, claim.backlog)
         else:
-            draft.write_to(self.base + claim.offset, claim.backlog, True)
+            draft.write_to(block, claim.backlog, True)
+        if claim.size <= SMALL and self.is_usable():
+            prefetch_next_body(block, claim.size)
         return self.is_usable()
 
     cdef bint commit(self, ow_claim* claim) except -1:

@@ -12,11 +12,11 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
-from obswire._memory.native cimport ALIGNMENT, Buffer, copy_bytes, private_buffer
+from obswire._memory.native cimport ALIGNMENT, Buffer, copy_bytes, padded, private_buffer
 from obswire._tree.python_api cimport *
 from obswire._wire.native cimport (
-    BatchBase, Draft, MessageStacker, Preamble, Unstacker, decode_slot, measured, new_batch,
-    recycle, stacker_for_group,
+    BatchBase, Draft, MessageStacker, Preamble, Unstacker, copy_message, decode_slot, measured,
+    new_batch, recycle, stacker_for_group,
 )
 from obswire._shm.queue_api cimport *
 

@@ -32,6 +32,7 @@ cdef extern from "region/region.h" nogil:
     ow_status ow_end_status(uint32_t flags)
     void ow_raise_flags(ow_region*, uint32_t flags)
     void ow_will_lock(ow_region*)
+    void ow_will_write(const void* address)
     void ow_sleep(ow_region*, ow_wait*, uint64_t nanoseconds)
     void ow_count_starved(ow_region*, uint64_t nanoseconds)
     uint32_t ow_rings(ow_region*, uint32_t bell)

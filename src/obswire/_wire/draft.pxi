@@ -164,15 +164,30 @@ cdef inline size_t write_head(Draft draft, char* message) noexcept:
         leaf, patch = leaf + 1, patch + 1
     store(head + draft.schema.body_size_at, at)
     (<Preamble*>head).sender = this_process
+    return copy_head(message, head, draft.schema.head.table_offset, draft.size)
 
-    # A block often still has the same head from its last message. Cache lines that are not written
-    # stay with the receiver, which then need not fetch them. The preamble differs most often.
-    cdef size_t first = sizeof(Preamble), size = draft.schema.head.table_offset
-    if draft.size > COMPARED_UP_TO or memcmp(message, head, first):
-        memcpy(message, head, first)
-    if draft.size > COMPARED_UP_TO or memcmp(message + first, head + first, size - first):
-        memcpy(message + first, head + first, size - first)
-    return size
+
+cdef inline size_t copy_head(char* target, const char* head, size_t head_size,
+                             uint64_t message_size) noexcept:
+    """Write only those parts of a head that differ from what is at `target`. Returns its size.
+
+    A block often still has the same head from its last message. Cache lines that are not written
+    stay with the receiver, which then need not fetch them. The preamble differs most often.
+    """
+    cdef size_t first = sizeof(Preamble)
+    if message_size > COMPARED_UP_TO or memcmp(target, head, first):
+        memcpy(target, head, first)
+    if message_size > COMPARED_UP_TO or memcmp(target + first, head + first, head_size - first):
+        memcpy(target + first, head + first, head_size - first)
+    return head_size
+
+
+cdef void copy_message(char* target, const char* message, uint64_t size, uint64_t backlog) noexcept:
+    """`copy_bytes` for a message that has been packed already, and may be damaged."""
+    cdef size_t at = 0
+    if sizeof(Preamble) <= size and sizeof(Preamble) <= (<Preamble*>message).table_offset <= size:
+        at = copy_head(target, message, (<Preamble*>message).table_offset, size)
+    copy_bytes(target + at, message + at, size - at, backlog)
 
 
 cdef object changed_meanwhile():

@@ -114,6 +114,7 @@ cdef class Draft:
 
 cdef Draft measured(value, bint merges_repeats)
 cdef void recycle(Draft draft) noexcept
+cdef void copy_message(char* target, const char* message, uint64_t size, uint64_t backlog) noexcept
 
 # ---- unpack.pxi ----
 

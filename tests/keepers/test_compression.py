@@ -115,3 +115,14 @@ def test_a_far_group_that_does_not_stack_loses_nothing(far):
             channel.send(np.zeros(length))
         channel.close()
         assert ray.get(far(receive, channel)) == (3, [3, 4])
+
+
+@pytest.mark.parametrize("period", [1, 2, 3, 16, 84])
+@pytest.mark.parametrize("size", [200, 4097, MiB + 1])
+def test_a_compressed_message_expands_to_itself_or_is_refused(size, period):
+    data = np.resize(noise(period), size)
+    shrunk = Compressor(Compression.ALWAYS).shrink(Encoded(data))
+    assert shrunk.expands_to == size
+    np.testing.assert_array_equal(shrunk.expanded().data, data)
+    with pytest.raises(ValueError, match="damaged"):
+        Encoded(shrunk.data[:-1], expands_to=size).expanded()

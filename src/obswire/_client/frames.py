@@ -9,6 +9,7 @@ import numpy as np
 
 from obswire._client.compression import Compressor
 from obswire._errors import Closed
+from obswire._memory.native import Buffer
 from obswire._shm import native
 from obswire._shm.local import LocalPort
 from obswire._shm.messages import INLINE_LIMIT, Encoded, Received
@@ -36,27 +37,27 @@ class Frame:
 
     @staticmethod
     def pack(
-        messages: Sequence[Received],
-        compressor: Compressor,
-        *,
-        labels: Sequence[Any] = (),
-        may_borrow: bool = True,
+        messages: Sequence[Received], compressor: Compressor, *, labels: Sequence[Any]
     ) -> Steps["Frame"]:
+        buffers = [message.buffer for message in messages]
+        handles = {index: each.handles for index, each in enumerate(messages) if each.handles}
+        frame = yield from Frame.of_buffers(buffers, compressor, may_borrow=True)
+        return replace(frame, handles=handles, labels=list(labels))
+
+    @staticmethod
+    def of_buffers(buffers: list[Any], compressor: Compressor, may_borrow: bool) -> Steps["Frame"]:
         """With `may_borrow`, a large message that does not shrink stays in its own buffer."""
-        sizes = [message.buffer.size for message in messages]
+        sizes = [buffer.size for buffer in buffers]
         is_joined = sum(sizes) <= max(INLINE_LIMIT, _JOIN_BELOW * len(sizes))
 
         def make_chunks() -> list[Encoded]:
-            buffers: list[Any] = [message.buffer for message in messages]
             parts = [b"".join(buffers)] if is_joined else buffers
             chunks = [compressor.shrink(Encoded(np.frombuffer(part, np.uint8))) for part in parts]
             if is_joined or may_borrow:
                 return chunks
             return [each if each.expands_to else Encoded(each.data.copy()) for each in chunks]
 
-        handles = {index: each.handles for index, each in enumerate(messages) if each.handles}
-        chunks = (yield Copy(make_chunks, sum(sizes))) if sizes else []
-        return Frame(chunks, sizes, handles, list(labels))
+        return Frame((yield Copy(make_chunks, sum(sizes))) if sizes else [], sizes)
 
     @property
     def wire_size(self) -> int:
@@ -117,17 +118,22 @@ def take_frame(
         return leases, lease.size if outcome is Outcome.UNFIT else 0
 
     leases, next_size = yield from port.on_arena(take, deadline)
-    messages = [Received(lease) for lease in leases]
+    # No object is made for each message, since thousands of them would set off garbage collections.
+    buffers: list[Buffer] = list(leases)
+    handles = {}
     try:
         for index, lease in enumerate(leases):
             if lease.token:
-                messages[index] = yield from port.completed(lease, lease.token, deadline)
-        frame = yield from Frame.pack(messages, compressor, may_borrow=may_borrow)
+                message = yield from port.completed(lease, lease.token, deadline)
+                buffers[index] = message.buffer
+                if message.handles:
+                    handles[index] = message.handles
+        frame = yield from Frame.of_buffers(buffers, compressor, may_borrow)
     except BaseException:
         port.put_back(leases)
         raise
     finally:
-        messages.clear()
+        buffers.clear()
         leases.clear()
-    frame.next_size = next_size
+    frame.handles, frame.next_size = handles, next_size
     return frame

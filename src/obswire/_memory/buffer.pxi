@@ -89,6 +89,19 @@ cdef Buffer pooled_buffer(uint64_t size):
     return buffer
 
 
+def decompress(source, uint64_t size):
+    """A new buffer with the `size` bytes that the LZ4 block `source` stands for."""
+    cdef Buffer buffer = pooled_buffer(size) if size >= POOLED_FROM else private_buffer(size)
+    cdef Py_buffer view
+    PyObject_GetBuffer(source, &view, PyBUF_SIMPLE)
+    with nogil:
+        is_whole = ow_lz4_decode(buffer.data, size, <const char*>view.buf, view.len)
+    PyBuffer_Release(&view)
+    if not is_whole:
+        raise ValueError("A compressed message is damaged.")
+    return buffer
+
+
 cdef int grow(Scratch* scratch, size_t needed) except -1:
     cdef size_t capacity = max(2 * needed, <size_t>256)
     cdef void* data = PyMem_Realloc(scratch.data, capacity)

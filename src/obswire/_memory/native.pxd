@@ -46,6 +46,9 @@ cdef inline char* extend(Scratch* scratch, size_t size) except NULL:
 cdef inline uint64_t padded(uint64_t size, uint64_t unit) noexcept nogil:
     return (size + unit - 1) & ~(unit - 1)
 
+cdef extern from "lz4/decode.h" nogil:
+    bint ow_lz4_decode(char* target, size_t size, const char* source, size_t stored)
+
 # Every large copy in a process goes through these, so that they share one helper thread.
 cdef void copy_bytes(char* target, const char* source, size_t size, uint64_t backlog) noexcept
 cdef int defer_copy(Scratch* deferred, char* target, const char* source, size_t size) except -1

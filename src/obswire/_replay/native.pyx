@@ -34,9 +34,6 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, const cnp.npy_intp*, cnp.PyArray_Descr*, int)
 
-cdef extern from "replay/lz4_decode.h" nogil:
-    bint ow_lz4_decode(char* target, size_t size, const char* source, size_t stored)
-
 cdef extern from "replay/prefetch.h" nogil:
     void ow_prefetch(const void* address)
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import lz4.block
 import numpy as np
 from numpy.typing import NDArray
 
-from obswire._memory.native import Buffer, private_buffer
+from obswire._memory.native import Buffer, decompress, private_buffer
 from obswire._wire.native import Draft, MessageStacker
 
 INLINE_LIMIT = 90_000  # Ray passes a value of up to 100 KB without using its store
@@ -42,8 +41,7 @@ class Encoded:
     def expanded(self) -> "Encoded":
         if not self.expands_to:
             return self
-        data = np.frombuffer(lz4.block.decompress(self.data, self.expands_to), np.uint8)
-        return replace(self, data=data, expands_to=0)
+        return replace(self, data=bytes_of(decompress(self.data, self.expands_to)), expands_to=0)
 
     def write(self, buffer: Buffer) -> None:
         buffer.fill(self.expanded().data)

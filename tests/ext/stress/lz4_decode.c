@@ -1,8 +1,8 @@
-/* The replay's LZ4 decoder on random blocks, whole and damaged, in buffers with no byte to spare. */
+/* The LZ4 decoder on random blocks, whole and damaged, in buffers with no byte to spare. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "../../../ext/replay/lz4_decode.h"
+#include "../../../ext/lz4/decode.h"
 
 enum { MOST = 8192 };
 static uint8_t block[2 * MOST], plain[MOST];
@@ -30,7 +30,7 @@ static void add_sequence(bool is_last) {
 }
 
 static bool decodes_to_plain(void) {
-    char *source = calloc(stored + OW_LZ4_SLACK, 1), *target = calloc(size + OW_LZ4_SLACK, 1);
+    char *source = malloc(stored), *target = malloc(size);
     memcpy(source, block, stored);
     bool is_right = ow_lz4_decode(target, size, source, stored) && !memcmp(target, plain, size);
     free(source), free(target);

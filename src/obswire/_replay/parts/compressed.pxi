@@ -4,16 +4,18 @@
 # shorter. The record is cut into a chain of blocks, each of which is a slot that starts with the
 # number of the next. Any free block will do for any frame, so no memory is lost to fragments.
 
+from obswire._memory.native cimport ow_lz4_decode
+
 cdef enum:
     BLOCK = 256
     PAYLOAD = BLOCK - 4
     HEADER = 4
-    # Beyond a frame in the scratch: records move in whole blocks, and the decoder needs its slack.
+    # Beyond a frame in the scratch, since records move in whole blocks. It counts towards
+    # `max_bytes`, so another value would change which steps a stored buffer goes on to hold.
     MARGIN = HEADER + BLOCK + 32
     # A chain's first block counts its uses. The others have this count, which is never shared.
     CONTINUATION = 255
 
-# This LZ4's frames of Pong are drawn twice as fast as those of pyarrow's.
 cdef object lz4_compress = lz4.block.compress
 
 

@@ -1,7 +1,7 @@
 /* Finding room for a message, and queueing it once it is written. */
 #include "internal.h"
 
-#define SMALL_MESSAGE 4096u
+#define SMALL_MESSAGE 16384u
 #define COLLECT_EVERY 16u
 
 static ow_status refusal(const ow_region *region, const ow_claim *claim) {

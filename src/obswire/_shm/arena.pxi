@@ -153,6 +153,8 @@ cdef class Arena:
         cdef ow_status status
         cdef uint64_t deadline = 0
         while (status := ow_acquire(&self.region, claim, &wait)) != OW_OK:
+            if status == OW_WAIT and not deadline and claim.size <= SMALL:
+                wait.delay = GATHER_FOR if wait.spin and not self.has_short_queue() else 0
             if not self.sleep_briefly(status, &wait, patience, &deadline):
                 return False
         return True

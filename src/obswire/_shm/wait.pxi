@@ -5,6 +5,7 @@ cdef uint64_t FIRST_WAIT = 10 * OW_MILLISECOND  # longer waits are left to Pytho
 # A receiver that takes each message the moment it is queued slows its sender down, since the two
 # then fight over the same cache lines. So one that finds a stream empty lets a few gather first,
 # unless it has sent something since its last message, and so may be waiting for an answer.
+# Likewise, a sender that finds the stream full lets room gather.
 cdef uint32_t GATHER_FOR = 20000  # nanoseconds
 cdef uint64_t SMALL = 16 * 1024  # the copy of a larger message costs more than those lines do
 cdef bint has_sent = False

@@ -16,6 +16,7 @@ import obswire as ow
 import obswire.queue
 from obswire._cli.demo.store import StoreWatch
 from obswire._memory.admission import measure_node
+from obswire._memory.sizing import MIN_CAPACITY
 from obswire._shm import native
 from obswire._shm.states import NoRow
 
@@ -28,6 +29,15 @@ def fill(channel, value):
         while True:
             channel.send(value, timeout=0)
     return channel.stats().queued
+
+
+@contextlib.contextmanager
+def all_room_taken_but(nbytes):
+    """This may take several channels, since each needs one free piece of the store."""
+    with contextlib.ExitStack() as fillers:
+        while (spare := ow.safe_capacity() - nbytes) >= MIN_CAPACITY:
+            fillers.enter_context(ow.Channel(spare))
+        yield
 
 
 def in_the_store(channel):
@@ -113,7 +123,7 @@ def test_one_message_may_pass_the_limit_but_not_the_store(channel):
 
 
 def test_without_room_in_the_store_senders_wait(channel):
-    with ow.Channel(ow.safe_capacity() - 2 * MiB), ThreadPoolExecutor() as threads:
+    with all_room_taken_but(2 * MiB), ThreadPoolExecutor() as threads:
         assert 0 < fill(channel, frame()) < 10
         with pytest.raises(ow.Full, match="no room for it to grow"):
             channel.send(frame(), timeout=0.05)

@@ -58,6 +58,11 @@ def into_a_replay(batch):
     return replay.draw(2)
 
 
+def prefetched(batch):
+    pytest.importorskip("torch")
+    return list(ow.prefetch([batch]))
+
+
 CALLS = [
     through_a_channel,
     as_a_reply,
@@ -65,7 +70,7 @@ CALLS = [
     into_a_replay,
     lambda batch: ow.concat([batch, batch]),
     lambda batch: ow.from_arrow(ow.to_arrow(batch)),
-    lambda batch: list(ow.prefetch([batch])),
+    prefetched,
 ]
 
 

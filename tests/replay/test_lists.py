@@ -36,6 +36,8 @@ def extended(steps, first=None):
         Transition(*zip(*[arrays(3)] * 2, strict=True)),
         tuple({"obs": x} for x in arrays(3)),
         arrays(3),
+        tuple(zip(*[({"x": x, "y": 0}, {"x": -x, "y": 1}) for x in arrays(3)], strict=True)),
+        ((tuple(arrays(2)), None), (None, None), (None, {"x": np.ones(2), "y": 8})),
     ],
 )
 def test_two_readings_are_an_error_that_changes_nothing(steps):

@@ -167,8 +167,16 @@ def _are_plainly_steps(items: Sequence[Any], like: Any) -> bool:
     if lists.is_zipped(items):
         return False
     if isinstance(items, tuple):
-        return like is None and lists.has_scalar(items)
+        return like is None and lists.has_scalar(items) and not _may_be_zipped(items)
     return _are_containers(items) and _is_nested_like(items[0], like)
+
+
+def _may_be_zipped(items: Sequence[Any]) -> bool:
+    """Whether `items` are tuples of one length, and each could hold the rows of a column."""
+    return all(
+        type(item) is tuple and len(item) == len(items[0]) and _can_stack(item, with_same_keys=True)
+        for item in items
+    )
 
 
 def _are_containers(items: Sequence[Any]) -> bool:
